@@ -1,0 +1,3 @@
+from pytest_cudarepro.cli import main
+
+raise SystemExit(main())

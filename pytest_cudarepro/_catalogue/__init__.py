@@ -1,0 +1,1 @@
+"""Known bugs: verdicts, run records, and the tools around `repros/`."""

@@ -1,0 +1,1 @@
+"""From errors, signals and logs to one cause."""

@@ -1,0 +1,1 @@
+"""Which GPUs exist, which a test may have, and who holds them now."""

@@ -1,0 +1,64 @@
+"""The versions of the software here, found without importing torch."""
+
+from __future__ import annotations
+
+import ast
+import importlib.metadata
+import importlib.util
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+
+
+def release(version: str | None) -> str | None:
+    """The leading numbers: `2.14.0` of `2.14.0.dev20260601+cu130`."""
+    numbers = re.match(r"\d+(\.\d+)*", version or "")
+    return numbers[0] if numbers else None
+
+
+def holds(version: str | None, specifier: str) -> bool:
+    numbers = release(version)
+    return numbers is not None and SpecifierSet(specifier).contains(numbers)
+
+
+def of_distribution(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def of_linux() -> str | None:
+    return platform.release() if sys.platform == "linux" else None
+
+
+def of_torch_build() -> dict[str, str]:
+    """The strings in `torch/version.py`. Unlike the package's metadata, they name the CUDA."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return {}
+    try:
+        module = ast.parse(Path(spec.origin).with_name("version.py").read_bytes())
+    except OSError:
+        return {}
+    return {
+        ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0]): value
+        for node in module.body
+        if isinstance(node, ast.Assign | ast.AnnAssign)
+        and isinstance(value := getattr(node.value, "value", None), str)
+    }
+
+
+def of_nccl(cuda: str | None) -> str | None:
+    if cuda is None:
+        return None
+    if wheel := of_distribution(f"nvidia-nccl-cu{cuda.partition('.')[0]}"):
+        return wheel
+    # Conda and source builds have no such wheel: only torch itself knows.
+    script = "import torch; print(*torch.cuda.nccl.version()[:3], sep='.')"
+    answer = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    return release(answer.stdout.decode(errors="replace").strip().rpartition("\n")[2])

@@ -1,0 +1,173 @@
+"""The parent's end of a template or a collector."""
+
+from __future__ import annotations
+
+import os
+import select
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pytest_cudarepro._isolation.channel import Channel
+from pytest_cudarepro._isolation.guarded import python_command
+from pytest_cudarepro._isolation.messages import (
+    Clear,
+    Cleared,
+    Exec,
+    Exited,
+    Fork,
+    Forked,
+    Ready,
+    Session,
+    Signal,
+)
+from pytest_cudarepro._isolation.outcome import HarnessError
+from pytest_cudarepro._isolation.output import tail
+
+_ANSWER_SECONDS = 120
+"""Generous: a process that holds much GPU memory takes long to die."""
+
+_M = TypeVar("_M")
+
+
+class ForkerLost(HarnessError):
+    def __init__(self, template: Template, what: str) -> None:
+        template.close()
+        super().__init__(f"the template process {what}. Its output:\n{template.output()}")
+
+
+class Forker:
+    def __init__(self, channel: Channel, template: Template) -> None:
+        self.channel = channel
+        self.template = template
+        self.exits: dict[int, int] = {}
+        self.ready: Ready | None = None
+        self._answers: list[object] = []
+
+    def read(self) -> bool:
+        """Take in what has arrived. False if the process is gone."""
+        alive = self.channel.read()
+        while self.channel.inbox:
+            message, _ = self.channel.inbox.popleft()
+            if isinstance(message, Exited):
+                self.exits[message.pid] = message.status
+            else:
+                self._answers.append(message)
+        return alive
+
+    def is_alive(self) -> bool:
+        while self._readable(0):
+            if not self.read():
+                return False
+        return True
+
+    def wait_until_ready(self, seconds: float) -> Ready:
+        """Raises `EOFError` or `TimeoutError`."""
+        if self.ready is None:
+            self.ready = self._answer(Ready, seconds)
+        return self.ready
+
+    def fork(self, job: Fork | Exec, descriptors: Sequence[int]) -> int:
+        return self._ask(job, Forked, descriptors).pid
+
+    def clear(self, pids: list[int]) -> None:
+        self._ask(Clear(pids), Cleared)
+        for pid in pids:
+            self.exits.pop(pid, None)
+
+    def signal(self, pid: int, number: int) -> None:
+        with suppress(OSError):  # its loss is noticed at the next read
+            self.channel.send(Signal(pid, number))
+
+    def _ask(self, message: object, answer: type[_M], descriptors: Sequence[int] = ()) -> _M:
+        try:
+            self.channel.send(message, descriptors)
+            return self._answer(answer, _ANSWER_SECONDS)
+        except (EOFError, OSError) as error:
+            what = "stopped answering" if isinstance(error, TimeoutError) else "died"
+            raise ForkerLost(self.template, what) from None
+        except BaseException:  # interrupted: its answer would be taken for the next one's
+            self.template.close()
+            raise
+
+    def _answer(self, kind: type[_M], seconds: float) -> _M:
+        deadline = time.monotonic() + seconds
+        while not self._answers:
+            if not self._readable(deadline - time.monotonic()):
+                raise TimeoutError
+            if not self.read():
+                raise EOFError
+        answer = self._answers.pop(0)
+        assert isinstance(answer, kind)
+        return answer
+
+    def _readable(self, seconds: float) -> bool:
+        events = select.poll()
+        events.register(self.channel, select.POLLIN)
+        return bool(events.poll(min(max(seconds, 0), 86400) * 1000))
+
+
+class Template(Forker):
+    def __init__(self, arguments: list[str], environ: dict[str, str], session: Session, log: Path):
+        channel, theirs = Channel.pair()
+        super().__init__(channel, self)
+        self.closed = False
+        self.collectors: dict[object, Collector] = {}
+        self._log = log
+        command = python_command(
+            "pytest_cudarepro._isolation.guardian", "guard_template", session.sys_path
+        )
+        try:
+            with log.open("ab") as output:
+                self._guardian = subprocess.Popen(
+                    [*command, str(os.getpid()), str(theirs), *arguments],
+                    cwd=session.directory,
+                    env=environ,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs],
+                    start_new_session=True,
+                )
+        except OSError as error:
+            channel.close()
+            raise HarnessError(f"could not start a template process: {error}") from None
+        finally:
+            os.close(theirs)
+
+    def output(self) -> str:
+        return tail(self._log).strip() or "(none)"
+
+    def close(self) -> None:
+        """End the template and everything below it, and wait until all of that is gone."""
+        if self.closed:
+            return
+        self.closed = True
+        gone = not self.is_alive()
+        for forker in (self, *self.collectors.values()):
+            forker.channel.close()
+        with suppress(subprocess.TimeoutExpired):  # lets the guardian log how the template ended
+            self._guardian.wait(1 if gone else 0)
+        self._guardian.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._guardian.wait(_ANSWER_SECONDS)
+
+
+class Collector(Forker):
+    def __init__(self, template: Template, session: Session) -> None:
+        channel, theirs = Channel.pair()
+        super().__init__(channel, template)
+        try:
+            self.pid = template.fork(Fork("collector"), [theirs])
+        finally:
+            os.close(theirs)
+        with suppress(OSError):
+            channel.send(session)
+
+    def close(self) -> None:
+        self.channel.close()
+        if not self.template.closed:
+            self.template.clear([self.pid])

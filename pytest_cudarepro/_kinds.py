@@ -1,0 +1,66 @@
+"""The kinds of failure: the vocabulary that markers, diagnosis and verdicts share."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class Kind(Enum):
+    CRASH = "crash"
+    HANG = "hang"
+    WRONG_RESULT = "wrong-result"
+    EXCEPTION = "exception"
+    ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
+    MISALIGNED_ADDRESS = "misaligned-address"
+    ILLEGAL_INSTRUCTION = "illegal-instruction"
+    LAUNCH_FAILURE = "launch-failure"
+    DEVICE_SIDE_ASSERT = "device-side-assert"
+    INVALID_ARGUMENT = "invalid-argument"
+    INVALID_CONFIGURATION = "invalid-configuration"
+    OUT_OF_MEMORY = "out-of-memory"
+    DEVICE_UNAVAILABLE = "device-unavailable"
+    NO_KERNEL_IMAGE = "no-kernel-image"
+    DRIVER_MISMATCH = "driver-mismatch"
+    FORK_AFTER_INIT = "fork-after-init"
+    CUDA_ERROR = "cuda-error"
+    CUBLAS_ERROR = "cublas-error"
+    CUDNN_ERROR = "cudnn-error"
+    NCCL_ERROR = "nccl-error"
+    COLLECTIVE_TIMEOUT = "collective-timeout"
+    PEER_LOST = "peer-lost"
+    SANITIZER_FINDING = "sanitizer-finding"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def loses_context(self) -> bool:
+        return self in _CONTEXT_LOST
+
+    @property
+    def is_cuda(self) -> bool:
+        return self in _CONTEXT_LOST or self in _CONTEXT_KEPT
+
+    @property
+    def is_collateral(self) -> bool:
+        """Whether a rank gets this from what another rank did, or failed to do."""
+        return self in (Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
+
+
+_CONTEXT_LOST = {
+    Kind.ILLEGAL_MEMORY_ACCESS,
+    Kind.MISALIGNED_ADDRESS,
+    Kind.ILLEGAL_INSTRUCTION,
+    Kind.LAUNCH_FAILURE,
+    Kind.DEVICE_SIDE_ASSERT,
+}
+_CONTEXT_KEPT = {
+    Kind.INVALID_ARGUMENT,
+    Kind.INVALID_CONFIGURATION,
+    Kind.OUT_OF_MEMORY,
+    Kind.DEVICE_UNAVAILABLE,
+    Kind.NO_KERNEL_IMAGE,
+    Kind.DRIVER_MISMATCH,
+    Kind.FORK_AFTER_INIT,
+    Kind.CUDA_ERROR,
+}

@@ -1,0 +1,1 @@
+"""Hypothesis across the process boundary."""

@@ -1,0 +1,40 @@
+"""Putting a boundary into words, from examples that really ran."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from pytest_cudarepro._sweeps.hypothesis_api import Example
+from pytest_cudarepro._sweeps.trial import as_code
+
+
+def differing(one: Example, other: Example) -> list[str]:
+    # By repr, which also works for values whose == is not a bool.
+    return [name for name in one if repr(one[name]) != repr(other[name])]
+
+
+def nearest(failing: Example, passing: Iterable[Example], direction: int) -> list[Example]:
+    """For each integer argument, the nearest example below (-1) or above (1) in it alone."""
+    best: dict[str, Example] = {}
+    for example in passing:
+        match differing(failing, example):
+            case [name] if type(example[name]) is type(failing[name]) is int:
+                distance = (example[name] - failing[name]) * direction
+                if distance > 0 and (
+                    name not in best or distance < abs(best[name][name] - failing[name])
+                ):
+                    best[name] = example
+    return list(best.values())
+
+
+def describe(failing: Example, passing: Sequence[Example]) -> str:
+    """`fails at n=4097, passes at n=4096`, leaving the arguments that do not matter to the end."""
+    if not passing:
+        return f"fails at {as_code(failing)}; no passing example was found near it"
+    changes = [{name: each[name] for name in differing(failing, each)} for each in passing]
+    varied = {name: failing[name] for name in failing if any(name in each for each in changes)}
+    fixed = {name: failing[name] for name in failing if name not in varied}
+    passes = " and at ".join(dict.fromkeys(map(as_code, changes)))
+    return f"fails at {as_code(varied)}, passes at {passes}" + (
+        f" (with {as_code(fixed)})" if fixed else ""
+    )

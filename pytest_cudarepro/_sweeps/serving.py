@@ -1,0 +1,40 @@
+"""A rank's side of a sweep: run the examples that the parent sends, until one fails."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hypothesis.errors import UnsatisfiedAssumption
+
+from pytest_cudarepro._isolation.messages import Observations, Served
+from pytest_cudarepro._isolation.rank import Rank
+from pytest_cudarepro._sweeps.hypothesis_api import Given, observing
+
+
+@contextmanager
+def serving(given: Given, rank: Rank) -> Iterator[None]:
+    """While this lasts, calling the test serves examples, within all of its decorators."""
+
+    def record(observations: Observations) -> None:
+        rank.observations = observations
+
+    def serve(arguments: inspect.BoundArguments) -> None:
+        __tracebackhide__ = True
+        served = Served()
+        while (pickled := rank.next_example(served)) is not None:
+            example = pickle.loads(pickled)
+            named = {name: example.pop(name) for name in arguments.arguments if name in example}
+            arguments.arguments.update(named)
+            rejected = False
+            try:
+                with observing(record), rank.cuda_checks():
+                    given.inner(*arguments.args, **(arguments.kwargs | example))
+            except UnsatisfiedAssumption:
+                rejected = True
+            served = Served(rank.observations or Observations(), rejected)
+
+    with given.body_replaced(serve):
+        yield

@@ -1,0 +1,48 @@
+"""All use of torch's private API. Nothing here imports torch or starts CUDA."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+
+def cuda_in_use() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and bool(cuda.is_initialized())
+
+
+def _devices_in_use() -> list[int | None]:
+    # Touching any other device would give this process a context there.
+    torch = sys.modules["torch"]
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    return list(filter(has_context, range(torch.cuda.device_count()))) if has_context else [None]
+
+
+def synchronize() -> None:
+    """Raise any error that a kernel has left behind."""
+    if cuda_in_use():
+        for device in _devices_in_use():
+            sys.modules["torch"].cuda.synchronize(device)
+
+
+def memory_held() -> tuple[int, int]:
+    """The bytes in tensors, and those taken from the driver, once all caches are emptied."""
+    if not cuda_in_use():
+        return 0, 0
+    torch = sys.modules["torch"]
+    if clear_workspaces := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):
+        clear_workspaces()
+    torch.cuda.empty_cache()
+    devices = _devices_in_use()
+    return (
+        sum(map(torch.cuda.memory_allocated, devices)),
+        sum(map(torch.cuda.memory_reserved, devices)),
+    )
+
+
+def flight_records() -> list[dict[str, Any]]:
+    """The dump of each recorder that this torch has: gloo's, NCCL's, both or neither."""
+    c10d = sys.modules["torch"]._C._distributed_c10d
+    dumps = (getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
+    return [json.loads(dump()) for dump in dumps if dump]

@@ -1,0 +1,56 @@
+"""The plugin's hooks inside a child."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import pytest
+
+from pytest_cudarepro._isolation.rank import Rank
+from pytest_cudarepro._names import RANK_PLUGIN
+from pytest_cudarepro._wiring import planning, usage
+
+
+class InRank:
+    def __init__(self, config: pytest.Config) -> None:
+        self._child: Any = config.pluginmanager.get_plugin(RANK_PLUGIN)
+
+    @property
+    def _rank(self) -> Rank:
+        rank: Rank = self._child.rank
+        return rank
+
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        for item in usage.users(config, items):
+            planning.plan(item)
+        if any(map(planning.is_given, items)):  # once here, not in every fork
+            import pytest_cudarepro._sweeps.serving  # noqa: F401
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
+        __tracebackhide__ = True
+        if not self._rank.test.swept:
+            return (yield)
+        from pytest_cudarepro._sweeps.hypothesis_api import Given
+
+        # A unittest method does not go through pytest_pyfunc_call.
+        is_unittest = hasattr(item.instance, "_testMethodName")
+        with Given(item.obj).called_once(), self._serving(item) if is_unittest else nullcontext():
+            return (yield)
+
+    # As late as can be: pytest-asyncio first puts its own wrapper around the body.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        with self._serving(pyfuncitem) if self._rank.test.swept else nullcontext():
+            return (yield)
+
+    def _serving(self, item: pytest.Function) -> AbstractContextManager[None]:
+        from pytest_cudarepro._sweeps.hypothesis_api import Given
+        from pytest_cudarepro._sweeps.serving import serving
+
+        return serving(Given(item.obj), self._rank)

@@ -1,0 +1,190 @@
+"""The fixtures. Each short name stands for `cudarepro_<name>`, so that a project can take it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+import pytest
+
+from pytest_cudarepro._names import RANK_PLUGIN
+from pytest_cudarepro._wiring.usage import OWN_GPUS
+
+if TYPE_CHECKING:
+    import torch
+
+    from pytest_cudarepro._diagnosis.sanitizer import SanitizerResult
+    from pytest_cudarepro._hardware.inventory import Gpu
+    from pytest_cudarepro._isolation.rank import Rank
+
+__all__ = ["ProcessGroup", "Sanitizer"]
+
+
+class ProcessGroup(NamedTuple):
+    rank: int
+    world_size: int
+    backend: str
+    device: torch.device
+    group: torch.distributed.ProcessGroup
+
+
+class Sanitizer:
+    def __init__(self, program: Path, folder: Callable[[], Path]) -> None:
+        self._program = program
+        self._folder = folder
+
+    def run(
+        self,
+        target: Sequence[str | os.PathLike[str]] | Callable[[], object],
+        tool: str = "memcheck",
+        *,
+        timeout: float = 300,
+        **settings: object,
+    ) -> SanitizerResult:
+        """Run a command, or a function of a module, under compute-sanitizer.
+
+        `settings` are the other arguments of the `sanitize` marker.
+        """
+        from pytest_cudarepro import _markers
+        from pytest_cudarepro._diagnosis import sanitizer
+
+        checked = _markers.read(
+            _markers.Mark("sanitizer.run", (tool,), settings), _markers.sanitize
+        )
+        return sanitizer.run(self._program, checked, target, self._folder(), timeout)
+
+
+# A child's session is the life of the child. That scope lets fixtures of any scope use these,
+# lets tests with reuse=True share them, and keeps Hypothesis's health check quiet.
+
+
+@pytest.fixture(scope="session")
+def cudarepro_process_group(pytestconfig: pytest.Config) -> ProcessGroup:
+    """An initialised default group: .rank, .world_size, .backend, .device and .group."""
+    rank = _rank(pytestconfig)
+    if rank is None or rank.seat.backend is None:
+        _too_late("process_group", "ranks(n)")
+    import torch
+    import torch.distributed as dist
+
+    seat, backend = rank.seat, rank.seat.backend
+    if not (dist.is_available() and dist.is_backend_available(backend)):
+        pytest.skip(
+            f"needs a torch with {backend.replace('nccl', 'NCCL')}; found {torch.__version__}"
+        )
+    device = torch.device("cpu")
+    if backend == "nccl":
+        device = torch.device("cuda", seat.device_index)
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        backend,
+        store=dist.FileStore(str(seat.folder / "store"), seat.world_size),
+        rank=seat.rank,
+        world_size=seat.world_size,
+        # Our timeout must come first, as only it takes every rank's stack.
+        timeout=timedelta(days=1, seconds=min(rank.test.timeout, 10**6)),
+    )
+    # Never destroyed: that can block for ever once a peer is gone, and the process ends anyway.
+    rank.group = dist.group.WORLD
+    return ProcessGroup(seat.rank, seat.world_size, backend, device, rank.group)
+
+
+@pytest.fixture
+def cudarepro_shared_tmp_path(request: pytest.FixtureRequest) -> Path:
+    """One temporary folder for all ranks of the test."""
+    if rank := _rank(request.config):
+        folder = rank.test.folder / "shared"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+    return Path(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(scope="session")
+def cudarepro_launch_blocking(pytestconfig: pytest.Config) -> None:
+    """A fresh process started with CUDA_LAUNCH_BLOCKING=1."""
+    if _rank(pytestconfig) is None or os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+        _too_late("launch_blocking", "usefixtures('launch_blocking')")
+
+
+@pytest.fixture(scope="session")
+def cudarepro_gpus(pytestconfig: pytest.Config) -> tuple[Gpu, ...]:
+    """The test's GPUs: .index, .uuid, .name, .capability and .memory_bytes."""
+    rank = _rank(pytestconfig)
+    gpus = rank.seat.gpus if rank else pytestconfig.stash.get(OWN_GPUS, ())
+    if not gpus:
+        _too_late("gpus", "gpu")
+    return gpus
+
+
+@pytest.fixture(scope="session")
+def cudarepro_cuda_device(pytestconfig: pytest.Config, cudarepro_gpus: object) -> torch.device:
+    """The torch.device of the test, or of this rank."""
+    import torch
+
+    rank = _rank(pytestconfig)
+    device = torch.device("cuda", rank.seat.device_index if rank else 0)
+    if device.index and torch.cuda.is_available():
+        torch.cuda.set_device(device)
+    return device
+
+
+@pytest.fixture(scope="session")
+def cudarepro_sanitizer(tmp_path_factory: pytest.TempPathFactory) -> Sanitizer:
+    """.run(argv or callable, tool=...) under compute-sanitizer, for .findings and .clean."""
+    from pytest_cudarepro._diagnosis import sanitizer
+
+    program = sanitizer.find(os.environ) if sys.platform == "linux" else None
+    if program is None:
+        pytest.skip(sanitizer.NOT_FOUND)
+    return Sanitizer(program, lambda: tmp_path_factory.mktemp("sanitizer"))
+
+
+@pytest.fixture(scope="session")
+def process_group(cudarepro_process_group: ProcessGroup) -> ProcessGroup:
+    """See cudarepro_process_group."""
+    return cudarepro_process_group
+
+
+@pytest.fixture
+def shared_tmp_path(cudarepro_shared_tmp_path: Path) -> Path:
+    """See cudarepro_shared_tmp_path."""
+    return cudarepro_shared_tmp_path
+
+
+@pytest.fixture(scope="session")
+def launch_blocking(cudarepro_launch_blocking: None) -> None:
+    """See cudarepro_launch_blocking."""
+
+
+@pytest.fixture(scope="session")
+def gpus(cudarepro_gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    """See cudarepro_gpus."""
+    return cudarepro_gpus
+
+
+@pytest.fixture(scope="session")
+def cuda_device(cudarepro_cuda_device: torch.device) -> torch.device:
+    """See cudarepro_cuda_device."""
+    return cudarepro_cuda_device
+
+
+@pytest.fixture(scope="session")
+def sanitizer(cudarepro_sanitizer: Sanitizer) -> Sanitizer:
+    """See cudarepro_sanitizer."""
+    return cudarepro_sanitizer
+
+
+def _rank(config: pytest.Config) -> Rank | None:
+    return getattr(config.pluginmanager.get_plugin(RANK_PLUGIN), "rank", None)
+
+
+def _too_late(fixture: str, marker: str) -> NoReturn:
+    pytest.fail(
+        f"{fixture} was requested too late to plan for it; make it an argument of the test or of"
+        f" one of its fixtures, or add @pytest.mark.{marker}",
+        pytrace=False,
+    )

@@ -1,0 +1,192 @@
+"""Hypothesis strategies that favour the sizes at which kernels break."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from pytest_cudarepro._sweeps.hypothesis_api import WeightedIntegers
+from pytest_cudarepro._tensor_spec import TensorSpec
+
+__all__ = ["TensorSpec", "dtypes", "shapes", "sizes", "splits", "tensor_specs"]
+
+_T = TypeVar("_T")
+_MAX_SIDE = 2**16 + 1
+_MAX_NUMEL = 2**20
+_MAX_BYTES = 64 * 2**20
+_WARP = 32
+_MAX_EDGES = 200
+_DTYPES = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.int8,
+    torch.uint8,
+)
+
+
+def sizes(min: int = 0, max: int = _MAX_NUMEL) -> st.SearchStrategy[int]:
+    """Whole numbers from `min` to `max`, both included. They shrink towards `min`."""
+    if problem := _bounds_error(min=min, max=max):
+        return _invalid("sizes", problem)
+    if min > max:
+        return _invalid("sizes", f"min={min} is above max={max}; swap them")
+    return _sizes(min, max)
+
+
+def shapes(
+    *,
+    min_dims: int = 1,
+    max_dims: int | None = None,
+    min_side: int = 0,
+    max_side: int = _MAX_SIDE,
+    max_numel: int = _MAX_NUMEL,
+) -> st.SearchStrategy[tuple[int, ...]]:
+    """Shapes of at most `max_numel` elements, an empty side counting as 1."""
+    if max_dims is None:
+        max_dims = max(min_dims, 4) if type(min_dims) is int else 4
+    if problem := _bounds_error(
+        min_dims=min_dims,
+        max_dims=max_dims,
+        min_side=min_side,
+        max_side=max_side,
+        max_numel=max_numel,
+    ):
+        return _invalid("shapes", problem)
+    floor = max(min_side, 1)
+    if min_dims > max_dims or min_side > max_side or floor**min_dims > max_numel:
+        return _invalid(
+            "shapes",
+            f"no shape has {min_dims} to {max_dims} sides of {min_side} to {max_side} and at most"
+            f" {max_numel} elements; lower a minimum or raise a maximum",
+        )
+    most_dims = max(dims for dims in range(min_dims, max_dims + 1) if floor**dims <= max_numel)
+
+    @st.composite
+    def shape(draw: st.DrawFn) -> tuple[int, ...]:
+        dims = draw(st.integers(min_dims, most_dims))
+        # The side that is drawn first has the whole budget, so each gets its turn at that.
+        first = draw(st.integers(0, max(dims - 1, 0)))
+        sides, budget = [0] * dims, max_numel
+        for drawn in range(dims):
+            room = budget // floor ** (dims - drawn - 1)
+            side = sides[(first + drawn) % dims] = draw(_sizes(min_side, min(max_side, room)))
+            budget //= max(side, 1)
+        return tuple(sides)
+
+    return shape()
+
+
+def dtypes(*choices: torch.dtype) -> st.SearchStrategy[torch.dtype]:
+    """One of `choices`; by default the common floating and integer types, float32 first."""
+    if wrong := [each for each in choices if not isinstance(each, torch.dtype)]:
+        return _invalid("dtypes", f"{wrong[0]!r} is not a torch.dtype such as torch.float16")
+    return st.sampled_from(choices or _DTYPES)
+
+
+def tensor_specs(
+    *,
+    shape: st.SearchStrategy[tuple[int, ...]] | Sequence[int] | None = None,
+    dtype: st.SearchStrategy[torch.dtype] | torch.dtype | None = None,
+    max_bytes: int = _MAX_BYTES,
+) -> st.SearchStrategy[TensorSpec]:
+    """Tensors that are contiguous, channels-last, transposed, strided or at an offset.
+
+    No two elements share memory, and the storage takes at most `max_bytes`.
+    """
+    if problem := _bounds_error(max_bytes=max_bytes):
+        return _invalid("tensor_specs", problem)
+    any_dtype = dtype if isinstance(dtype, st.SearchStrategy) else dtypes(*filter(None, [dtype]))
+
+    @st.composite
+    def spec(draw: st.DrawFn) -> TensorSpec:
+        element = draw(any_dtype)
+        room = max_bytes // element.itemsize
+        if shape is None:
+            sides = draw(shapes(max_numel=min(max(room, 1), _MAX_NUMEL)))
+        else:
+            sides = tuple(draw(shape) if isinstance(shape, st.SearchStrategy) else shape)
+        if math.prod(sides) > room:
+            raise InvalidArgument(
+                f"tensor_specs(): a {element} tensor of shape {sides} takes more than"
+                f" max_bytes={max_bytes}; raise max_bytes or draw smaller shapes"
+            )
+        layout = draw(st.sampled_from(("contiguous", "strided", "transposed", "channels_last")))
+        offset = draw(st.integers(0, 17))
+        drawn = _lay_out(sides, element, layout, offset)
+        return drawn if drawn.storage_size <= room else _lay_out(sides, element, "contiguous", 0)
+
+    return spec()
+
+
+def splits(total: int | st.SearchStrategy[int], parts: int) -> st.SearchStrategy[tuple[int, ...]]:
+    """`parts` sizes that add up to `total`. Some may be 0."""
+    if isinstance(total, st.SearchStrategy):
+        return total.flatmap(lambda drawn: splits(drawn, parts))
+    if problem := _bounds_error(total=total, parts=parts) or (
+        parts < 1 and "parts must be at least 1"
+    ):
+        return _invalid("splits", problem)
+    whole = total
+
+    @st.composite
+    def split(draw: st.DrawFn) -> tuple[int, ...]:
+        cuts = [0, *sorted(draw(_sizes(0, whole)) for _ in range(parts - 1)), whole]
+        return tuple(end - start for start, end in pairwise(cuts))
+
+    return split()
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(low: int, high: int) -> st.SearchStrategy[int]:
+    powers = [2**exponent for exponent in range(high.bit_length() + 1)]
+    first_warp = -(-low // _WARP) * _WARP
+    warps = [first_warp, 3 * _WARP, high // _WARP * _WARP]
+    centres = [low, high, 65_535, *warps, *reversed(powers)]
+    near = dict.fromkeys(centre + step for centre in centres for step in (-1, 0, 1))
+    edges = [size for size in near if low <= size <= high][:_MAX_EDGES]
+    if len(edges) == high - low + 1:
+        return st.integers(low, high)
+    # Hypothesis does not repeat an example, so it works through the edges and then goes on.
+    return WeightedIntegers(low, high, dict.fromkeys(edges, 0.95 / len(edges)))
+
+
+def _lay_out(shape: tuple[int, ...], dtype: torch.dtype, layout: str, offset: int) -> TensorSpec:
+    outermost_first = list(range(len(shape)))
+    memory_format = torch.contiguous_format
+    if layout == "transposed":
+        outermost_first.reverse()
+    elif layout == "channels_last" and len(shape) in (4, 5):
+        outermost_first.append(outermost_first.pop(1))
+        memory_format = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    strides, step = [0] * len(shape), 2 if layout == "strided" else 1
+    for dim in reversed(outermost_first):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return TensorSpec(shape, dtype, tuple(strides), offset, memory_format)
+
+
+def _bounds_error(**bounds: object) -> str | None:
+    wrong = (
+        f"{name}={value!r}" for name, value in bounds.items() if type(value) is not int or value < 0
+    )
+    return next((f"{each} must be a whole number from 0" for each in wrong), None)
+
+
+def _invalid(strategy: str, problem: str) -> st.SearchStrategy[_T]:
+    """Raises when it is used, so that one test fails and the rest of its module runs."""
+
+    def refuse() -> st.SearchStrategy[_T]:
+        raise InvalidArgument(f"{strategy}(): {problem}")
+
+    return st.deferred(refuse)
