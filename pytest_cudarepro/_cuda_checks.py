@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,13 @@ def context_error() -> Exception | None:
         else:
             break
     return None
+
+
+def lost_context_behind(error: BaseException) -> Exception | None:
+    """cuBLAS and cuDNN report a lost context as a failure of their own."""
+    # Not after any error: with a collective under way, asking would block.
+    by_library = isinstance(error, RuntimeError) and re.search("(?i)cublas|cudnn", repr(error.args))
+    return context_error() if by_library else None
 
 
 @contextmanager

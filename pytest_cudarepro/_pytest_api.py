@@ -92,10 +92,18 @@ def unconditional_xfail(item: pytest.Item) -> str | None:
     return xfail.reason
 
 
-def autouse_fixtures(item: Any) -> dict[str, Callable[..., object]]:
+def fixture_functions(item: Any) -> dict[str, Callable[..., object]]:
+    """The fixtures that a test names or gets automatically, less its plain parameters."""
     info = item._fixtureinfo
-    names = [name for name in info.initialnames if name not in info.argnames]
-    return {name: info.name2fixturedefs[name][-1].func for name in names}
+    functions = {
+        name: info.name2fixturedefs[name][-1].func if name in info.name2fixturedefs else type(item)
+        for name in info.initialnames
+    }
+    return {
+        name: function
+        for name, function in functions.items()
+        if function.__name__ != "get_direct_param_fixture_func"
+    }
 
 
 def timeout_plugin_limit(item: pytest.Item) -> float | None:

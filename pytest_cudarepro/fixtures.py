@@ -82,7 +82,7 @@ def cudarepro_process_group(pytestconfig: pytest.Config) -> ProcessGroup:
         torch.cuda.set_device(device)
     dist.init_process_group(
         backend,
-        store=dist.FileStore(str(seat.folder / "store"), seat.world_size),
+        store=dist.FileStore(str(seat.folder / "store"), seat.world_size),  # type: ignore[attr-defined]
         rank=seat.rank,
         world_size=seat.world_size,
         # Our timeout must come first, as only it takes every rank's stack.

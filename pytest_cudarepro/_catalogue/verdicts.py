@@ -10,6 +10,9 @@ from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._hardware.versions import holds, release
 from pytest_cudarepro._markers import Bug
 
+UNFINISHED = "unfinished scaffold"
+"""How the NotImplementedError of a scaffold begins."""
+
 
 class Verdict(Enum):
     REGRESSED = "regressed"
@@ -21,6 +24,8 @@ class Verdict(Enum):
 
 
 def is_expected(bug: Bug, failure: Failure) -> bool:
+    if failure.message.startswith(f"NotImplementedError: {UNFINISHED}"):
+        return False
     text = f"{failure.headline}\n{failure.text}"
     return failure.kind in bug.expect and (bug.match is None or bool(re.search(bug.match, text)))
 

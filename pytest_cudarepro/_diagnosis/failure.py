@@ -183,11 +183,14 @@ def _signal_name(number: int) -> str:
 
 def _from_hang(step: Step, seconds: float, test_file: Path) -> Failure:
     culprit = hangs.culprit(step.ranks)
-    stuck = sorted(
-        (each for each in step.ranks if each.stuck), key=lambda each: each is not culprit
+    shown = culprit or next(each for each in step.ranks if each.stuck)
+    return Failure(
+        Kind.HANG,
+        culprit.rank if culprit else None,
+        f"timeout after {seconds:g} s",
+        stacks.location(shown.stacks, test_file) or test_file.name,
+        "" if shown.stuck else "it finished, and left the others waiting for it",
     )
-    location = stacks.location(stuck[0].stacks, test_file) or test_file.name
-    return Failure(Kind.HANG, culprit and culprit.rank, f"timeout after {seconds:g} s", location)
 
 
 def _blame_the_absent(echo: Failure, step: Step, complainers: set[int | None]) -> Failure:

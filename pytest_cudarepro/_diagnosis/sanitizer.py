@@ -17,10 +17,8 @@ from pytest_cudarepro._isolation.guarded import run_guarded
 from pytest_cudarepro._isolation.output import tail
 from pytest_cudarepro._markers import Sanitize
 
-NOT_FOUND = (
-    "needs compute-sanitizer; found none. Install the CUDA toolkit,"
-    " or run: pip install 'nvidia-cuda-sanitizer-api>=13.5'"
-)
+HOW_TO_INSTALL = "Install the CUDA toolkit, or run: pip install 'nvidia-cuda-sanitizer-api>=13.5'"
+NOT_FOUND = f"needs compute-sanitizer; found none. {HOW_TO_INSTALL}"
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ def run(
 ) -> SanitizerResult:
     if isinstance(target, str) or not target:
         raise BadInput(f"sanitizer.run({target!r}): expected a list of arguments, or a function")
-    argv = command_for(target, folder) if callable(target) else list(map(os.fspath, target))
+    argv = command_for(target, folder) if callable(target) else [os.fspath(each) for each in target]
     log, output_file = folder / "sanitizer.log", folder / "output.log"
     with output_file.open("wb") as output:
         returncode = run_guarded(

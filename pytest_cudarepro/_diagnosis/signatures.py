@@ -12,13 +12,15 @@ MAX_LINE = 4096
 # Many libraries print CUDA's message inside their own, so the message is what is matched.
 _MESSAGES = {
     Kind.SANITIZER_FINDING: (
-        r"={9} (?:invalid __\w{1,9}__|uninitialized __|host api uninit|barrier error|leaked \d"
+        r"={9} (?:(?:invalid|uninitialized) _{0,2}(?:global|shared|local)|host api uninit"
+        r"|barrier error|leaked \d"
         r"|(?:\w{1,9}: )?(?:race reported|potential \w{3} hazard)|warpgroup mma)",
         r"csan detected a possible data race",
         r"cudasanitizererrors?: ",
     ),
     Kind.ILLEGAL_MEMORY_ACCESS: (
         r"an illegal memory access was",
+        r"memory access was encountered",
         r"cudaerrorillegaladdress",
         r"cuda_error_illegal_address",
     ),
@@ -67,8 +69,8 @@ _MESSAGES = {
     ),
     Kind.FORK_AFTER_INIT: (r"cannot re-initialize cuda in forked subprocess",),
     Kind.INVALID_ARGUMENT: (r"cudaerrorinvalidvalue\b", r"cuda_error_invalid_value\b"),
-    Kind.CUBLAS_ERROR: (r"cublas_status_(?!success)[a-z]", r"cublas(?:lt)? error:"),
-    Kind.CUDNN_ERROR: (r"cudnn_status_(?!success)[a-z]", r"cudnn (?:frontend )?error:"),
+    Kind.CUBLAS_ERROR: (r"cublas_?status_?(?!success)[a-z]{4}", r"cublas(?:lt)? error:"),
+    Kind.CUDNN_ERROR: (r"cudnn_?status_?(?!success)[a-z]{3}", r"cudnn (?:frontend )?error:"),
     Kind.COLLECTIVE_TIMEOUT: (
         r"watchdog caught collective operation timeout",
         r"timed out waiting \d{1,12}ms for",
@@ -81,7 +83,7 @@ _MESSAGES = {
     ),
     Kind.PEER_LOST: (
         r"connection closed by (?:remote )?peer",
-        r"(?:read error|gloo|nccl|socket|distnetworkerror|tcpstore).{0,300}connection reset by peer",
+        r"(?:read error|gloo|nccl|socket|distnetworkerror|tcpstore).{0,300}connection reset by",
         r"(?:gloo|distnetworkerror).{0,300}broken pipe",
         r"remote process exited or there was a network error",
         r"ncclremoteerror",
@@ -121,9 +123,20 @@ _EVERYDAY = {
     "initialization error": Kind.FORK_AFTER_INIT,
 }
 _ANY_CUDA_ERROR = re.compile(
-    r"cuda (?:runtime |driver )?error ?(?::|\(.{1,200}\):) ?(?!no error)\S|cuda failure (?:\d{1,4} )?'"
-    r"|error \[cuda\]|== cudasuccess \(\d|cudaerror: "
+    r"cuda (?:runtime |driver )?error ?(?::|\(.{1,200}\):) ?(?!no error)\S"
+    r"|cuda failure (?:\d{1,4} )?'|error \[cuda\]|== cudasuccess \(\d|cudaerror: "
 )
+# For a message that the end of a paste, or another rank's output, has cut short.
+_WHOLE_MESSAGES = {
+    "an illegal memory access was encountered": Kind.ILLEGAL_MEMORY_ACCESS,
+    "an illegal instruction was encountered": Kind.ILLEGAL_INSTRUCTION,
+    "device-side assert triggered": Kind.DEVICE_SIDE_ASSERT,
+    "unspecified launch failure": Kind.LAUNCH_FAILURE,
+    "invalid configuration argument": Kind.INVALID_CONFIGURATION,
+    "cuda-capable device(s) is/are busy or unavailable": Kind.DEVICE_UNAVAILABLE,
+    "no kernel image is available": Kind.NO_KERNEL_IMAGE,
+    **_EVERYDAY,
+}
 _NOT_AN_ERROR = re.compile(r"nccl info|search for .?cudaerror")
 _LIBRARY_KINDS = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR)
 
@@ -139,7 +152,11 @@ def classify_line(line: str) -> Kind | None:
         for phrase, meaning in _EVERYDAY.items():
             if phrase in text[cue.start() :]:
                 return meaning
-    return Kind.CUDA_ERROR if _ANY_CUDA_ERROR.search(text) else kind
+    if not _ANY_CUDA_ERROR.search(text):
+        return kind
+    start = text.rpartition("error: ")[2]
+    fitting = [kind for whole, kind in _WHOLE_MESSAGES.items() if whole.startswith(start)]
+    return fitting[0] if len(fitting) == 1 and len(start) >= 10 else Kind.CUDA_ERROR
 
 
 def classify(text: str) -> tuple[Kind, str] | None:

@@ -136,10 +136,14 @@ class Rank:
             report.outcome, report.longrepr = "failed", f"failed subtests: {failed_subtests}"
         if errors and report.failed and self.test.post_mortem and os.getpid() == self._pid:
             debugger.post_mortem(self._channel, self.seat.rank, errors[-1], report.longreprtext)
+        chain = [errors[-1], _cuda_checks.lost_context_behind(errors[-1])] if errors else []
+        raised = [
+            link for each in chain if each is not None for link in _raised.describe(each, item.path)
+        ]
         self._send(
             Report(
                 plain_data.of_report(item.config, report),
-                _raised.describe(errors[-1], item.path) if errors else (),
+                tuple(raised),
                 tuple(plain_data.of_report(item.config, subtest) for subtest in subtests),
                 _pytest_api.unconditional_xfail(item),
                 tuple(map(plain_data.of_warning, self.warnings)),

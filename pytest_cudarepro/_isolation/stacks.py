@@ -31,11 +31,12 @@ class Frame:
 
 
 def threads(dump: str) -> list[list[Frame]]:
-    """The main thread, then the others; each innermost first, and without pytest's frames."""
+    """The main thread, then the test's others; each innermost first, without pytest's frames."""
     stacks = [[Frame(*frame) for frame in _FRAME.findall(part)] for part in _THREAD.split(dump)[1:]]
     return [
         list(takewhile(lambda frame: not _HARNESS.search(frame.file), stack))
-        for stack in reversed(stacks)
+        for position, stack in enumerate(reversed(stacks))
+        if position == 0 or not (stack and _HARNESS.search(stack[-1].file))
     ]
 
 

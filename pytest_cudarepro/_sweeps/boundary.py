@@ -13,6 +13,16 @@ def differing(one: Example, other: Example) -> list[str]:
     return [name for name in one if repr(one[name]) != repr(other[name])]
 
 
+def is_step_away(failing: Example, other: Example) -> bool:
+    """Whether another example differs by more than the order of a shape's sides."""
+    return any(
+        not isinstance(failing[name], tuple)
+        or not isinstance(other[name], tuple)
+        or sorted(map(repr, failing[name])) != sorted(map(repr, other[name]))
+        for name in differing(failing, other)
+    )
+
+
 def nearest(failing: Example, passing: Iterable[Example], direction: int) -> list[Example]:
     """For each integer argument, the nearest example below (-1) or above (1) in it alone."""
     best: dict[str, Example] = {}

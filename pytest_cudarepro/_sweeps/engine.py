@@ -76,7 +76,8 @@ class Sweep:
             failed = self._drive(self._try_pinned, phases=[Phase.explicit])
         else:
             failed = self._drive(self._try_pinned, phases=[Phase.generate], max_examples=1)
-        return failed and Found(failed.trial, None, ("not shrunk, as this repro is a hazard",))
+        note = "not shrunk, as this repro is a hazard"
+        return Found(failed.trial, None, (note,)) if failed else None
 
     def run(self) -> Found | None:
         wanted = self._given.settings.phases
@@ -218,7 +219,8 @@ class Sweep:
         return [
             example
             for example in examples
-            if boundary.differing(failing, example) and self._trial(example, remembered=True).passed
+            if boundary.is_step_away(failing, example)
+            and self._trial(example, remembered=True).passed
         ]
 
     def _nearest(self, example: Example, direction: int) -> list[Example]:

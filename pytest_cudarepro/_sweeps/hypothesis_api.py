@@ -60,7 +60,7 @@ class Given:
         self,
         handle: Callable[[Example], None],
         key: str,
-        report: Callable[[str], None],
+        report: Callable[[Any], None],
         **changes: Any,
     ) -> None:
         """Run Hypothesis's engine with `handle` in place of the test's body."""
@@ -87,6 +87,12 @@ class Given:
             self._call(built.append, {"_hypothesis_internal_use_reproduce_failure": replay})
         return built[0] if built else None
 
+    def simplest(self) -> Example:
+        strategies = st.fixed_dictionaries(self._test.hypothesis._given_kwargs)
+        return hypothesis.find(
+            strategies, lambda _: True, settings=hypothesis.settings(database=None)
+        )
+
     def describe_statistics(self, nodeid: str) -> str | None:
         if not self.statistics:
             return None
@@ -95,7 +101,7 @@ class Given:
 
     @property
     def gave_up_shrinking(self) -> bool:
-        reason = self.statistics.get("stopped-because", "")
+        reason: str = self.statistics.get("stopped-because", "")
         return reason == "shrinking was very slow" or reason.startswith("shrunk ")
 
     @contextmanager
@@ -182,7 +188,8 @@ def neighbouring_choices() -> tuple[list[Choices], list[Choices]]:
     """The choices that are one step simpler than this example's, and one step less simple."""
     nodes = current_build_context().data.nodes
     choices = tuple(node.value for node in nodes)
-    simpler, further = [], []
+    simpler: list[Choices] = []
+    further: list[Choices] = []
     for position, node in enumerate(nodes):
         if node.type == "integer" and not node.was_forced:
             limits: Any = node.constraints
@@ -200,7 +207,7 @@ def observing(record: Callable[[Observations], None]) -> Iterator[None]:
     """Run one example in a rank as Hypothesis would, and collect what it tells Hypothesis."""
     __tracebackhide__ = True
     data = current_build_context().data
-    notes: list[str] = []
+    notes: list[object] = []
     try:
         with (
             local_settings(hypothesis.settings(verbosity=Verbosity.normal)),

@@ -112,9 +112,9 @@ class Children:
         self, job: Job, folder: Path
     ) -> tuple[Launch, list[Path], Callable[[int], list[str]] | None]:
         launch, settings = job.launch, job.launch.sanitize
-        program = settings and sanitizer.find(os.environ)
         if settings is None:
             return launch, [], None
+        program = sanitizer.find(os.environ)
         assert program is not None
         for name, value in sanitizer.variables(settings).items():
             launch = launch.with_variable(name, value)

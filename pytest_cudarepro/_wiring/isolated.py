@@ -22,6 +22,9 @@ from pytest_cudarepro._wiring.children import Children, Job
 from pytest_cudarepro._wiring.ruling import Ruling
 from pytest_cudarepro._wiring.terminal import Terminal
 
+EXAMPLE: pytest.StashKey[dict[str, object] | None] = pytest.StashKey()
+"""A sweep's failing example, else the last that passed."""
+
 
 def run(
     job: Job, bug: Bug | None, children: Children, terminal: Terminal, next_test: TestKey | None
@@ -86,7 +89,7 @@ def locate(
 
 
 def reports(item: pytest.Item, result: Result, ruling: Ruling) -> list[pytest.TestReport]:
-    made = []
+    made: list[pytest.TestReport] = []
     phases: list[Phase] = ["setup", "call", "teardown"]
     for when in phases:
         if when != "call" or when in result.phases:

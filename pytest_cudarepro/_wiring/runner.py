@@ -246,8 +246,10 @@ class Runner:
     def _report_obstacle(self, current: _Current, obstacle: Obstacle) -> list[pytest.TestReport]:
         item, ruling = current.item, current.ruling
         ruling.facts["missing_hardware"] = obstacle.missing_hardware
-        outcome = "failed" if obstacle.outcome == "error" else "skipped"
-        first = merged_reports.synthetic(item, "setup", outcome, obstacle.reason)
+        is_error = obstacle.outcome == "error"
+        first = merged_reports.synthetic(
+            item, "setup", "failed" if is_error else "skipped", obstacle.reason
+        )
         ruling.apply(first, None)
         teardown = merged_reports.synthetic(item, "teardown")
         if obstacle.outcome != "failed":
@@ -268,10 +270,11 @@ class Runner:
         follows = nextitem if nextitem and self._continues(item, nextitem) else None
         for runs in count(1):
             result = isolated.run(
-                job, plan.bug, self._children, self._terminal, follows and key_of(follows)
+                job, plan.bug, self._children, self._terminal, key_of(follows) if follows else None
             )
             self._kept_for = follows if self._children.kept else None
             current.ruling = self._ruling_for(current, job, result)
+            item.stash[isolated.EXAMPLE] = result.example
             reports = isolated.reports(item, result, current.ruling)
             isolated.relay_warnings(item, result)
             failed = next((report for report in reports if report.failed), None)
@@ -300,7 +303,6 @@ class Runner:
             self._hardware.machine,
             boundary=result.boundary,
             example=example if result.failure else None,
-            last_example=example,
             notices=notices or None,
         )
 

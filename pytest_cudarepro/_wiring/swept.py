@@ -150,7 +150,7 @@ class SweptTest:
         attempt, self._attempt = self._attempt, None
         if attempt:
             attempt.finish()
-        return attempt and attempt.result
+        return attempt.result if attempt else None
 
     def _without_verdict(self, call: PhaseResult) -> Result:
         result = self._retire() or Result(self._job.launch.ranks, {"setup": PhaseResult()})
@@ -186,7 +186,8 @@ class SweptTest:
         smallest = self._sweep.smallest
         so_far = "no failure so far"
         if smallest and smallest.failure:
-            so_far = f"smallest failure so far: {as_code(smallest.example)} ({smallest.failure.headline})"
+            example, headline = as_code(smallest.example), smallest.failure.headline
+            so_far = f"smallest failure so far: {example} ({headline})"
         return f"{self._job.item.name}: {self._describe_effort()}; {so_far}"
 
 

@@ -1,0 +1,75 @@
+"""A test's parameters and examples as code that needs only torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import torch
+
+from pytest_cudarepro._errors import BadInput
+from pytest_cudarepro._tensor_spec import TensorSpec
+from pytest_cudarepro._text import one_line
+
+_NAMESPACES = (
+    "torch",
+    "torch.nn",
+    "torch.nn.functional",
+    "torch.nn.attention.SDPBackend",
+    "torch.optim",
+    "torch.distributed",
+    "torch.distributed.ReduceOp",
+)
+
+
+def arguments_as_code(arguments: Mapping[str, object], module: Mapping[str, object]) -> list[str]:
+    """`module` has the names of the test's module, to which the code may refer."""
+    parts = []
+    for name, value in arguments.items():
+        try:
+            parts.append(f"{name}={_code(value, module)}")
+        except ValueError:
+            raise BadInput(f"{name}={one_line(repr(value))} cannot be written as code") from None
+    return parts
+
+
+def _code(value: object, module: Mapping[str, object]) -> str:
+    def joined(values: object) -> str:
+        assert isinstance(values, list | tuple | set)
+        return ", ".join(_code(each, module) for each in values)
+
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if value is None or type(value) in (bool, int, float, str, bytes, range, slice):
+        return repr(value)
+    if isinstance(value, torch.dtype | torch.memory_format | torch.layout | torch.Size):
+        return repr(value)
+    if isinstance(value, torch.device):
+        return f'torch.device("{value}")'
+    if type(value) is list:
+        return f"[{joined(value)}]"
+    if type(value) is tuple:
+        return f"({joined(value)}{',' * (len(value) == 1)})"
+    if type(value) is set:
+        return f"{{{joined(value)}}}" if value else "set()"
+    if type(value) is dict:
+        items = (f"{_code(key, module)}: {_code(item, module)}" for key, item in value.items())
+        return f"{{{', '.join(items)}}}"
+    if isinstance(value, TensorSpec):
+        return f"TensorSpec({joined([getattr(value, f.name) for f in dataclasses.fields(value)])})"
+    return _by_name(value, module)
+
+
+def _by_name(value: object, module: Mapping[str, object]) -> str:
+    name = getattr(value, "__name__", None) or getattr(value, "name", None)
+    for path in _NAMESPACES if isinstance(name, str) else ():
+        known: object = torch
+        for part in f"{path}.{name}".split(".")[1:]:
+            known = getattr(known, part, None)
+        if type(known) is type(value) and known == value:
+            return f"{path}.{name}"
+    for own_name, own in module.items():
+        if own is value:
+            return own_name
+    raise ValueError

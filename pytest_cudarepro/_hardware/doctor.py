@@ -1,0 +1,142 @@
+"""A description of this machine for a bug report, with the known traps that it has."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pytest_cudarepro._hardware.inventory import Gpu
+from pytest_cudarepro._hardware.machine import INVENTORY_VARIABLE, Machine
+from pytest_cudarepro._hardware.requirements import gibibytes
+from pytest_cudarepro._hardware.versions import holds, release
+from pytest_cudarepro._privacy import is_shareable
+
+_VARIABLE_PREFIXES = ("NCCL_", "CUDA_", "CUBLAS_", "GLOO_", "TORCH_", "PYTORCH_")
+_ENOUGH_SHARED_MEMORY = 2**30
+
+
+@dataclass(frozen=True)
+class Trap:
+    problem: str
+    remedy: str
+
+
+def free_shared_memory() -> int | None:
+    with suppress(OSError):
+        return shutil.disk_usage("/dev/shm").free
+    return None
+
+
+def describe(machine: Machine, sanitizer: str) -> Iterator[str]:
+    inventory = machine.inventory
+    simulated = f" (simulated by {INVENTORY_VARIABLE})" if inventory.simulated else ""
+    reasons = f" ({'; '.join(inventory.problems)})" if inventory.problems else ""
+    yield f"GPUs{simulated}: {len(inventory.gpus) or 'none'}{reasons}"
+    seen = {gpu.index for gpu in machine.seen_by_cuda}
+    for gpu in inventory.gpus:
+        yield from _describe_gpu(gpu, gpu.index in seen)
+    yield "Versions"
+    for name, version in public_versions(machine).items():
+        yield f"  {name}: {version or 'unknown'}"
+    yield f"  newest CUDA of the driver: {inventory.cuda_driver or 'unknown'}"
+    yield f"compute-sanitizer: {sanitizer}"
+    yield f"/dev/shm: {gibibytes(free_shared_memory())} free"
+    names = sorted(name for name in machine.environ if name.startswith(_VARIABLE_PREFIXES))
+    yield "Variables" if names else "Variables: none set"
+    for name in names:
+        value = machine.environ[name]
+        yield f"  {name}={value}" if is_shareable(name, value) else f"  {name} is set (not shown)"
+    found = list(traps(machine, free_shared_memory()))
+    yield "Warnings" if found else "Warnings: none"
+    for trap in found:
+        yield f"  {trap.problem}\n    {trap.remedy}"
+
+
+def public_versions(machine: Machine) -> dict[str, str | None]:
+    # The rest of a kernel's release can name the host that built it.
+    linux = release(machine.version("linux"))
+    return machine.versions() | {"linux": linux, "python": platform.python_version()}
+
+
+def traps(machine: Machine, shared_memory: int | None) -> Iterator[Trap]:
+    inventory, environ, cuda = machine.inventory, machine.environ, machine.version("cuda")
+    for problem in inventory.problems:
+        if "mismatch" in problem:
+            yield Trap(problem, "The driver was upgraded under a running kernel: reboot.")
+        elif problem != "no NVIDIA driver":
+            yield Trap(problem, "Run nvidia-smi, and look for Xid errors in the kernel's log.")
+    if holds(machine.version("linux"), "==6.11.*"):
+        yield Trap(
+            "Linux 6.11 can fail to pin 2 GiB or more (CUDA error: invalid argument), and may then"
+            " leak that RAM until reboot.",
+            "Use another kernel, or pin_memory=False for tensors over 1 GiB.",
+        )
+    if "TORCH_CUDA_SANITIZER" in environ:
+        yield Trap(
+            "TORCH_CUDA_SANITIZER turns torch's stream sanitizer on, even when it is 0.",
+            "Unset it unless you are looking for a race between streams.",
+        )
+    if not inventory.gpus:
+        return
+    if cuda is None:
+        yield Trap(
+            f"torch {machine.version('torch') or 'unknown'} is a CPU-only build on a GPU machine.",
+            "Install a CUDA build of torch.",
+        )
+    elif holds(inventory.cuda_driver, f"<{cuda.partition('.')[0]}"):
+        yield Trap(
+            f"The driver is too old for this torch: it supports CUDA {inventory.cuda_driver},"
+            f" and torch was built for {cuda}.",
+            f"Upgrade the driver, or install a torch built for CUDA {inventory.cuda_driver}.",
+        )
+    yield from _traps_of_gpus(machine)
+    if shared_memory is not None and shared_memory < _ENOUGH_SHARED_MEMORY:
+        yield Trap(
+            f"/dev/shm has only {gibibytes(shared_memory)} free, which NCCL and data loaders need.",
+            "Start the container with --shm-size=8g or --ipc=host.",
+        )
+
+
+def _traps_of_gpus(machine: Machine) -> Iterator[Trap]:
+    gpus, environ = machine.inventory.gpus, machine.environ
+    for mode, effect in (
+        ("exclusive-process", "a second process there gets 'busy or unavailable'"),
+        ("prohibited", "no process can use it"),
+    ):
+        if indices := [str(gpu.index) for gpu in gpus if gpu.compute_mode == mode]:
+            yield Trap(
+                f"GPU {', '.join(indices)} is in {mode} mode: {effect}.",
+                "Ask the administrator or the scheduler for the default compute mode.",
+            )
+    if any(gpu.mig_slices is not None for gpu in gpus):
+        yield Trap(
+            "MIG is on: a process sees one slice, and NCCL cannot join slices.",
+            "Run tests that need several GPUs on whole ones.",
+        )
+    if "CUDA_VISIBLE_DEVICES" in environ and not machine.seen_by_cuda:
+        yield Trap(
+            "CUDA_VISIBLE_DEVICES hides every GPU: it is empty, invalid or names a GPU twice.",
+            "Unset it, or list indices or UUIDs.",
+        )
+    if len({gpu.name for gpu in gpus}) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        yield Trap(
+            "The GPUs differ, so CUDA may number them otherwise than nvidia-smi does.",
+            "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name GPUs by UUID.",
+        )
+
+
+def _describe_gpu(gpu: Gpu, visible: bool) -> Iterator[str]:
+    def peers(indices: tuple[int, ...] | None) -> str:
+        return "unknown" if indices is None else ",".join(map(str, indices)) or "none"
+
+    yield (
+        f"  {gpu.index}: {gpu.name or 'unknown name'}, capability {gpu.capability or 'unknown'},"
+        f" {gibibytes(gpu.memory_bytes)}, compute mode {gpu.compute_mode or 'unknown'}"
+        + ("" if visible else ", not visible to CUDA")
+    )
+    yield f"     NVLink to {peers(gpu.nvlink_peers)}; peer access to {peers(gpu.p2p_peers)}"
+    for part in gpu.mig_slices or ():
+        yield f"     MIG slice: {part.name}, {gibibytes(part.memory_bytes)}"

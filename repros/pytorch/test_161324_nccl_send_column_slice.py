@@ -1,0 +1,49 @@
+"""NCCL's send delivers neighbouring storage in place of a slice of columns.
+
+Cause: a tensor goes out as a pointer and a length, with only a warning where it has gaps. The
+fix refuses such a tensor.
+"""
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import example, given
+from torch.testing import assert_close
+
+from pytest_cudarepro.strategies import sizes
+
+pytestmark = pytest.mark.ranks(2, backend="nccl")
+
+
+def left_half(rows, device):
+    return torch.arange(rows * 4.0, device=device).view(rows, 4)[:, :2]
+
+
+def check_transfer(values, rank):
+    if rank == 0:
+        dist.send(values, dst=1)
+    else:
+        expected = values.clone()
+        dist.recv(values.zero_(), src=0)
+        assert_close(values, expected)
+
+
+@pytest.mark.repro(
+    "https://github.com/pytorch/pytorch/issues/161324",
+    expect="wrong-result",
+    fixed_in={"torch": "2.9"},
+)
+@example(rows=4)
+@given(rows=sizes(1, 4096))
+def test_slice(process_group, rows):
+    try:
+        check_transfer(left_half(rows, process_group.device), process_group.rank)
+    except (RuntimeError, ValueError) as error:
+        if "contiguous" not in str(error) and "non-overlapping and dense" not in str(error):
+            raise
+
+
+@pytest.mark.control
+@given(rows=sizes(1, 4096))
+def test_contiguous_copy(process_group, rows):
+    check_transfer(left_half(rows, process_group.device).contiguous(), process_group.rank)
