@@ -8,16 +8,23 @@ from dataclasses import dataclass, field
 from pytest_cudarepro._diagnosis import log_line
 from pytest_cudarepro._diagnosis.log_facts import Facts
 from pytest_cudarepro._diagnosis.log_line import Said
-from pytest_cudarepro._diagnosis.log_scan import Log
+from pytest_cudarepro._diagnosis.log_scan import Keywords, Log
 from pytest_cudarepro._kinds import Kind
 from pytest_cudarepro._text import one_line
 
+_OF_ERRORS = (
+    b"error,fail,cublas,cudnn,timed out,timeout,assert,=========,peer,illegal,access was,csan"
+    b",kernel image,driver,broken pipe,too many res,toolchain,compatibility,abort,traceback"
+    b",exception,what():,exitcode,died,"
+)
 # Every line that `log_line` or `log_facts` can read has one of these.
-_KEYWORDS = (
-    b"error,fail,cuda,cublas,cudnn,nccl,timed out,timeout,assert,=========,peer,illegal,gpu,torch"
-    b",access was,kernel image,driver,csan,broken pipe,too many res,toolchain,compatibility,sig"
-    b",fault,abort,traceback,exception,what():,exitcode,died,nvidia,tesla,linux,world,nproc"
-).split(b",")
+_KEYWORDS = Keywords(
+    (_OF_ERRORS + b"cuda,nccl,gpu,sig,fault,torch,nvidia,tesla,linux,world,nproc").split(b","),
+    (
+        _OF_ERRORS + b"out of memory,busy or,invalid conf,forked sub,cuda-capable,cuda gpus"
+        b",with cuda,ncclinvalid,duplicate gpu,same gpu,only supported,signal,sigsegv,tion fault"
+    ).split(b","),
+)
 _RANK_IN_NAME = re.compile(
     r"rank[-_.=]?(\d{1,6})[^/]*$|(?:^|/)(\d{1,6})/std(?:err|out)\.log$", re.I
 )

@@ -13,12 +13,13 @@ import string
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from pytest_cudarepro._diagnosis.signatures import MAX_LINE
 from pytest_cudarepro._errors import BadInput
 
 _BLOCK = 1 << 18
-_OVERLAP = 1024
+_OVERLAP = 512
 _MAX_DULL_BYTES = 16 << 20
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _DIGITS = string.digits.encode()
@@ -26,6 +27,14 @@ _NEVER_IN_TEXT = bytes(set(range(32)).difference(b"\a\b\t\n\f\r\x1b"))
 
 Visit = Callable[[int, str, str], bool]
 """Gets a line's number, the line and the line before. False if no line of its shape matters."""
+
+
+class Keywords(NamedTuple):
+    """In lower case. A line without one is not worth a visit."""
+
+    of_lines: Sequence[bytes]
+    of_overlong_lines: Sequence[bytes]
+    """Rarer ones: the pieces of such a line never repeat, so each hit costs a visit."""
 
 
 class Log:
@@ -37,8 +46,7 @@ class Log:
         self.head = _decode(self._first)
         """The start of the log."""
 
-    def scan(self, keywords: Sequence[bytes], visit: Visit) -> None:
-        """Visit the lines with one of these lower-case keywords; overlong ones piece by piece."""
+    def scan(self, keywords: Keywords, visit: Visit) -> None:
         number, before, rest = 1, b"", b""
         for block in chain([self._first], self._blocks, [b"\n"]):
             text, newline, rest = (rest + block).rpartition(b"\n")
@@ -46,22 +54,20 @@ class Log:
                 number += self._scan_lines(text, number, before, keywords, visit)
                 before = text.rpartition(b"\n")[2]
             if len(rest) > _BLOCK:
-                self._scan_lines(rest, number, b"", keywords, visit)
+                _scan_overlong(rest, number, keywords.of_overlong_lines, visit)
                 rest = rest[-_OVERLAP:]
 
     def _scan_lines(
-        self, text: bytes, first: int, before: bytes, keywords: Sequence[bytes], visit: Visit
+        self, text: bytes, first: int, before: bytes, keywords: Keywords, visit: Visit
     ) -> int:
         shapes = text.translate(_LOWER, _DIGITS).split(b"\n")
         fresh = set(shapes).difference(self._dull)
-        wanted = _containing(keywords, fresh)
+        wanted = _containing(keywords.of_lines, fresh)
         self._remember(fresh - wanted)
         lines = text.split(b"\n") if wanted else []
         for index, line in enumerate(lines):
             if shapes[index] in wanted and len(line) > MAX_LINE:
-                for start in range(0, len(line) - _OVERLAP, MAX_LINE - _OVERLAP):
-                    piece = line[start : start + MAX_LINE]
-                    self._scan_lines(piece, first + index, b"", keywords, visit)
+                _scan_overlong(line, first + index, keywords.of_overlong_lines, visit)
             elif shapes[index] in wanted:
                 previous = lines[index - 1] if index else before
                 if not visit(first + index, _decode(line), _decode(previous[-MAX_LINE:])):
@@ -74,6 +80,18 @@ class Log:
             self._dull, self._dull_bytes = set(), 0
         self._dull |= shapes
         self._dull_bytes += sum(map(len, shapes)) + 100 * len(shapes)
+
+
+def _scan_overlong(line: bytes, number: int, keywords: Sequence[bytes], visit: Visit) -> None:
+    """Visit the pieces around the keywords. They overlap, so that one has each message whole."""
+    lower, step = line.translate(_LOWER), MAX_LINE - 2 * _OVERLAP
+    starts = set()
+    for keyword in keywords:
+        start = -step
+        while (hit := lower.find(keyword, start + step)) >= 0:
+            starts.add(start := hit - hit % step)
+    for start in sorted(starts):
+        visit(number, _decode(line[max(start - _OVERLAP, 0) : start + step + _OVERLAP]), "")
 
 
 def _containing(keywords: Sequence[bytes], shapes: set[bytes]) -> set[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import os
 import pickle
+import select
 import socket
 import struct
 from collections import deque
@@ -42,6 +43,12 @@ class Channel:
             data = data[self._socket.sendmsg([data], [rights], socket.MSG_NOSIGNAL) :]
         if data:
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def has_news(self, within: float = 0) -> bool:
+        """Whether there is something to read, or the peer is gone."""
+        events = select.poll()
+        events.register(self._socket, select.POLLIN)
+        return bool(events.poll(min(max(within, 0), 86400) * 1000))
 
     def read(self) -> bool:
         """Read once, and move whole messages to the inbox. False once the peer is gone."""

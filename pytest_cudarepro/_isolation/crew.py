@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,6 @@ import pytest
 from pytest_cudarepro._isolation import stacks
 from pytest_cudarepro._isolation.forker_handles import Forker, ForkerLost
 from pytest_cudarepro._isolation.messages import (
-    Exec,
-    Fork,
     Inspect,
     Leave,
     Quit,
@@ -71,19 +69,20 @@ class Crew:
     def streams(self) -> bool:
         return self._surroundings.stream is not None
 
-    def add(self, forker: Forker, job: Fork | Exec, seat: Seat, variables: dict[str, str]) -> None:
-        rank = RankHandle(seat.rank, forker, job)
+    def add(self, rank: RankHandle, seat: Seat, variables: dict[str, str]) -> None:
         self.ranks.append(rank)
-        rank.variables = variables
+        forker = rank.forker
+        rank.index, rank.variables = seat.rank, variables
         rank.log_to(seat.folder, self._surroundings.stream)
         rank.send(seat)
+        rank.wait_for_fork()
         readers = rank.readers() | {forker.channel.fileno(): partial(self._read_forker, forker)}
         for descriptor in readers:
             self._events.register(descriptor, select.POLLIN)
         self._readers |= readers
 
     def wait_until_ready(self, seconds: float) -> Step:
-        step = self._gather(seconds)
+        step = self.gather(seconds)
         for rank in self.ranks:
             if isinstance(rank.reply, Ready):
                 rank.python_pid = rank.reply.pid
@@ -93,16 +92,17 @@ class Crew:
         for rank in self.ranks:
             rank.log_to(folder, self._surroundings.stream)
 
-    def set_up(self, order: SetUp, *, rendezvous: bool) -> Step:
+    def order_set_up(self, order: SetUp, *, rendezvous: bool) -> None:
         self._debugging = None
-        if not rendezvous:
-            return self.step(order, order.timeout)
-        with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
-            order = replace(order, port=listener.getsockname()[1])
+        with (
+            socket.create_server(("127.0.0.1", 0), backlog=128)
+            if rendezvous
+            else nullcontext() as listener
+        ):
+            order = replace(order, port=listener.getsockname()[1]) if listener else order
             for rank in self.ranks:
                 rank.reply = None
-                rank.send(order, [listener.fileno()] if rank.index == 0 else None)
-        return self._gather(order.timeout)
+                rank.send(order, [listener.fileno()] if listener and rank.index == 0 else None)
 
     def step(self, order: object, seconds: float, grace: float = GRACE_SECONDS) -> Step:
         """Give every remaining rank an order and gather their outcomes. Stuck ranks are ended."""
@@ -110,7 +110,7 @@ class Crew:
             rank.reply = None
             if rank.is_running:
                 rank.send(order)
-        return self._gather(seconds, grace, leaving=isinstance(order, Leave))
+        return self.gather(seconds, grace, leaving=isinstance(order, Leave))
 
     def close(self) -> None:
         """Return once the ranks, and all that they started, are gone."""
@@ -126,7 +126,7 @@ class Crew:
             for rank in self.ranks:
                 rank.close()
 
-    def _gather(self, seconds: float, grace: float = GRACE_SECONDS, leaving: bool = False) -> Step:
+    def gather(self, seconds: float, grace: float = GRACE_SECONDS, leaving: bool = False) -> Step:
         ranks = [rank for rank in self.ranks if not rank.dismissed]
         started = time.monotonic()
         first_trouble = next_look = math.inf

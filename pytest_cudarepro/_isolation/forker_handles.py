@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import select
 import subprocess
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from pytest_cudarepro._isolation.channel import Channel
 from pytest_cudarepro._isolation.guarded import python_command
@@ -30,7 +30,12 @@ from pytest_cudarepro._isolation.output import tail
 _ANSWER_SECONDS = 120
 """Generous: a process that holds much GPU memory takes long to die."""
 
-_M = TypeVar("_M")
+
+@dataclass
+class Promise:
+    """A fork that has been ordered."""
+
+    pid: int = 0
 
 
 class ForkerLost(HarnessError):
@@ -46,6 +51,7 @@ class Forker:
         self.exits: dict[int, int] = {}
         self.ready: Ready | None = None
         self._answers: list[object] = []
+        self._forks: deque[Promise] = deque()
 
     def read(self) -> bool:
         """Take in what has arrived. False if the process is gone."""
@@ -54,12 +60,15 @@ class Forker:
             message, _ = self.channel.inbox.popleft()
             if isinstance(message, Exited):
                 self.exits[message.pid] = message.status
+            elif isinstance(message, Forked):
+                self.exits.pop(message.pid, None)  # an earlier process may have had this number
+                self._forks.popleft().pid = message.pid
             else:
                 self._answers.append(message)
         return alive
 
     def is_alive(self) -> bool:
-        while self._readable(0):
+        while self.channel.has_news():
             if not self.read():
                 return False
         return True
@@ -67,14 +76,30 @@ class Forker:
     def wait_until_ready(self, seconds: float) -> Ready:
         """Raises `EOFError` or `TimeoutError`."""
         if self.ready is None:
-            self.ready = self._answer(Ready, seconds)
+            self._read_until(lambda: self._answers, seconds)
+            ready = self._answers.pop(0)
+            assert isinstance(ready, Ready)
+            self.ready = ready
         return self.ready
 
-    def fork(self, job: Fork | Exec, descriptors: Sequence[int]) -> int:
-        return self._ask(job, Forked, descriptors).pid
+    def order_fork(self, job: Fork | Exec, descriptors: Sequence[int]) -> Promise:
+        promise = Promise()
+        with self._asking():
+            self._forks.append(promise)
+            self.channel.send(job, descriptors)
+        return promise
+
+    def pid_of(self, promise: Promise) -> int:
+        with self._asking():
+            self._read_until(lambda: promise.pid, _ANSWER_SECONDS)
+        return promise.pid
 
     def clear(self, pids: list[int]) -> None:
-        self._ask(Clear(pids), Cleared)
+        with self._asking():
+            self.channel.send(Clear(pids))
+            self._read_until(lambda: self._answers, _ANSWER_SECONDS)
+            answer = self._answers.pop(0)
+            assert isinstance(answer, Cleared)
         for pid in pids:
             self.exits.pop(pid, None)
 
@@ -82,10 +107,10 @@ class Forker:
         with suppress(OSError):  # its loss is noticed at the next read
             self.channel.send(Signal(pid, number))
 
-    def _ask(self, message: object, answer: type[_M], descriptors: Sequence[int] = ()) -> _M:
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
         try:
-            self.channel.send(message, descriptors)
-            return self._answer(answer, _ANSWER_SECONDS)
+            yield
         except (EOFError, OSError) as error:
             what = "stopped answering" if isinstance(error, TimeoutError) else "died"
             raise ForkerLost(self.template, what) from None
@@ -93,21 +118,13 @@ class Forker:
             self.template.close()
             raise
 
-    def _answer(self, kind: type[_M], seconds: float) -> _M:
+    def _read_until(self, condition: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not self._answers:
-            if not self._readable(deadline - time.monotonic()):
+        while not condition():
+            if not self.channel.has_news(deadline - time.monotonic()):
                 raise TimeoutError
             if not self.read():
                 raise EOFError
-        answer = self._answers.pop(0)
-        assert isinstance(answer, kind)
-        return answer
-
-    def _readable(self, seconds: float) -> bool:
-        events = select.poll()
-        events.register(self.channel, select.POLLIN)
-        return bool(events.poll(min(max(seconds, 0), 86400) * 1000))
 
 
 class Template(Forker):
@@ -161,7 +178,10 @@ class Collector(Forker):
         channel, theirs = Channel.pair()
         super().__init__(channel, template)
         try:
-            self.pid = template.fork(Fork("collector"), [theirs])
+            self.pid = template.pid_of(template.order_fork(Fork("collector"), [theirs]))
+        except BaseException:
+            channel.close()
+            raise
         finally:
             os.close(theirs)
         with suppress(OSError):

@@ -12,6 +12,7 @@ from pytest_cudarepro._isolation.crew import Crew
 from pytest_cudarepro._isolation.guarded import python_command
 from pytest_cudarepro._isolation.messages import Exec, Fork, Seat
 from pytest_cudarepro._isolation.pool import Pool
+from pytest_cudarepro._isolation.rank_handle import RankHandle
 from pytest_cudarepro._isolation.side_thread import settings_in
 from pytest_cudarepro._markers import Env
 from pytest_cudarepro._plan import Launch
@@ -54,8 +55,7 @@ def fill(
         )
         environ = {**pool.settings.environ, **at_start}
         crew.add(
-            source.forker,
-            job,
+            pool.spares.take(source.forker) or RankHandle(source.forker, job),
             seat,
             settings_in({k: v for k, v in environ.items() if v is not None}),
         )

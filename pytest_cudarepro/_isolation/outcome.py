@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from pytest_cudarepro._isolation.messages import Refused, Report, Served, Snapshot
 
@@ -47,11 +48,11 @@ class Step:
     ranks: tuple[RankOutcome, ...]
     timed_out_after: float | None = None
 
-    @property
+    @cached_property
     def reports(self) -> list[Report]:
         return [outcome.report for outcome in self.ranks if outcome.report]
 
-    @property
+    @cached_property
     def went_well(self) -> bool:
         """Whether every rank can go on to the next step."""
         return not any(outcome.stuck or outcome.broke for outcome in self.ranks) and all(

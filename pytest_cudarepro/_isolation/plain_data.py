@@ -13,16 +13,18 @@ from pytest_cudarepro._text import cut
 
 _MAX_TEXT = 100_000
 _MAX_ITEMS = 5_000
+_KNOWN_TO_PARENT = ("nodeid", "location", "keywords")
 
 
 def of_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any]:
     data = config.hook.pytest_report_to_serializable(config=config, report=report)
-    return {name: _plain(value) for name, value in data.items()}
+    return {name: _plain(value) for name, value in data.items() if name not in _KNOWN_TO_PARENT}
 
 
 def to_report(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
+    known = item.nodeid, item.location, dict.fromkeys(item.keywords, 1)
     report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(
-        config=item.config, data=data | {"nodeid": item.nodeid, "location": item.location}
+        config=item.config, data=data | dict(zip(_KNOWN_TO_PARENT, known, strict=True))
     )
     return report
 

@@ -11,10 +11,9 @@ from pathlib import Path
 
 from pytest_cudarepro._isolation.environment import RANK_VARIABLES, read_at_import
 from pytest_cudarepro._isolation.forker_handles import Collector, Forker, ForkerLost, Template
-from pytest_cudarepro._isolation.messages import (
-    Session,
-)
+from pytest_cudarepro._isolation.messages import Session
 from pytest_cudarepro._isolation.outcome import HarnessError
+from pytest_cudarepro._isolation.spares import Spares
 from pytest_cudarepro._markers import Env
 
 MAX_TEMPLATES = 4
@@ -44,6 +43,7 @@ class Pool:
         self, settings: PoolSettings, session: Callable[[], Session], notify: Callable[[str], None]
     ) -> None:
         self.settings = settings
+        self.spares = Spares()
         self._session = session
         self._notify = notify
         self._templates: dict[Env | None, Template] = {}
@@ -83,6 +83,7 @@ class Pool:
         return [Source(template, self._session_for((*devices, *env), files)) for env in envs]
 
     def close(self) -> None:
+        self.spares.discard()
         while self._templates:
             self._templates.popitem()[1].close()
 

@@ -19,8 +19,9 @@ _STREAMS = ("stdout", "stderr", "stacks")
 
 
 class RankHandle:
-    def __init__(self, index: int, forker: Forker, job: Fork | Exec) -> None:
-        self.index = index
+    def __init__(self, forker: Forker, job: Fork | Exec) -> None:
+        """Orders the fork. The process then waits to be told which rank it is."""
+        self.index = self.pid = self.python_pid = 0
         self.forker = forker
         self.reply: object = None
         self.snapshot: Snapshot | None = None
@@ -35,13 +36,16 @@ class RankHandle:
         self._pipes = {name: ours for name, (ours, _) in zip(_STREAMS, pipes, strict=True)}
         theirs = [their_channel, their_side, *(end for _, end in pipes)]
         try:
-            self.pid = self.python_pid = forker.fork(job, theirs)
+            self._promise = forker.order_fork(job, theirs)
         except BaseException:
             self.close()
             raise
         finally:
             for descriptor in theirs:
                 os.close(descriptor)
+
+    def wait_for_fork(self) -> None:
+        self.pid = self.python_pid = self.forker.pid_of(self._promise)
 
     @property
     def status(self) -> int | None:

@@ -69,9 +69,12 @@ class Attempt:
         step = self.crew.wait_until_ready(seconds)
         return step.went_well or self._record("setup", step, began)
 
-    def set_up(self, *, rendezvous: bool) -> bool:
+    def order_set_up(self, *, rendezvous: bool) -> None:
+        self.crew.order_set_up(self._order, rendezvous=rendezvous)
+
+    def await_set_up(self) -> None:
         began = time.time()
-        return self._record("setup", self.crew.set_up(self._order, rendezvous=rendezvous), began)
+        self._record("setup", self.crew.gather(self._order.timeout), began)
 
     def call(self) -> bool:
         """In a sweep, this returns as soon as the ranks wait for examples."""

@@ -52,6 +52,7 @@ class Children:
         self._terminal = terminal
         self._numbers = count()
         self._started: Crew | None = None
+        self._ahead: Attempt | None = None
 
     @cached_property
     def pool(self) -> Pool:
@@ -68,38 +69,37 @@ class Children:
         config.add_cleanup(pool.close)
         return pool
 
+    def set_up_ahead(self, job: Job) -> None:
+        """Let the kept crew start on its next test while the parent still reports the last."""
+        if self.kept and self.kept.is_whole:
+            order = self._order(job, debug=not job.swept)
+            self.kept.log_to(order.folder)
+            self._ahead = Attempt(self.kept, order, job.item.path, [])
+            self._ahead.order_set_up(rendezvous=bool(job.launch.backend) and not job.has_group)
+
     def set_up(self, job: Job, *, debug: bool = True) -> Attempt:
         """An attempt that has been through set-up, in the kept crew if there is one."""
-        name = re.sub(r"\W", "_", job.item.name, flags=re.ASCII)[:40]
-        folder = self.pool.settings.folder / f"{next(self._numbers)}-{name}"
-        order = SetUp(
-            key_of(job.item),
-            folder,
-            _options.seconds(self._config, "cudarepro_timeout") if job.swept else job.timeout,
-            swept=job.swept,
-            check_leaks=_options.flag(self._config, "--cuda-leaks"),
-            post_mortem=debug and self._config.getoption("usepdb", False),
-        )
-        crew, self.kept = self.kept, None
-        is_ranked = job.launch.backend is not None
-        if crew and crew.is_whole:
-            crew.log_to(folder)
-            attempt = Attempt(crew, order, job.item.path, [])
-            attempt.set_up(rendezvous=is_ranked and not job.has_group)
+        attempt, self._ahead, self.kept = self._ahead, None, None
+        if attempt:
+            attempt.await_set_up()
             return attempt
         self.end_crew()
+        order = self._order(job, debug=debug)
+        folder = order.folder
         folder.mkdir()
         self._started = crew = Crew(self._surroundings())
         launch, logs, wrapper = self._under_sanitizer(job, folder)
         launcher.fill(crew, self.pool, launch, job.assignment, folder, wrapper)
         attempt = Attempt(crew, order, job.item.path, logs)
         if attempt.start(self.pool.settings.startup_timeout):
-            attempt.set_up(rendezvous=is_ranked)
+            self.pool.spares.restock([] if launch.reuse else [rank.forker for rank in crew.ranks])
+            attempt.order_set_up(rendezvous=bool(launch.backend))
+            attempt.await_set_up()
         return attempt
 
     def end_crew(self) -> None:
         """However the last attempt ended, its processes are gone after this."""
-        crew, self._started, self.kept = self._started, None, None
+        crew, self._started, self.kept, self._ahead = self._started, None, None, None
         if crew:
             crew.close()
 
@@ -107,6 +107,17 @@ class Children:
         self.end_crew()
         if "pool" in vars(self):
             self.pool.close()
+
+    def _order(self, job: Job, *, debug: bool) -> SetUp:
+        name = re.sub(r"\W", "_", job.item.name, flags=re.ASCII)[:40]
+        return SetUp(
+            key_of(job.item),
+            self.pool.settings.folder / f"{next(self._numbers)}-{name}",
+            _options.seconds(self._config, "cudarepro_timeout") if job.swept else job.timeout,
+            swept=job.swept,
+            check_leaks=_options.flag(self._config, "--cuda-leaks"),
+            post_mortem=debug and self._config.getoption("usepdb", False),
+        )
 
     def _under_sanitizer(
         self, job: Job, folder: Path

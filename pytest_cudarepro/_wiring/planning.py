@@ -126,5 +126,11 @@ def _unmet(item: pytest.Item, plan: Plan, hardware: Hardware) -> Obstacle | None
     return skip
 
 
+def is_swept(item: pytest.Item, plan: Plan) -> bool:
+    """A test that never asked for isolation keeps Hypothesis to itself, st.data() and all."""
+    asking = {"ranks", "cuda_isolated", "sanitize", "gpu"}
+    return is_given(item) and bool(plan.fixtures or asking & marks_of(item).keys())
+
+
 def is_given(item: pytest.Item) -> bool:
     return hasattr(getattr(getattr(item, "obj", None), "hypothesis", None), "inner_test")

@@ -6,8 +6,7 @@ import os
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, replace
-from itertools import count, groupby
-from pathlib import Path
+from itertools import count
 
 import pytest
 
@@ -22,7 +21,7 @@ from pytest_cudarepro._isolation.environment import shares_gpus
 from pytest_cudarepro._isolation.launcher import Assignment
 from pytest_cudarepro._plan import Launch, Plan
 from pytest_cudarepro._text import counted
-from pytest_cudarepro._wiring import isolated, merged_reports, planning, usage
+from pytest_cudarepro._wiring import isolated, merged_reports, planning, series, usage
 from pytest_cudarepro._wiring.attempt import Result
 from pytest_cudarepro._wiring.children import Children, Job
 from pytest_cudarepro._wiring.hardware import Hardware
@@ -58,8 +57,8 @@ class Runner:
         self._isolate_all = _options.flag(config, "--cuda-isolate")
         self._context_lost = False
         self._current: _Current | None = None
-        self._series_files: dict[pytest.Item, tuple[Path, ...]] = {}
-        self._kept_for: pytest.Item | None = None
+        self._series: dict[pytest.Item, series.Member] = {}
+        self._next_job: Job | None = None
 
     def warm_up(self) -> None:
         self._children.pool.warm_up()
@@ -69,10 +68,7 @@ class Runner:
             planning.plan(item)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        for settings, items in groupby(session.items, self._series_settings):
-            if settings and (series := list(items)):
-                files = tuple(dict.fromkeys(item.path for item in series))
-                self._series_files |= dict.fromkeys(series, files)
+        self._series = series.find(session.items)
 
     # Outermost, so that pytest-timeout does not count the wait for GPUs.
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
@@ -148,7 +144,7 @@ class Runner:
         current = self._current = self._current or self._unplanned(item)
         failure = replace(self._diagnose(item, call, error), echoes=())
         notes = isolated.locate(
-            self._job(replace(current, launch=Launch()), bridged=False),
+            replace(self._job(item, current.plan, Launch()), swept=False),
             current.plan.bug,
             self._children,
             failure,
@@ -192,7 +188,7 @@ class Runner:
         if self._isolate_all and plan.launch is None:
             plan = replace(plan, launch=Launch())
         current = _Current(item, plan, Ruling(item, plan, self._hardware.machine))
-        if self._kept_for is not item:
+        if self._next_job is None or self._next_job.item is not item:
             self._end_series()
         if plan is not _NO_PLAN or isinstance(planned, BadInput):
             current.obstacle = planning.obstacle(
@@ -239,7 +235,7 @@ class Runner:
         self._hardware.acquire(placement, waiting)
 
     def _end_series(self) -> None:
-        self._kept_for = None
+        self._next_job = None
         self._children.end_crew()
         self._hardware.release()
 
@@ -261,18 +257,16 @@ class Runner:
         self, current: _Current, nextitem: pytest.Item | None
     ) -> list[pytest.TestReport]:
         item, plan = current.item, current.plan
-        # A test that never asked for isolation keeps Hypothesis to itself, st.data() and all.
-        asked = (
-            planning.marks_of(item).keys() & {"ranks", "cuda_isolated", "sanitize", "gpu"}
-            or plan.fixtures
-        )
-        job = self._job(current, bridged=bool(asked))
+        job = self._next_job or self._job(item, plan, current.launch or Launch())
         follows = nextitem if nextitem and self._continues(item, nextitem) else None
         for runs in count(1):
             result = isolated.run(
                 job, plan.bug, self._children, self._terminal, key_of(follows) if follows else None
             )
-            self._kept_for = follows if self._children.kept else None
+            self._next_job = None
+            if follows and self._children.kept:
+                self._next_job = self._job(follows, self._series[follows].plan, job.launch)
+                self._children.set_up_ahead(self._next_job)
             current.ruling = self._ruling_for(current, job, result)
             item.stash[isolated.EXAMPLE] = result.example
             reports = isolated.reports(item, result, current.ruling)
@@ -306,16 +300,14 @@ class Runner:
             notices=notices or None,
         )
 
-    def _job(self, current: _Current, *, bridged: bool) -> Job:
-        item, launch, held = current.item, current.launch, self._hardware.held
-        assert launch is not None
-        swept = bridged and planning.is_given(item)
+    def _job(self, item: pytest.Item, plan: Plan, launch: Launch) -> Job:
+        held, swept = self._hardware.held, planning.is_swept(item, plan)
         default = _options.seconds(
             self._config, "cudarepro_example_timeout" if swept else "cudarepro_timeout"
         )
         assignment = Assignment(
-            files=self._series_files.get(item, (item.path,)),
-            gpus=held if held and current.plan.gpu else (),
+            files=self._series[item].files if item in self._series else (item.path,),
+            gpus=held if held and plan.gpu else (),
             devices=()
             if held is None
             else (("CUDA_VISIBLE_DEVICES", visibility.as_setting(held)),),
@@ -323,22 +315,14 @@ class Runner:
             torch_version=self._hardware.machine.version("torch") or "",
         )
         timeout = launch.timeout or _pytest_api.timeout_plugin_limit(item) or default
-        return Job(
-            item, launch, assignment, timeout, swept, "process_group" in current.plan.fixtures
-        )
-
-    def _series_settings(self, item: pytest.Item) -> object:
-        plan = item.stash.get(planning.PLAN, None)
-        if isinstance(plan, Plan) and plan.launch and plan.launch.reuse:
-            # A test that makes its own group cannot follow one that has left the fixture's.
-            return plan.launch, plan.gpu, "process_group" in plan.fixtures
-        return None
+        return Job(item, launch, assignment, timeout, swept, "process_group" in plan.fixtures)
 
     def _continues(self, item: pytest.Item, following: pytest.Item) -> bool:
+        this, other = self._series.get(item), self._series.get(following)
         return (
-            item in self._series_files
-            and self._series_files[item] == self._series_files.get(following)
-            and self._series_settings(item) == self._series_settings(following)
-            and planning.obstacle(following, planning.plan(following), self._hardware) is None
+            this is not None
+            and other is not None
+            and this.can_share_with(other)
+            and planning.obstacle(following, other.plan, self._hardware) is None
             and not self._hardware.is_contended()
         )

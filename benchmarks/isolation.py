@@ -1,0 +1,134 @@
+"""What a two-rank all_reduce test costs here, under PyTorch's harnesses, and at the floor.
+
+Usage: python benchmarks/isolation.py [ROUNDS]. PyTorch's harnesses need `expecttest`.
+"""
+
+import sys
+import time
+from functools import partial
+
+from timing import PYTEST, ROOT, WITH_PLUGIN, medians, print_machine, run, seconds
+
+BODY = """
+import os
+import torch
+import torch.distributed as dist
+
+TESTS, BACKEND = int(os.environ["TESTS"]), os.environ["BACKEND"]
+
+def check(rank):
+    values = torch.ones(4, device=f"cuda:{rank}" if BACKEND == "nccl" else "cpu")
+    dist.all_reduce(values)
+    assert values[0] == 2
+
+def connect_and_check(rank, file):
+    dist.init_process_group(BACKEND, store=dist.FileStore(file, 2), rank=rank, world_size=2)
+    check(rank)
+"""
+PLUGIN = """
+import pytest
+
+@pytest.mark.ranks(2, backend=BACKEND, reuse=%s)
+@pytest.mark.parametrize("number", range(TESTS))
+def test_all_reduce(process_group, number):
+    check(process_group.rank)
+"""
+MULTI_PROCESS_TEST_CASE = """
+from torch.testing._internal import common_distributed
+
+class Test(common_distributed.MultiProcessTestCase):
+    world_size = 2
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+
+for number in range(TESTS):
+    def method(self):
+        connect_and_check(self.rank, self.file_name)
+        dist.destroy_process_group()
+    setattr(Test, f"test_{number}", method)
+"""
+CONTINUOUS_TEST = """
+from torch.testing._internal import common_distributed
+
+class Test(common_distributed.MultiProcContinuousTest):
+    world_size = 2
+
+    @classmethod
+    def backend_str(cls):
+        return BACKEND
+
+for number in range(TESTS):
+    setattr(Test, f"test_{number}", lambda self: check(self.rank))
+"""
+SPAWN = """
+import pytest
+
+@pytest.mark.parametrize("number", range(TESTS))
+def test_all_reduce(number, tmp_path):
+    torch.multiprocessing.spawn(connect_and_check, (str(tmp_path / "store"),), nprocs=2)
+"""
+FLOOR = """
+import gc
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+gc.freeze()
+for number in range(TESTS):
+    for rank in range(2):
+        if os.fork() == 0:
+            connect_and_check(rank, f"store{number}")
+            os._exit(0)
+    assert os.wait()[1] == os.wait()[1] == 0
+"""
+# Name: command, source, and the number of tests in the long run.
+HARNESSES = {
+    "cudarepro": (WITH_PLUGIN, PLUGIN % False, 60),
+    "cudarepro, 600 in the module": (WITH_PLUGIN, PLUGIN % False, 600),
+    "cudarepro, reuse=True": (WITH_PLUGIN, PLUGIN % True, 2000),
+    "MultiProcessTestCase": (PYTEST, MULTI_PROCESS_TEST_CASE, 4),
+    "MultiProcContinuousTest": (PYTEST, CONTINUOUS_TEST, 2000),
+    "torch.multiprocessing.spawn": (PYTEST, SPAWN, 4),
+    "floor": ([sys.executable], FLOOR, 200),
+}
+
+
+def one_more_test(command: list[str], source: str, tests: int, backend: str) -> float:
+    short, long = (seconds(command, BODY + source, TESTS=n, BACKEND=backend) for n in (1, tests))
+    return (long - short) / (tests - 1)
+
+
+def first_result(command: list[str], source: str, backend: str) -> float:
+    began = time.time()
+    variables = {"TESTS": 1, "BACKEND": backend, "PYTHONPATH": f"{ROOT}:{ROOT / 'benchmarks'}"}
+    _, output = run([*command, "-p", "first_result"], BODY + source, 0, variables)
+    return float(output.partition("first result at ")[2].split()[0]) - began
+
+
+def compare(backend: str, rounds: int) -> None:
+    slopes = {name: partial(one_more_test, *each, backend) for name, each in HARNESSES.items()}
+    cost = medians(slopes, rounds)
+    rivals = ("cudarepro", "MultiProcessTestCase")
+    first = medians({n: partial(first_result, *HARNESSES[n][:2], backend) for n in rivals}, rounds)
+    print(f"\n{backend}, one more test (median of {rounds}):")
+    for name, value in cost.items():
+        print(f"  {name:30} {value * 1000:8.1f} ms")
+    print("first result: " + ", ".join(f"{name} {value:.1f} s" for name, value in first.items()))
+    ours, reused = cost["cudarepro"], cost["cudarepro, reuse=True"]
+    ratios = {
+        "MultiProcessTestCase / fresh (target >= 40)": cost["MultiProcessTestCase"] / ours,
+        "fresh / floor (target <= 2.5)": ours / cost["floor"],
+        "reuse / MultiProcContinuousTest (target <= 1)": reused / cost["MultiProcContinuousTest"],
+        "first result, theirs / ours (target >= 1.5)": first[rivals[1]] / first[rivals[0]],
+        "600 in the module / 60 (target <= 1.25)": cost["cudarepro, 600 in the module"] / ours,
+    }
+    for name, ratio in ratios.items():
+        print(f"{name}: {ratio:.2f}")
+
+
+if __name__ == "__main__":
+    import torch
+
+    print_machine()
+    for backend in ["gloo", *["nccl"] * (torch.cuda.device_count() >= 2)]:
+        compare(backend, int(sys.argv[1]) if len(sys.argv) > 1 else 3)

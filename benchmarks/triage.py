@@ -1,0 +1,62 @@
+"""`cudarepro triage` against a loop that only reads the lines. Usage: triage.py [MIB]."""
+
+import os
+import random
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from timing import ENVIRON, medians, print_machine
+
+ERROR = "[rank3]: RuntimeError: CUDA error: an illegal memory access was encountered\n"
+READ_LINES = "import sys\nfor line in open(sys.argv[1], errors='replace'): pass"
+
+
+def training_lines() -> Iterator[str]:
+    """Mostly metrics and NCCL's chatter. One line in twenty is free text that never repeats."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9))) for _ in range(5000)]
+    while True:
+        rank, step = rng.randrange(8), rng.randrange(10**6)
+        prefix = f"(Actor pid={9000 + rank}) [2026-01-06 05:{step % 60:02}:{step % 59:02}]"
+        if step % 20 == 0:
+            yield f"{prefix} sample: {' '.join(rng.choices(words, k=15))}\n"
+        elif step % 20 < 4:
+            yield f"node0:{step}:{step + 9} [{rank}] NCCL INFO Channel {rank}/0 via P2P/CUMEM\n"
+        else:
+            yield f"{prefix} [rank{rank}]: step {step} loss {rng.random():.4f} on cuda:{rank}\n"
+
+
+def measure(command: list[str], peaks: list[int]) -> float:
+    began = time.perf_counter()
+    process = subprocess.Popen(command, env=ENVIRON, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{command} failed")
+    peaks.append(usage.ru_maxrss // 1024)
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    print_machine()
+    size = (int(sys.argv[1]) if len(sys.argv) > 1 else 1024) * 2**20
+    with tempfile.TemporaryDirectory() as folder:
+        for form, ending in (("lines", "\n"), ("one line", " ")):
+            log, lines, peaks = Path(folder, "train.log"), training_lines(), []
+            with log.open("w") as file:
+                while file.tell() < size:
+                    file.write("".join(next(lines) for _ in range(10_000)).replace("\n", ending))
+                file.write(ERROR)
+            triage = [sys.executable, "-m", "pytest_cudarepro", "triage", str(log)]
+            loop = [sys.executable, "-c", READ_LINES, str(log)]
+            measures = {"triage": partial(measure, triage, peaks)}
+            measures |= {"loop": partial(measure, loop, [])} if form == "lines" else {}
+            times = medians(measures, 3)
+            print(f"{size >> 20} MiB, {form}: triage {times['triage']:.1f} s in {max(peaks)} MiB")
+            if "loop" in times:
+                print(f"triage / loop (target <= 10): {times['triage'] / times['loop']:.1f}")
