@@ -4,10 +4,8 @@ import os
 from importlib.metadata import entry_points
 from pathlib import Path
 
-pytest_plugins = ["pytester"]
-
 if not entry_points(group="pytest11", name="cudarepro"):
-    pytest_plugins.append("pytest_cudarepro.plugin")
+    pytest_plugins = ["pytest_cudarepro.plugin"]
     # For the pytest runs that the tests start.
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -82,7 +82,7 @@ def check(config: pytest.Config) -> None:
         seconds(config, name)
     try:
         config.getini("cudarepro_fast_path")
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, pytest.UsageError):
         raise pytest.UsageError("cudarepro_fast_path: expected true or false") from None
     if (probe := config.getini("cudarepro_context_probe")) not in _PROBES:
         raise pytest.UsageError(f"cudarepro_context_probe = {probe}: expected {', '.join(_PROBES)}")

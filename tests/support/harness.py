@@ -1,0 +1,204 @@
+"""Real pytest runs in a scratch project, each checked for processes that it left behind."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from pytest_cudarepro._hardware.versions import holds, of_torch_build
+
+ROOT = Path(__file__).parents[2]
+STAND_INS = ROOT / "tests" / "stand_ins"
+OTHER_PLUGINS = ("asyncio", "pytest_cov", "randomly", "rerunfailures", "timeout")
+PRELUDE = """\
+import ctypes, os, signal, subprocess, sys, time
+from pathlib import Path
+import pytest
+import torch
+import torch.distributed as dist
+"""
+
+
+def torch_is(specifier):
+    return holds(of_torch_build()["__version__"], specifier)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+@dataclass
+class Outcome:
+    outcome: str = "passed"
+    text: str = ""
+    output: str = ""
+    seconds: float = 0
+    properties: dict = field(default_factory=dict)
+    phases: list = field(default_factory=list)
+
+    def __getattr__(self, name):
+        if name not in ("kind", "rank", "verdict", "boundary", "example"):
+            raise AttributeError(name)
+        return self.properties.get(f"cudarepro_{name}")
+
+    def add(self, report):
+        outcome = report["outcome"]
+        if report["xfail"] is not None:
+            outcome = "xfailed" if outcome == "skipped" else "xpassed"
+        elif outcome == "failed" and report["when"] != "call":
+            outcome = "error"
+        if self.outcome in ("passed", "rerun"):
+            self.outcome = outcome
+        self.text += report["text"] + (report["xfail"] or "")
+        self.output = "\n".join(map("\n".join, report["sections"])) or self.output
+        self.seconds += report["seconds"]
+        self.properties = report["properties"]
+        self.phases.append((report["when"], report["outcome"]))
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    tests: dict
+
+    def __getitem__(self, name):
+        assert name in self.tests, self.output
+        return self.tests[name]
+
+    def __repr__(self):
+        return self.output
+
+    @property
+    def outcomes(self):
+        return {name: test.outcome for name, test in self.tests.items()}
+
+    def assert_all_passed(self, count=None):
+        assert self.status == 0, self.output
+        assert set(self.outcomes.values()) == {"passed"}, self.output
+        assert count in (None, len(self.tests)), self.output
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        self.locks = folder / "locks"
+        self._outcomes = folder / "outcomes.jsonl"
+        self._token = uuid.uuid4().hex
+        self._runs = 0
+        (folder / "pytest.ini").write_text("[pytest]\n")
+
+    def write(self, source, name="test_it.py", prelude=PRELUDE):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text((prelude if name.endswith(".py") else "") + textwrap.dedent(source))
+        return self
+
+    def lines(self, name):
+        return (self.folder / name).read_text().splitlines()
+
+    def environ(self, **variables):
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name == "PYTEST_PLUGINS" or not name.startswith(("PYTEST_", "COV", "HYPOTHESIS"))
+        }
+        paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+        environ = {
+            **inherited,
+            "CI": None,
+            "COLUMNS": "200",
+            "CUDAREPRO_LOCK_DIR": self.locks,
+            "OUTCOMES_FILE": self._outcomes,
+            "PYTHONDONTWRITEBYTECODE": None,
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "STARTED_BY": self._token,
+            "TOX_ENV_NAME": None,
+            "__TOX_ENVIRONMENT_VARIABLE_ORIGINAL_CI": None,
+            **variables,
+        }
+        return {name: str(value) for name, value in environ.items() if value is not None}
+
+    def command(self, *args, plugins=()):
+        self._runs += 1
+        return [
+            *(sys.executable, "-m", "pytest", "-p", "outcomes_plugin"),
+            *(f"-pno:{name}" for name in OTHER_PLUGINS if name not in plugins),
+            f"--basetemp={self.folder / f'.temp{self._runs}'}",
+            *map(str, args),
+        ]
+
+    def start(self, *args, plugins=(), env=None, **options):
+        self._outcomes.write_text("")
+        return subprocess.Popen(
+            self.command(*args, plugins=plugins),
+            cwd=self.folder,
+            env=self.environ(**(env or {})),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            **options,
+        )
+
+    def finish(self, process, seconds=600):
+        try:
+            output = process.communicate(timeout=seconds)[0].decode(errors="replace")
+        except BaseException:
+            self.end_processes()
+            raise
+        self.assert_no_process_left()
+        tests = {}
+        for report in map(json.loads, self._outcomes.read_text().splitlines()):
+            if not report["is_subtest"]:
+                tests.setdefault(report["nodeid"].partition("::")[2], Outcome()).add(report)
+        return Run(process.returncode, output, tests)
+
+    def run(self, *args, **options):
+        return self.finish(self.start(*args, **options))
+
+    def cli(self, *args, env=None, stdin=b""):
+        result = subprocess.run(
+            [sys.executable, "-m", "pytest_cudarepro", *map(str, args)],
+            cwd=self.folder,
+            env=self.environ(PYTEST_ADDOPTS="-pno:randomly", **(env or {})),
+            input=stdin,
+            capture_output=True,
+        )
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        assert "Traceback" not in result.stderr, result.stderr
+        return result
+
+    def processes(self):
+        """Every live process that descends from this project's runs."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with suppress(OSError):
+                if f"STARTED_BY={self._token}".encode() in path.read_bytes():
+                    found.append(int(path.parent.name))
+        return found
+
+    def assert_no_process_left(self):
+        try:
+            wait_until(lambda: not self.processes(), 5)
+        except AssertionError:
+            pytest.fail(f"processes were left behind: {self.end_processes()}")
+
+    def end_processes(self):
+        left = self.processes()
+        for pid in left:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return left

@@ -1,0 +1,319 @@
+"""An isolated test runs through pytest's own protocol, with its fixtures, in each child."""
+
+import xml.etree.ElementTree as ET
+
+import pytest
+
+CONFTEST = """
+def pytest_addoption(parser):
+    parser.addoption("--flavour")
+    parser.addini("colour", "")
+
+def pytest_runtest_setup(item):
+    item.set_up_in = os.getpid()
+
+def pytest_sessionfinish():
+    with open("finished", "a") as file:
+        print(os.getpid(), file=file)
+
+def log(*words):
+    with open("events", "a") as file:
+        print(*words, os.getpid(), file=file)
+
+def scoped(scope):
+    @pytest.fixture(scope=scope, name=f"per_{scope}")
+    def fixture():
+        log("up", scope)
+        yield os.getpid()
+        log("down", scope)
+    return fixture
+
+a, b, c, d = map(scoped, ["session", "module", "class", "function"])
+"""
+FEATURES = """
+import logging, unittest, warnings
+
+pytestmark = pytest.mark.ranks(2, backend="gloo")
+
+def test_rewritten():
+    assert [1, 2] == [1, 3]
+
+@pytest.mark.parametrize("word", ["a b", "x::y[0]", "é/"])
+def test_parametrized(word, request):
+    assert request.node.callspec.params == {"word": word}
+
+class Case(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.rank = os.environ["RANK"]
+
+    def test_passes(self):
+        self.assertIn(self.rank, "01")
+
+    def test_fails(self):
+        self.assertEqual(self.rank, "0")
+
+    def test_subtests(self):
+        for number in range(2):
+            with self.subTest(number=number):
+                self.assertEqual(number * int(self.rank), 0)
+
+    @unittest.skip("by unittest")
+    def test_skipped(self):
+        self.fail()
+
+@pytest.mark.skipif("os.environ.get('RANK')", reason="decided in the rank")
+def test_skipif():
+    assert False
+
+@pytest.mark.xfail
+def test_xfail():
+    assert os.environ["RANK"] == "0"
+
+@pytest.mark.xfail
+def test_xfail_crash():
+    os.abort()
+
+@pytest.mark.xfail(raises=KeyError)
+def test_xfail_of_another_error():
+    os.abort()
+
+@pytest.mark.xfail(strict=True)
+def test_strict_xfail():
+    pass
+
+def test_missed_raises():
+    with pytest.raises(KeyError):
+        pass
+
+def test_capture(capsys, caplog):
+    print("mine")
+    logging.getLogger().warning("logged")
+    assert capsys.readouterr().out == "mine\\n" and caplog.messages == ["logged"]
+
+def test_output():
+    print(f"out of {os.environ['RANK']}")
+    os.write(2, b"from C\\n")
+    logging.getLogger().warning("logged")
+    assert False
+
+def test_warning():
+    warnings.warn("careful now", UserWarning)
+
+@pytest.mark.filterwarnings("error")
+def test_warning_as_error():
+    warnings.warn("careful", UserWarning)
+
+def test_options_and_hooks(request, from_plugin):
+    assert request.config.getoption("flavour") == "mint"
+    assert request.config.getini("colour") == "red"
+    assert request.node.set_up_in == os.getpid()
+
+def test_property(record_property):
+    record_property(f"rank{os.environ['RANK']}", 7)
+
+def test_folders(process_group, tmp_path, shared_tmp_path):
+    folders = [None, None]
+    dist.all_gather_object(folders, (tmp_path, shared_tmp_path))
+    assert folders[0][0] != folders[1][0] and folders[0][1] == folders[1][1]
+    assert not list(shared_tmp_path.iterdir())
+
+def test_group(process_group):
+    assert process_group.rank == dist.get_rank() == int(os.environ["LOCAL_RANK"])
+    assert process_group[1:] == (2, "gloo", torch.device("cpu"), dist.group.WORLD)
+
+def test_own_group():
+    dist.init_process_group("gloo")
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total == 2
+    dist.destroy_process_group()
+
+def test_listens_on_loopback_only():
+    dist.init_process_group("gloo")
+    dist.all_reduce(torch.ones(1))
+    own = {os.path.realpath(link).rpartition("[")[2][:-1] for link in Path("/proc/self/fd").iterdir()}
+    tables = [path.read_text() for path in Path("/proc/self/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    assert {row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in own} == {"0100007F"}
+
+def test_random_state_differs(process_group):
+    drawn = [None, None]
+    dist.all_gather_object(drawn, torch.rand(4).tolist())
+    assert drawn[0] != drawn[1]
+
+@pytest.mark.parametrize("pid", [os.getpid()])
+def test_unstable_id(pid):
+    pass
+
+@pytest.mark.parametrize("size", [pytest.param(3, marks=pytest.mark.ranks(3, backend="gloo")), 2])
+def test_closest_marker_wins(process_group, size):
+    assert process_group.world_size == size
+"""
+EXPECTED = {
+    "test_rewritten": ("failed", "At index 1 diff"),
+    "Case::test_fails": ("failed", "rank 1: wrong-result"),
+    "Case::test_subtests": ("failed", ""),
+    "Case::test_skipped": ("skipped", "by unittest"),
+    "test_skipif": ("skipped", "decided in the rank"),
+    "test_xfail": ("xfailed", ""),
+    "test_xfail_crash": ("xfailed", "SIGABRT"),
+    "test_xfail_of_another_error": ("failed", "SIGABRT"),
+    "test_strict_xfail": ("failed", "XPASS(strict)"),
+    "test_missed_raises": ("failed", "wrong-result"),
+    "test_output": ("failed", ""),
+    "test_warning_as_error": ("failed", "UserWarning: careful"),
+}
+
+
+@pytest.fixture(scope="module")
+def features(new_project):
+    project = new_project().write(FEATURES).write(CONFTEST, "conftest.py")
+    project.write("@pytest.fixture\ndef from_plugin(): pass", "extra.py")
+    options = "--flavour=mint", "-o", "colour=red", "-p", "extra", "--junitxml=junit.xml"
+    return project, project.run(*options)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_outcome(features, name):
+    test = features[1][name]
+    assert test.outcome == EXPECTED[name][0], test.text
+    assert EXPECTED[name][1] in test.text
+
+
+def test_all_the_others_pass(features):
+    others = {
+        n: t for n, t in features[1].tests.items() if n not in EXPECTED and "unstable" not in n
+    }
+    assert len(others) == 15
+    assert {name: test.text for name, test in others.items() if test.outcome != "passed"} == {}
+
+
+def test_an_id_that_a_child_cannot_find_lists_those_found(features):
+    [test] = [test for name, test in features[1].tests.items() if "unstable" in name]
+    assert test.outcome == "error"
+    assert "did not find test_unstable_id[" in test.text
+    assert "It found: test_rewritten, " in test.text
+
+
+def test_output_is_kept_by_rank(features):
+    output = features[1]["test_output"].output
+    for rank in (0, 1):
+        assert f"Captured stdout call (rank {rank})\nout of {rank}" in output
+        assert f"Captured stderr call (rank {rank})\nfrom C" in output
+        assert f"Captured log call (rank {rank})" in output
+
+
+def test_a_warning_is_shown_once(features):
+    assert features[1].output.count("UserWarning: careful now") == 1
+
+
+def test_only_the_parent_writes_reports(features):
+    project, run = features
+    assert len(project.lines("finished")) == 1
+    cases = {
+        case.get("name"): case for case in ET.parse(project.folder / "junit.xml").iter("testcase")
+    }
+    properties = {each.get("name") for each in cases["test_property"].iter("property")}
+    assert properties == {"rank0", "rank1"}
+    assert run.output.count("test session starts") == 1
+
+
+MIXED = """
+def check(*pids):
+    assert set(pids) == {os.getpid()}
+
+def test_plain_NAME(per_session, per_module, per_function):
+    check(per_session, per_module, per_function)
+
+class TestNAME:
+    def test_plain_first(self, per_class, per_module):
+        check(per_class, per_module)
+
+    @pytest.mark.cuda_isolated
+    def test_isolated(self, per_session, per_module, per_class, per_function):
+        check(per_session, per_module, per_class, per_function)
+
+    def test_plain_again(self, per_class):
+        check(per_class)
+
+    @pytest.mark.ranks(2, backend="gloo")
+    def test_ranked_last(self, process_group, per_session, per_class):
+        check(per_session, per_class)
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"]], ids=["alone", "xdist"])
+def test_isolated_and_plain_tests_mix(project, options):
+    project.write(CONFTEST, "conftest.py")
+    for name in "AB":
+        project.write(MIXED.replace("NAME", name), f"test_{name}.py")
+    project.run(*options).assert_all_passed(10)
+    events = [line.split(maxsplit=1) for line in project.lines("events")]
+    ups, downs = (sorted(what for way, what in events if way == each) for each in ("up", "down"))
+    assert ups == downs
+    if not options:  # two modules, each with the parent, one child and two ranks
+        assert sum(what.startswith("class") for what in ups) == 8
+        assert sum(what.startswith("session") for what in ups) == 7
+
+
+def test_the_parent_sets_up_no_fixture_for_an_isolated_test(project):
+    project.write(CONFTEST, "conftest.py")
+    project.write(
+        "@pytest.mark.cuda_isolated\ndef test_it(per_session): pass"
+    ).run().assert_all_passed()
+    [parent] = project.lines("finished")
+    assert [line for line in project.lines("events") if line.split()[-1] == parent] == []
+
+
+def test_reuse_shares_processes_until_a_failure_or_other_settings(project):
+    project.write(CONFTEST, "conftest.py").write("""
+        @pytest.mark.ranks(2, backend="gloo", reuse=True)
+        @pytest.mark.parametrize("step", ["a", "b", "fails", "c", "d",
+            pytest.param("e", marks=pytest.mark.ranks(2, backend="gloo", reuse=True, timeout=9))])
+        def test_it(process_group, per_session, per_function, shared_tmp_path, step, record_property):
+            assert not list(shared_tmp_path.iterdir())
+            dist.all_reduce(torch.ones(1))
+            (shared_tmp_path / "used").touch()
+            print(step)
+            if process_group.rank == 0:
+                record_property("pid", os.getpid())
+            assert step != "fails"
+    """)
+    tests = project.run().tests
+    assert [test.outcome for test in tests.values()] == [*["passed"] * 2, "failed", *["passed"] * 3]
+    a, b, fails, c, d, e = (test.properties["pid"] for test in tests.values())
+    assert a == b == fails != c == d != e
+    assert tests["test_it[d]"].output.count("\nd\n") == 2
+    events = [line.rpartition(" ")[0] for line in project.lines("events")]
+    assert events.count("up session") == events.count("down session") == 6
+    assert events.count("up function") == events.count("down function") == 12
+
+
+def test_pytest_exit_in_a_rank_ends_the_run(project):
+    run = project.write("""
+        @pytest.mark.cuda_isolated
+        def test_first():
+            pytest.exit("enough", returncode=7)
+
+        def test_second():
+            pass
+    """).run()
+    assert (run.status, run.tests) == (7, {})
+
+
+def test_a_suite_that_uses_none_of_this_pays_nothing(project):
+    source = """
+        import os, sys
+
+        def test_fails():
+            assert False
+
+        def test_nothing_was_imported_or_started():
+            assert not {"torch", "hypothesis", "pynvml"} & set(sys.modules)
+            assert not [name for name in sys.modules if "cudarepro._isolation" in name]
+            assert open(f"/proc/self/task/{os.getpid()}/children").read() == ""
+    """
+    run = project.write(source, prelude="").run("-pno:hypothesispytest")
+    assert list(run.outcomes.values()) == ["failed", "passed"], run
+    assert "cudarepro:" not in run.output
