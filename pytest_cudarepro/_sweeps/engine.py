@@ -195,6 +195,8 @@ class Sweep:
                 again, None, (*notes, f"smallest failure so far: {as_code(example)}; {unfinished}")
             )
         passing = self._passing_neighbours(failed)
+        # So that a bug at one size is not taken for one at all sizes from there.
+        self._probe(example, failed.further[:_MAX_PROBES])
         larger = set(map(as_code, self._nearest(example, 1))).difference(map(as_code, passing))
         notes += [f"a larger example passes too: {each}" for each in sorted(larger)]
         return Found(again, boundary.describe(example, passing), tuple(notes))

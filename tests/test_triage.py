@@ -1,0 +1,254 @@
+import gzip
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from messages import HINTS, MESSAGES
+
+from pytest_cudarepro._diagnosis.log_errors import Errors
+from pytest_cudarepro._diagnosis.log_scan import Log
+from pytest_cudarepro._diagnosis.triage import triage
+
+ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
+PEER = "RuntimeError: [pair.cc:534] Connection closed by peer [127.0.0.1]:5001"
+TIMEOUT = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=47, OpType=ALLREDUCE)"
+NOTICES = [
+    "W0513 05:03:07.672000 4162 elastic/api.py:897] Sending process 4168 closing signal SIGTERM",
+    "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:",
+    "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.",
+]
+HEALTHY = f"""\
+#!/bin/bash
+# without this we get CUDA error: out of memory
+export NCCL_DEBUG=INFO  # or else Cuda failure 'invalid argument' says nothing
+node0:41:52 [1] NCCL INFO NET/Plugin: Failed to find ncclNetPlugin_v8 symbol.
+node0:41:52 [1] NCCL INFO NET/IB : No device found.
+node0:41:52 [1] NCCL INFO comm 0x55 rank 1 nranks 2 cudaDev 1 - Init COMPLETE
+NCCL version 2.21.5+cuda12.4
+[rank0]: step 1 loss 0.5 timeout=600 error_rate 0.1 on cuda:0
+========= ERROR SUMMARY: 0 errors
+  File "train.py", line 3, in check
+    retry_on("CUDA error: out of memory")
+{HINTS}
+"""
+ENCODINGS = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be without a bom": lambda text: text.encode("utf-16-be"),
+    "latin-1": lambda text: text.encode("latin-1", "replace"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+}
+
+
+def read(*logs, **named):
+    errors = Errors()
+    for name, log in {**{f"{n}.log": log for n, log in enumerate(logs)}, **named}.items():
+        data = log.encode() if isinstance(log, str) else log
+        errors.add(Log(io.BufferedReader(io.BytesIO(data))), name)
+    return triage(errors)
+
+
+def answer(*logs, **named):
+    found = read(*logs, **named)
+    return found and (found.kind.value, found.rank, found.cause.line)
+
+
+PREFIXES = [
+    "> ",
+    "    ",
+    "(Actor pid=123) ",
+    "\x1b[36m(WorkerDict pid=9, ip=192.0.2.1)\x1b[0m ",
+    "[36m(Actor pid=123)[0m ",
+    "ERROR 04-15 00:31:11 [core.py:632] ",
+    "F0112 14:31:24.5 4809 file.cu:88] ",
+    "[E321 02:07:08.4 ProcessGroupNCCL.cpp:607] ",
+    "2026-01-06T05:23:46.120Z ",
+    " 45%|####5     | 9/20 [00:09<00:11,  1.0it/s]",
+    "step 9 of 20, é\r",
+    "loss 0.25 " * 1000,
+    "RuntimeError: ",
+    "  what():  [PG 0] Process group watchdog thread terminated with exception: ",
+]
+ECHOES = [
+    *NOTICES,
+    f"[rank5]: {PEER}",
+    f"[rank6]:[E321 x.cpp:607] [Rank 6] {TIMEOUT}",
+    *HEALTHY.splitlines()[:9],
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=1500)
+@given(
+    known=st.sampled_from([(kind, message) for kind in MESSAGES for message in MESSAGES[kind]]),
+    prefixes=st.lists(st.sampled_from(PREFIXES), max_size=3),
+    colour=st.sampled_from(
+        ["{}", "\x1b[1;31m{}\x1b[0m", "[31m{}[0m", "{} [repeated 7x across cluster]"]
+    ),
+    around=st.tuples(*[st.lists(st.sampled_from(ECHOES), max_size=4)] * 2),
+    encoding=st.sampled_from(list(ENCODINGS)),
+)
+def test_the_kind_survives_any_wrapping(known, prefixes, colour, around, encoding):
+    kind, message = known
+    # Among echoes, a timeout outranks a lost peer.
+    before, after = (
+        [line for line in lines if kind != "peer-lost" or TIMEOUT not in line] for lines in around
+    )
+    lines = [*before, "".join(prefixes) + colour.format(message), HINTS, *after]
+    assert read(ENCODINGS[encoding]("\n".join(lines) + "\n")).kind.value == kind
+
+
+CASES = {
+    "echo printed first": (f"[rank0]: {PEER}\n[rank3]: {ILLEGAL}\n{NOTICES[0]}", "illegal-memory-access", 3, 2),
+    "cuBLAS is the messenger": (
+        f"RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED\n...\n{ILLEGAL}",
+        "illegal-memory-access", None, 3,
+    ),
+    "the first of unrelated errors": (
+        "CUDA out of memory. Tried to allocate 2 GiB\nCUDA error: invalid argument", "out-of-memory", None, 1,
+    ),
+    "under NCCL's wrapper, whose brackets hold a device": (
+        "n:1:2 [5] p2p.cc:275 NCCL WARN Cuda failure 'invalid argument'\n"
+        "[rank1]: DistBackendError: NCCL error in: x.hpp:268, unhandled cuda error, NCCL version 2.21.5\n"
+        "[rank1]: Last error:\n[rank1]: Cuda failure 'invalid argument'",
+        "invalid-argument", 1, 1,
+    ),
+    "a device index is no rank": ("n:1:2 [5] NCCL WARN Cuda failure 'out of memory'", "out-of-memory", None, 1),
+    "the rank that did not time out": (
+        "\n".join(f"[rank{rank}]:[E1 x.cpp:6] [Rank {rank}] {TIMEOUT}" for rank in (0, 1, 3)),
+        "collective-timeout", 2, 1,
+    ),
+    "all ranks time out": (f"[Rank 0] {TIMEOUT}\n[Rank 1] {TIMEOUT}", "collective-timeout", None, 1),
+    "one timeout in a world of unknown size": (f"[Rank 1] {TIMEOUT}", "collective-timeout", None, 1),
+    "one timeout in a world of two": (f"torchrun --nproc_per_node=2\n[Rank 0] {TIMEOUT}", "collective-timeout", 1, 2),
+    "the abort after a timeout": (
+        f"[rank0]: {TIMEOUT}\nfailed (exitcode: -6) local_rank: 0 (pid: 4)", "collective-timeout", None, 1,
+    ),
+    "a segfault": (f"[rank0]: {PEER}\nfailed (exitcode: -11) local_rank: 1 (pid: 4)", "crash", 1, 2),
+    "an exception with echoes": (f"[rank0]: {PEER}\n[rank1]: KeyError: 'lr'\n{NOTICES[1]}", "exception", 1, 2),
+    "ranks cut into each other": (f"[rank0]: Traceback (most rec[rank2]: {ILLEGAL}", "illegal-memory-access", 2, 1),
+    "a message cut in two": (
+        "[rank2]: RuntimeError: CUDA error: an illegal mem[rank0]: step 4\nory access was encountered",
+        "illegal-memory-access", 2, 1,
+    ),
+    "cut off at the end": ("RuntimeError: CUDA error: device-side ass", "device-side-assert", None, 1),
+    "eaten by Markdown": ("========= Invalid global write of size 4 bytes", "sanitizer-finding", None, 1),
+    "SGLang prefixes the first line only": (
+        "[2025-04-12 21:11:01 TP3] Scheduler hit an exception: Traceback (most recent call last):\n"
+        f'  File "a.py", line 1, in f\n    run()\n{ILLEGAL}',
+        "illegal-memory-access", 3, 4,
+    ),
+    "a frame without source": (f'  File "<stdin>", line 1, in <module>\n{ILLEGAL}', "illegal-memory-access", None, 2),
+    "the title quotes the last error": (
+        "[Bug] CUDA error: invalid argument #12\n\nCUDA out of memory.\nCUDA error: invalid argument",
+        "out-of-memory", None, 3,
+    ),
+    "only the title has the error": ("CUDA driver error: invalid argument #1081\nlog:", "invalid-argument", None, 1),
+    "a warning": ("UserWarning: CUDA initialization: Error 804: forward compatibility was attempted", "driver-mismatch", None, 1),
+    "far down": ("step 1 loss 2\n" * 100_000 + ILLEGAL, "illegal-memory-access", None, 100_001),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_cause_rank_and_line(case):
+    log, *expected = CASES[case]
+    assert answer(log) == tuple(expected)
+
+
+@pytest.mark.parametrize(
+    "offset", [*range(2**18 - 70, 2**18 + 1, 10), *range(3000, 3700, 35), 2**19 - 30]
+)
+def test_a_message_anywhere_in_a_huge_line(offset):
+    assert answer("x" * offset + f" {ILLEGAL} " + "y" * 2**19) == ("illegal-memory-access", None, 1)
+
+
+@pytest.mark.parametrize(
+    "unit", ["(", "[", "cuda ", "[rank1]:", "gloo ", "error a.", "\x1b[1;", "cudaM fail", "a.cu "]
+)
+def test_repetitive_text_ends_without_an_error(unit):
+    assert answer("timeout " + unit * (4000 // len(unit))) is None
+
+
+def test_one_file_for_each_rank():
+    waiting = {f"logs/rank{rank}.log": TIMEOUT for rank in (0, 1)}
+    assert answer(**waiting, **{"logs/rank2.log": ""}) == ("collective-timeout", 2, 1)
+    assert answer(**waiting, **{"attempt_0/2/stderr.log": ILLEGAL}) == (
+        "illegal-memory-access",
+        2,
+        1,
+    )
+    both = read(**{"rank0.log": ILLEGAL, "rank1.log": ILLEGAL})
+    assert both.rank is None and "does not say which was first" in both.rank_note
+
+
+@pytest.mark.parametrize("log", [HEALTHY, "[rank0]: RuntimeError: Expected all tensors on cuda:0"])
+def test_no_error(project, log):
+    result = project.cli("triage", stdin=log.encode())
+    assert (result.returncode, result.stdout.count("\n")) == (1, 1)
+    report = json.loads(project.cli("triage", "--json", stdin=log.encode()).stdout)
+    assert [report[name] for name in ("kind", "rank", "line")] == [None] * 3
+
+
+REPORT = f"""\
+PyTorch version: 2.6.0+cu124
+GPU 0: NVIDIA H100 80GB HBM3
+Nvidia driver version: 550.127.08
+[rank1]: {PEER}
+[rank2]: {PEER}
+[rank0]: Cuda failure 'invalid argument' caf\xe9 \x07\x1b]0;title\x9b2J
+"""
+
+
+def test_the_report(project):
+    text = project.cli("triage", stdin=REPORT.encode()).stdout
+    assert text.startswith("rank 0: invalid-argument at line 6\n")
+    assert "echo (line 4, ranks 1, 2, 2 times)" in text
+    assert "seen: NVIDIA H100 80GB HBM3, torch 2.6.0+cu124, driver 550.127.08" in text
+    assert "NCCL_CUMEM_ENABLE" in text and "\nlooks like sglang#6246" in text
+    assert all(character.isprintable() for character in text.replace("\n", ""))
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_encoding_gives_the_same_report(project, encoding):
+    clean, other = (
+        project.cli("triage", "--json", stdin=ENCODINGS[name](REPORT))
+        for name in ("utf-8", encoding)
+    )
+    assert (other.returncode, json.loads(other.stdout)) == (0, json.loads(clean.stdout))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (bytes(range(256)) * 9, "is a binary file"),
+        (bytes(5000), "is a binary file"),
+        (gzip.compress(REPORT.encode())[:-20], "damaged gzip"),
+        (None, "No such file"),
+        ("folder", "Is a directory"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input(project, content, message):
+    path = project.folder / "x.log"
+    if content is not None:
+        path.mkdir() if content == "folder" else path.write_bytes(content)
+    result = project.cli("triage", "x.log")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert "x.log" in result.stderr and message in result.stderr
+
+
+def test_one_huge_line_takes_little_memory_and_no_torch(project):
+    script = (
+        "import re, sys; from pytest_cudarepro.cli import main; assert main(['triage']) == 0;"
+        "assert 'torch' not in sys.modules;"
+        "assert int(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1]) < 100_000"
+    )
+    log = b"x" * 150_000_000 + ILLEGAL.encode()
+    subprocess.run([sys.executable, "-c", script], input=log, env=project.environ(), check=True)
