@@ -1,10 +1,10 @@
 """Lets a bare checkout run its tests and repros, with the package not installed."""
 
 import os
-from importlib.metadata import entry_points
+import sys
 from pathlib import Path
 
-if not entry_points(group="pytest11", name="cudarepro"):
+if "pytest_cudarepro.plugin" not in sys.modules:
     pytest_plugins = ["pytest_cudarepro.plugin"]
     # For the pytest runs that the tests start.
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]

@@ -117,7 +117,8 @@ def script(test: Exportable) -> str:
         if isinstance(node, ast.Name)
     }
     extract = Extract(test.source, test.function, referred - {"_"})
-    if clashes := extract.names & _OWN_NAMES:
+    imported = {line.split()[1].partition(".")[0] for line in extract.imports if line[0] == "i"}
+    if clashes := extract.names & (_OWN_NAMES | set(_IMPORTS)) - imported:
         raise BadInput(f"it defines {clashes.pop()}, a name that the script needs")
     timer = f"faulthandler.dump_traceback_later({test.timeout:g}, exit=True)  # a hang fails too"
     calls = [f"{timer}\n{test.function}({', '.join(fixtures + case)})" for case in cases]

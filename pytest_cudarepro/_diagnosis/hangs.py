@@ -13,8 +13,10 @@ from pytest_cudarepro._text import name_ranks
 
 
 def culprit(outcomes: Sequence[RankOutcome]) -> RankOutcome | None:
-    """The only rank that is not waiting in a collective."""
+    """The only rank that is not waiting in a collective; if none waits, the only one not done."""
     absent = [each for each in outcomes if not stacks.is_waiting(each) or len(outcomes) == 1]
+    if len(absent) == len(outcomes):
+        absent = [each for each in outcomes if each.stuck]
     return absent[0] if len(absent) == 1 else None
 
 

@@ -1,0 +1,162 @@
+"""The plugin against real CUDA, NCCL, NVML and compute-sanitizer."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import ROOT
+
+from pytest_cudarepro._diagnosis import sanitizer
+from pytest_cudarepro._hardware.versions import of_torch_build
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not of_torch_build().get("cuda"), reason="needs a CUDA build of torch"),
+]
+
+OUT_OF_RANGE = """
+def look_up(index, size=8):
+    return torch.ones(size, device="cuda").gather(0, torch.tensor([index], device="cuda"))
+"""
+REDUCE = """
+def test_it(process_group):
+    total = torch.ones(4, device=process_group.device)
+    dist.all_reduce(total)
+    assert total.eq(2).all()
+"""
+
+
+@pytest.mark.cuda_isolated
+def test_the_inventory_agrees_with_torch(gpus):
+    [gpu], seen = gpus, torch.cuda.get_device_properties(0)
+    assert (gpu.name, gpu.capability) == (seen.name, f"{seen.major}.{seen.minor}")
+    assert gpu.uuid.endswith(str(getattr(seen, "uuid", "")))
+    assert gpu.memory_bytes == pytest.approx(seen.total_memory, rel=0.05)
+
+
+@pytest.mark.parametrize("size", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (1, 2)])
+def test_an_nccl_group(process_group, size):
+    total = torch.ones(4, device=process_group.device)
+    dist.all_reduce(total)
+    assert total.eq(size).all() and torch.cuda.device_count() == size
+
+
+@pytest.mark.gpu(compute_mode="default")
+def test_two_nccl_ranks_share_one_gpu(project):
+    run = project.write(REDUCE).run("--gpus=1", "--share-gpus")
+    run.assert_all_passed()
+    assert "shared GPUs" in run.output
+
+
+@pytest.mark.gpu(compute_mode="default")
+def test_an_nccl_hang_names_the_collective(project):
+    run = project.write("""
+        @pytest.mark.ranks(2, timeout=30)
+        def test_it(process_group):
+            total = torch.ones(4, device=process_group.device)
+            dist.all_reduce(total)
+            torch.cuda.synchronize()
+            if process_group.rank == 1:
+                time.sleep(600)
+            dist.all_reduce(total)
+    """).run("--share-gpus")
+    assert (run["test_it"].kind, run["test_it"].rank) == ("hang", 1)
+    assert "rank 0 waits in all_reduce #2; rank 1 never called it" in run["test_it"].text
+
+
+@pytest.mark.gpu(compute_mode="default")
+def test_a_child_can_start_cuda_whatever_was_imported(project):
+    project.write("torch.cuda.is_available()", "conftest.py")
+    project.write(
+        "ON_GPU = torch.ones(1).cuda()\n@pytest.mark.cuda_isolated\ndef test_it(): assert ON_GPU + 1 == 2"
+    )
+    run = project.run()
+    run.assert_all_passed()
+    assert "starts CUDA" in run.output
+
+
+def test_a_lost_context_stays_in_its_test_and_is_located(project):
+    run = project.write(
+        OUT_OF_RANGE
+        + """
+@pytest.mark.cuda_isolated
+def test_lost():
+    look_up(99)
+    torch.cuda.synchronize()
+
+def test_blocking(launch_blocking):
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        look_up(99)
+    os._exit(17)
+
+@pytest.mark.cuda_isolated
+def test_next():
+    assert look_up(0) == 1
+"""
+    ).run("--cuda-locate")
+    assert run["test_lost"].kind == "device-side-assert"
+    assert "surfaced at test_it.py:13\nlaunched at test_it.py:8" in run["test_lost"].text
+    assert "exit code 17" in run["test_blocking"].text
+    assert run["test_next"].outcome == "passed"
+
+
+@pytest.mark.gpu(compute_mode="default")
+@pytest.mark.parametrize("options", [[], ["--cuda-isolate"]], ids=["probed", "isolated"])
+def test_an_unmarked_test_that_loses_its_context(project, options):
+    project.write(
+        OUT_OF_RANGE
+        + "def test_lost(): look_up(99).item()\ndef test_next(): assert look_up(0) == 1"
+    )
+    run = project.run(*options)
+    assert (run["test_lost"].kind, run["test_next"].outcome) == ("device-side-assert", "passed")
+
+
+def test_shrinking_through_a_device_side_assert(project):
+    run = project.write(
+        OUT_OF_RANGE
+        + """
+from hypothesis import given
+from pytest_cudarepro.strategies import sizes
+
+@pytest.mark.cuda_isolated
+@given(index=sizes(0, 128))
+def test_it(index):
+    look_up(index, size=33)
+"""
+    ).run()
+    assert (run["test_it"].kind, run["test_it"].boundary) == (
+        "device-side-assert",
+        "fails at index=33, passes at index=32",
+    )
+
+
+@pytest.mark.parametrize("options", [[], ["--cuda-isolate"]], ids=["in-process", "isolated"])
+def test_leaks(project, options):
+    run = project.write("""
+        KEPT = []
+        def test_matmul(): torch.ones(64, 64).cuda().matmul(torch.ones(64, 64).cuda())
+        def test_leaks(): KEPT.append(torch.ones(2**24, device="cuda"))
+    """).run("--cuda-leaks", *options)
+    assert run.outcomes == {"test_matmul": "passed", "test_leaks": "failed"}
+
+
+@pytest.mark.skipif(not sanitizer.find(os.environ), reason=sanitizer.NOT_FOUND)
+def test_compute_sanitizer_finds_an_overrun(project):
+    run = (
+        project.write("""
+        from fill_kernel import fill
+
+        @pytest.mark.sanitize
+        @pytest.mark.parametrize("threads", [4, 5])
+        def test_it(threads):
+            fill(torch.zeros(4, dtype=torch.int32, device="cuda"), threads)
+    """)
+        .write((ROOT / "tests/gpu/fill_kernel.py").read_text(), "fill_kernel.py", "")
+        .run()
+    )
+    assert (run["test_it[4]"].outcome, run["test_it[5]"].kind) == ("passed", "sanitizer-finding")
+    assert (
+        "Invalid __global__ write of size 4 bytes in fill by thread (4,0,0)"
+        in run["test_it[5]"].text
+    )
