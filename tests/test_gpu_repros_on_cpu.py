@@ -36,7 +36,7 @@ def attention_by_schema(q, k, v, *arguments):
     """The real operator checks the call on the meta device; the values are computed apart."""
     on_meta = [each.to("meta") if torch.is_tensor(each) else each for each in (q, k, v, *arguments)]
     assert FLASH_ATTENTION(*on_meta)[0].shape == q.shape
-    return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    return (v.repeat_interleave(q.shape[1] // v.shape[1], dim=1),)
 
 
 def reduce_with_factor(values, op=dist.ReduceOp.SUM):

@@ -20,10 +20,8 @@ def descriptors():
     targets = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
     return sum("socket:" in each or "pipe:" in each or ".temp" in each for each in targets)
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtestloop(session):
+def pytest_sessionstart(session):
     session.descriptors = descriptors()
-    return (yield)
 
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session):

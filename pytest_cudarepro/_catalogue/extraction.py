@@ -30,13 +30,13 @@ class Extract:
         kept = _closure(body, tests[-1], set(also))
         used = set(also).union(*map(_used, kept))
         for node in kept:
-            self.names |= _bound(node)
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._add_import(node, used)
             else:
                 for inner in ast.walk(node):
                     _check_import(inner)
                 self.definitions.append(self._text(node))
+            self.names |= _bound(node)
         if "TensorSpec" in used and not any(
             "class TensorSpec" in text for text in self.definitions
         ):
@@ -54,8 +54,10 @@ class Extract:
             if (future or alias.name == "*" or _name_of(alias) in used)
             and alias.name != "TensorSpec"
         ]
-        if node.names:
-            _check_import(node)
+        _check_import(node)
+        if isinstance(node, ast.Import):
+            self.imports += [f"import {ast.unparse(alias)}" for alias in node.names]
+        elif node.names:
             self.imports.append(ast.unparse(node))
 
     def _text(self, node: ast.stmt) -> str:

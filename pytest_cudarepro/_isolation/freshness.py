@@ -95,11 +95,12 @@ def forget_inherited_cleanup() -> None:
 
 def leave() -> NoReturn:
     """Run the test's exit handlers, but not the destructors of torch, which can block."""
+    coverage = sys.modules.get("coverage")
+    measurement = coverage and coverage.Coverage.current()  # its own handler would drop it unsaved
     atexit._run_exitfuncs()
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing._run_finalizers()
-    coverage = sys.modules.get("coverage")
-    if coverage and (measurement := coverage.Coverage.current()):
+    if measurement:
         measurement.stop()
         measurement.save()
     for stream in (sys.stdout, sys.stderr):

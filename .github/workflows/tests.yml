@@ -1,0 +1,46 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", tox: "lint,types,tests" }
+          - { python: "3.10", tox: oldest }
+          - { python: "3.13", tox: newest }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: .ci/run
+        env:
+          TOXENV: ${{ matrix.tox }}
+
+  # Runs only where the repository variable GPU_RUNNER names a runner, and never for a fork's code.
+  gpu:
+    if: vars.GPU_RUNNER != '' && github.event_name != 'pull_request'
+    runs-on: ${{ vars.GPU_RUNNER }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - run: python3 -m venv .venv && .venv/bin/pip install '.[sanitizer]' numpy
+      - run: .venv/bin/cudarepro doctor
+      - run: .venv/bin/python -m pytest tests/gpu repros --repro-record=gpu-record.json
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: gpu-record
+          path: gpu-record.json
