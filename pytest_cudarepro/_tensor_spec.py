@@ -32,5 +32,9 @@ class TensorSpec:
         size = self.storage_size
         values = torch.arange(1, min(period, size) + 1, device=device)
         values = (values % 2 if self.dtype == torch.bool else values).to(self.dtype)
-        storage = values.repeat(-(-size // period)) if size > period else values
+        storage = values
+        if size > period:
+            storage, whole = values.new_empty(size), size - size % period
+            storage[:whole].view(-1, period).copy_(values)
+            storage[whole:] = values[: size - whole]
         return storage.as_strided(self.shape, self.strides, self.storage_offset)

@@ -33,7 +33,7 @@ a, b, c, d = map(scoped, ["session", "module", "class", "function"])
 FEATURES = """
 import logging, unittest, warnings
 
-pytestmark = pytest.mark.ranks(2, backend="gloo")
+pytestmark = pytest.mark.ranks(2, backend="gloo", timeout=30)
 
 def test_rewritten():
     assert [1, 2] == [1, 3]

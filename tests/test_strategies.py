@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import Phase, example, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
@@ -51,6 +51,7 @@ def test_every_dimension_gets_to_be_large():
 
 
 @seeded
+@example(TensorSpec((32_736,), torch.float16, (1,), 17))
 @given(tensor_specs(max_bytes=2**16))
 def test_a_spec_builds_what_it_says_and_prints_as_code(spec):
     tensor = spec.build("cpu")

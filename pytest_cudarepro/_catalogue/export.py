@@ -80,7 +80,8 @@ host, port = listener.getsockname()
 _store = torch.distributed.TCPStore(
     host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
 )
-shared.update(MASTER_ADDR=host, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")"""
+shared.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+shared.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")"""
 _GROUP = """\
 torch.distributed.init_process_group(
     "{backend}", init_method=f"file://{{folder}}/store", rank=rank, world_size={ranks}

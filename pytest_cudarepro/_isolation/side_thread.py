@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from pytest_cudarepro import _torch_api
+from pytest_cudarepro._hardware.versions import holds
 from pytest_cudarepro._isolation.channel import Channel
 from pytest_cudarepro._isolation.messages import Collective, Snapshot
 
@@ -51,21 +52,28 @@ class Rendezvous:
                 self._listener.shutdown(socket.SHUT_RDWR)
         for descriptor in descriptors:
             self._listener = socket.socket(fileno=descriptor)
-            _thread.start_new_thread(self._start_when_needed, (self._listener, port))
+            # An older client holds the GIL while it connects, so no thread could answer it.
+            if holds(sys.modules["torch"].__version__, "<2.7"):
+                self._start(self._listener, port)
+            else:
+                _thread.start_new_thread(self._start_when_needed, (self._listener, port))
 
     def _start_when_needed(self, listener: socket.socket, port: int) -> None:
         events = select.poll()
         events.register(listener, select.POLLIN)
         with listener:
             if events.poll()[0][1] == select.POLLIN:
-                store = sys.modules["torch.distributed"].TCPStore(
-                    "127.0.0.1",
-                    port,
-                    is_master=True,
-                    wait_for_workers=False,
-                    master_listen_fd=listener.detach(),
-                )
-                self._stores.append(store)
+                self._start(listener, port)
+
+    def _start(self, listener: socket.socket, port: int) -> None:
+        store = sys.modules["torch.distributed"].TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        self._stores.append(store)
 
 
 def _collectives() -> tuple[Collective, ...] | None:
