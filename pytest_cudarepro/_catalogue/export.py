@@ -78,7 +78,8 @@ _AGENT_STORE = """\
 listener = socket.create_server(("127.0.0.1", 0))
 host, port = listener.getsockname()
 _store = torch.distributed.TCPStore(
-    host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    host, port, is_master=True, wait_for_workers=False,
+    master_listen_fd=listener.detach(), use_libuv=False,
 )
 shared.update(MASTER_ADDR=host, MASTER_PORT=str(port))
 shared.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")"""

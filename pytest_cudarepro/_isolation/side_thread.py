@@ -53,7 +53,7 @@ class Rendezvous:
         for descriptor in descriptors:
             self._listener = socket.socket(fileno=descriptor)
             # An older client holds the GIL while it connects, so no thread could answer it.
-            if holds(sys.modules["torch"].__version__, "<2.7"):
+            if holds(sys.modules["torch"].__version__, "<2.13"):
                 self._start(self._listener, port)
             else:
                 _thread.start_new_thread(self._start_when_needed, (self._listener, port))
@@ -72,6 +72,7 @@ class Rendezvous:
             is_master=True,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
+            use_libuv=False,  # in torch 2.4, libuv's server cannot take over a socket
         )
         self._stores.append(store)
 
