@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
+from collections.abc import Callable
 from typing import Any
+
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
 def cuda_in_use() -> bool:
@@ -39,6 +43,30 @@ def memory_held() -> tuple[int, int]:
         sum(map(torch.cuda.memory_allocated, devices)),
         sum(map(torch.cuda.memory_reserved, devices)),
     )
+
+
+def use_agent_store(is_ours: Callable[[int], bool]) -> None:
+    """Make rank 0 a client too for these ports; torch's own server listens on every interface.
+
+    torchrun says so for all ports, which hangs a test, or a child of it, that picks its own.
+    """
+    rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
+    create = getattr(rendezvous, "_create_c10d_store", None)
+    if create is None:
+        os.environ[_AGENT_STORE] = "True"
+        return
+
+    def create_store(hostname: str, port: int, *args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        if not is_ours(port) or _AGENT_STORE in os.environ:
+            return create(hostname, port, *args, **kwargs)
+        os.environ[_AGENT_STORE] = "True"
+        try:
+            return create(hostname, port, *args, **kwargs)
+        finally:
+            del os.environ[_AGENT_STORE]
+
+    rendezvous._create_c10d_store = create_store
 
 
 def flight_records() -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from harness import torch_is
 from messages import HINTS, MESSAGES
 
 from pytest_cudarepro._diagnosis.signatures import classify
+from pytest_cudarepro._isolation.side_thread import read_flight_record
 from pytest_cudarepro._kinds import Kind
 
 has_gloo_recorder = pytest.mark.skipif(not torch_is(">=2.9"), reason="gloo has no flight recorder")
@@ -167,3 +168,21 @@ def test_a_rank_that_finished_is_not_given_anothers_line(run):
 def test_variables_that_differ(run):
     report = run["test_variables"].text.partition("variables that differ between ranks:\n")[2]
     assert report.strip() == "NCCL_CUMEM_ENABLE: '0' on rank 0; unset on rank 1"
+
+
+def test_the_parts_of_a_finished_nccl_batch_are_not_pending():
+    calls = [("send 0->1", "scheduled"), ("coalesced", "completed"), ("all_reduce", "scheduled")]
+    common = {
+        "process_group": ["0", "default_pg"],
+        "input_dtypes": [],
+        "input_sizes": [],
+        "collective_seq_id": 1,
+    }
+    entries = [
+        {"profiling_name": f"nccl:{name}", "state": state, **common} for name, state in calls
+    ]
+    assert [each.pending for each in read_flight_record({"entries": entries})] == [
+        False,
+        False,
+        True,
+    ]

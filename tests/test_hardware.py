@@ -128,8 +128,11 @@ def test_strict_hardware_fails_only_hardware_skips(project):
     assert "needs torch>=99; found torch 2." in run["test_version"].text
 
 
-def test_nothing_leaves_the_inherited_list(project):
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_nothing_leaves_the_inherited_list(project, fast_path):
     source = f"""
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+
         @pytest.mark.gpu(2)
         def test_it():
             assert os.environ["CUDA_VISIBLE_DEVICES"] == "{uuid(5)},{uuid(2)}"
@@ -137,7 +140,9 @@ def test_nothing_leaves_the_inherited_list(project):
         def test_too_many(): pass
     """
     env = simulate(project, EIGHT_H100, CUDA_VISIBLE_DEVICES="2,7,5")
-    run = project.write(source, prelude=ONLY_PYTEST).run("--gpus=2,0", env=env)
+    run = project.write(source, prelude=ONLY_PYTEST).run(
+        "--gpus=2,0", f"-ocudarepro_fast_path={fast_path}", env=env
+    )
     assert run.outcomes == {"test_it": "passed", "test_too_many": "skipped"}
 
 

@@ -129,6 +129,22 @@ def test_own_group():
     assert total == 2
     dist.destroy_process_group()
 
+def test_own_port(shared_tmp_path):
+    import socket
+    if os.environ["RANK"] == "0":
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+    store = dist.FileStore(str(shared_tmp_path / "store"), 2)
+    if os.environ["RANK"] == "0":
+        store.set("port", str(port))
+    os.environ["MASTER_PORT"] = store.get("port").decode()
+    dist.init_process_group("gloo")
+    dist.all_reduce(torch.ones(1))
+
+def test_thread_aborts_later():
+    import threading
+    threading.Timer(0.5, os.abort).start()
+
 def test_listens_on_loopback_only():
     dist.init_process_group("gloo")
     dist.all_reduce(torch.ones(1))
@@ -161,6 +177,7 @@ EXPECTED = {
     "test_xfail_of_another_error": ("failed", "SIGABRT"),
     "test_strict_xfail": ("failed", "XPASS(strict)"),
     "test_missed_raises": ("failed", "wrong-result"),
+    "test_thread_aborts_later": ("error", "SIGABRT"),
     "test_output": ("failed", ""),
     "test_warning_as_error": ("failed", "UserWarning: careful"),
 }
@@ -185,7 +202,7 @@ def test_all_the_others_pass(features):
     others = {
         n: t for n, t in features[1].tests.items() if n not in EXPECTED and "unstable" not in n
     }
-    assert len(others) == 15
+    assert len(others) == 16
     assert {name: test.text for name, test in others.items() if test.outcome != "passed"} == {}
 
 
@@ -288,6 +305,31 @@ def test_reuse_shares_processes_until_a_failure_or_other_settings(project):
     events = [line.rpartition(" ")[0] for line in project.lines("events")]
     assert events.count("up session") == events.count("down session") == 6
     assert events.count("up function") == events.count("down function") == 12
+
+
+def test_a_conftest_in_a_child_sees_the_selection(project):
+    conftest = """
+        def pytest_collection_modifyitems(config, items):
+            if not (config.option.markexpr and config.option.keyword):
+                for item in items:
+                    item.add_marker("skip")
+    """
+    project.write(conftest, "conftest.py").write(
+        "@pytest.mark.cuda_isolated\ndef test_it(): assert False"
+    )
+    assert project.run("-m", "cuda_isolated", "-k", "it").outcomes == {"test_it": "failed"}
+
+
+def test_a_module_that_skips_itself_only_in_the_child(project):
+    run = project.write("""
+        if "SMALL" in os.environ:
+            pytest.skip("too small", allow_module_level=True)
+
+        @pytest.mark.ranks(2, backend="gloo", env={"SMALL": "1"}, reuse=True)
+        @pytest.mark.parametrize("number", range(2))
+        def test_it(number): pass
+    """).run()
+    assert list(run.outcomes.values()) == ["skipped"] * 2 and "too small" in run["test_it[1]"].text
 
 
 def test_pytest_exit_in_a_rank_ends_the_run(project):

@@ -181,6 +181,37 @@ def test_one_rank_rejects(process_group, n):
 def test_skips(n):
     pytest.skip("not here")
 
+@example(n=77)
+@given(n=sizes(0, 100))
+def test_skip_after_a_failure(n):
+    if n == 0:
+        pytest.skip("empty")
+    assert n != 77
+
+@pytest.fixture(scope="module")
+def breaks_in_teardown():
+    yield (seen := [])
+    assert 2 not in seen
+
+@given(n=sizes(0, 3))
+def test_teardown_after_a_rejection(process_group, breaks_in_teardown, n):
+    breaks_in_teardown.append(n)
+    assume(n != 2 or process_group.rank == 0)
+
+@example(n=0).xfail(raises=ArithmeticError)
+@example(n=3)
+@given(n=sizes(1, 3))
+def test_expected_to_fail(n):
+    1 / n
+
+@example(n=5).xfail(raises=ZeroDivisionError)
+@given(n=sizes(1, 3))
+def test_wrongly_expected_to_fail(n): pass
+
+@given(n=sizes(0, 3))
+def test_returns(n):
+    return n < 0
+
 @given(data=st.data())
 def test_data(data): pass
 
@@ -222,6 +253,11 @@ def test_a_passing_sweep_starts_its_ranks_once(features):
         ("Case::test_unittest", "failed", "fails at n=7, passes at n=6"),
         ("test_one_rank_rejects", "passed", ""),
         ("test_skips", "skipped", "not here"),
+        ("test_skip_after_a_failure", "failed", "fails at n=77"),
+        ("test_teardown_after_a_rejection", "error", "assert 2 not in"),
+        ("test_expected_to_fail", "passed", ""),
+        ("test_wrongly_expected_to_fail", "failed", "Expected"),
+        ("test_returns", "failed", "must return None"),
         ("test_data", "failed", "draw the values with @st.composite"),
         ("test_unpicklable", "failed", "cannot be pickled"),
         ("test_too_large", "failed", "the limit is 16 MiB"),

@@ -31,6 +31,8 @@ node0:41:52 [1] NCCL INFO comm 0x55 rank 1 nranks 2 cudaDev 1 - Init COMPLETE
 NCCL version 2.21.5+cuda12.4
 [rank0]: step 1 loss 0.5 timeout=600 error_rate 0.1 on cuda:0
 ========= ERROR SUMMARY: 0 errors
+export X=1 #avoid CUDA out of memory
+        "CUDA out of memory",
   File "train.py", line 3, in check
     retry_on("CUDA error: out of memory")
 {HINTS}
@@ -73,9 +75,8 @@ PREFIXES = [
     " 45%|####5     | 9/20 [00:09<00:11,  1.0it/s]",
     "step 9 of 20, é\r",
     "loss 0.25 " * 1000,
-    "RuntimeError: ",
-    "  what():  [PG 0] Process group watchdog thread terminated with exception: ",
 ]
+WRAPPERS = ["", "RuntimeError: ", "  what():  [PG 0] Process group watchdog thread terminated with exception: "]
 ECHOES = [
     *NOTICES,
     f"[rank5]: {PEER}",
@@ -88,19 +89,20 @@ ECHOES = [
 @given(
     known=st.sampled_from([(kind, message) for kind in MESSAGES for message in MESSAGES[kind]]),
     prefixes=st.lists(st.sampled_from(PREFIXES), max_size=3),
+    wrapper=st.sampled_from(WRAPPERS),
     colour=st.sampled_from(
         ["{}", "\x1b[1;31m{}\x1b[0m", "[31m{}[0m", "{} [repeated 7x across cluster]"]
     ),
     around=st.tuples(*[st.lists(st.sampled_from(ECHOES), max_size=4)] * 2),
     encoding=st.sampled_from(list(ENCODINGS)),
 )
-def test_the_kind_survives_any_wrapping(known, prefixes, colour, around, encoding):
+def test_the_kind_survives_any_wrapping(known, prefixes, wrapper, colour, around, encoding):
     kind, message = known
     # Among echoes, a timeout outranks a lost peer.
     before, after = (
         [line for line in lines if kind != "peer-lost" or TIMEOUT not in line] for lines in around
     )
-    lines = [*before, "".join(prefixes) + colour.format(message), HINTS, *after]
+    lines = [*before, "".join(prefixes) + colour.format(wrapper + message), HINTS, *after]
     assert read(ENCODINGS[encoding]("\n".join(lines) + "\n")).kind.value == kind
 
 
@@ -151,6 +153,24 @@ CASES = {
     ),
     "only the title has the error": ("CUDA driver error: invalid argument #1081\nlog:", "invalid-argument", None, 1),
     "a warning": ("UserWarning: CUDA initialization: Error 804: forward compatibility was attempted", "driver-mismatch", None, 1),
+    "prose before the log": (f"It fails with CUDA error: see below\n{ILLEGAL}", "illegal-memory-access", None, 2),
+    "an unnamed kind can still be first": ("CUDA error: invalid device ordinal\nCUDA out of memory.", "cuda-error", None, 1),
+    "a harmless warning": (
+        "UserWarning: Plan failed with a cudnnException: CUDNN_STATUS_NOT_SUPPORTED\nCUDA out of memory.",
+        "out-of-memory", None, 2,
+    ),
+    "quoted code": (f'with raises(match="CUDA out of memory"):\n{ILLEGAL}', "illegal-memory-access", None, 2),
+    "a log in JSON": (f'{{"level": "error", "message": "{ILLEGAL}"}}', "illegal-memory-access", None, 1),
+    "cut into NCCL's chatter": (f"n:1:2 [0] NCCL INFO Channel 0 via P2P{ILLEGAL}", "illegal-memory-access", None, 1),
+    "a rank within a subgroup": (
+        f"[rank2]:[E1 x.cpp:6] [Rank 0] {TIMEOUT}\n  what():  [PG ID 2 PG GUID 3 Rank 0] terminated: [Rank 0] {TIMEOUT}",
+        "collective-timeout", None, 1,
+    ),
+    "a crash on the second node": (
+        "failed (exitcode: -11) local_rank: 1 (pid: 4)\n  rank      : 9 (local_rank: 1)\n  exitcode  : -11 (pid: 4)",
+        "crash", 9, 1,
+    ),
+    "spaces eaten": (ILLEGAL.replace(" ", ""), "illegal-memory-access", None, 1),
     "far down": ("step 1 loss 2\n" * 100_000 + ILLEGAL, "illegal-memory-access", None, 100_001),
 }  # fmt: skip
 

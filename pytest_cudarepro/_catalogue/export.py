@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -124,7 +125,7 @@ def script(test: Exportable) -> str:
         raise BadInput(f"it defines {clashes.pop()}, a name that the script needs")
     timer = f"faulthandler.dump_traceback_later({test.timeout:g}, exit=True)  # a hang fails too"
     calls = [f"{timer}\n{test.function}({', '.join(fixtures + case)})" for case in cases]
-    set_up, shared = _set_up(test.plan, launch), _shared(test.plan, launch)
+    set_up, shared = _set_up(test.plan, launch), _shared(test.plan, launch, extract)
     runner = _RUNNER.format(
         envs=[dict(env) for env in launch.envs],
         set_up=indent("\n".join(set_up), "    "),
@@ -149,9 +150,12 @@ def _set_up(plan: Plan, launch: Launch) -> list[str]:
     return lines
 
 
-def _shared(plan: Plan, launch: Launch) -> list[str]:
+def _shared(plan: Plan, launch: Launch, extract: Extract) -> list[str]:
     lines = [_LOOPBACK.format(ranks=launch.ranks) if launch.backend else "shared = {}"]
-    if launch.backend and "process_group" not in plan.fixtures:
+    code = "\n".join(extract.definitions)
+    if re.search(r"""tcp://|MASTER_PORT["']\] = """, code):  # the test hosts its own store
+        lines.append('shared["MASTER_ADDR"] = "127.0.0.1"')
+    elif launch.backend and "process_group" not in plan.fixtures:
         lines.append(_AGENT_STORE)
     if "shared_tmp_path" in plan.fixtures:
         lines.append('Path(folder, "shared").mkdir()')

@@ -19,7 +19,9 @@ _OF_ERRORS = (
 )
 # Every line that `log_line` or `log_facts` can read has one of these.
 _KEYWORDS = Keywords(
-    (_OF_ERRORS + b"cuda,nccl,gpu,sig,fault,torch,nvidia,tesla,linux,world,nproc").split(b","),
+    (_OF_ERRORS + b"cuda,nccl,gpu,sig,fault,torch,nvidia,tesla,linux,world,nproc,local_rank").split(
+        b","
+    ),
     (
         _OF_ERRORS + b"out of memory,busy or,invalid conf,forked sub,cuda-capable,cuda gpus"
         b",with cuda,ncclinvalid,duplicate gpu,same gpu,only supported,signal,sigsegv,tion fault"
@@ -30,6 +32,8 @@ _RANK_IN_NAME = re.compile(
 )
 _RANK_PREFIX = re.compile(r"\[rank ?(\d{1,6})\]", re.IGNORECASE)
 _TITLE = re.compile(r"# |\[Bug\]|.* #\d+\s*$", re.IGNORECASE)
+# On any node but the first, only torchrun's summary tells which rank its local rank was.
+_SEAT = re.compile(r"\brank +: (\d{1,6}) \(local_rank: (\d{1,6})\)")
 _MAX_EVENTS = 20_000
 _MAX_TEXTS_OF_A_KIND = 4
 
@@ -45,7 +49,8 @@ class Event:
     text: str
     signal: str = ""
     count: int = 1
-    is_title: bool = False
+    is_quoted: bool = False
+    """It is in a title or a string, and so counts only if nothing else does."""
 
 
 @dataclass
@@ -80,6 +85,11 @@ class _Reader:
     def visit(self, number: int, line: str, line_before: str) -> bool:
         is_title = number == 1 and self._has_title
         matters = is_title
+        if seat := _SEAT.search(line):
+            matters = True
+            for event in self._errors.events.values():
+                if event.file == self._name and f") local_rank: {seat[2]} " in event.text:
+                    event.rank = int(seat[1])
         for said in log_line.split(line.removeprefix("# ") if is_title else line):
             if said.is_code:
                 continue
@@ -92,7 +102,9 @@ class _Reader:
                 if not log_line.quotes_source(said, line_before):
                     text = one_line(said.body, 600)
                     event = Event(error[0], self._rank_of(said), self._name, number, text, error[1])
-                    event.is_title = is_title
+                    event.is_quoted = is_title or log_line.only_in_a_string(said)
+                    if "exitcode" in text and (seat := _SEAT.search(line_before)):
+                        event.rank = int(seat[1])
                     self._keep(event)
         return matters
 
@@ -111,7 +123,7 @@ class _Reader:
             errors.ranks_hidden = True
         # Past the limit only the first error of each kind is kept, which bounds the memory.
         rank = event.rank if len(errors.events) < _MAX_EVENTS else None
-        sort = (event.kind, event.signal, rank, event.is_title)
+        sort = (event.kind, event.signal, rank, event.is_quoted)
         texts, shape = self._texts.setdefault(sort, set()), re.sub(r"\d+", "", event.text)
         if len(texts) < _MAX_TEXTS_OF_A_KIND:
             texts.add(shape)

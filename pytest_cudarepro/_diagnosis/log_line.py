@@ -22,17 +22,20 @@ _PREFIX = re.compile(
 )
 _RANKS = (
     re.compile(r"\[rank ?(\d{1,6})\] ?:|\[default(\d{1,6})\]:"),
-    re.compile(r"\([\w ]{0,40}rank=(\d{1,6}) pid=|\[[^\[\]]{0,60}\b[Rr]ank[ _]?(\d{1,6})\]"),
+    re.compile(r"\([\w ]{0,40}rank=(\d{1,6}) pid="),
+    re.compile(r"\[[^\[\]]{0,60}\b[Rr]ank[ _]?(\d{1,6})\]"),
     re.compile(r"(?<!\d )\bTP(\d{1,4})\]|\d TP(\d{1,4})\]|\(Worker_TP(\d{1,4}) pid="),
     re.compile(
         r"\blocal_rank: (\d{1,6})|\b[Pp]rocess (\d{1,3}) terminated with|^[Rr]ank (\d{1,6}): "
     ),
 )
+_SUBGROUP = re.compile(r"\[PG (?:ID )?[1-9]")
 _FRAME = re.compile(r'File "[^"]{1,400}", line \d')
 _CODE = re.compile(
     r"(?:#(?!\d)|raise |assert |if |elif |except |echo |grep |print\(|logger\.\w+\()"
+    r'|[rf]?"[^"]*"[,)]*$'
 )
-_TRAILING_COMMENT = re.compile(r"\s#\s")
+_TRAILING_COMMENT = re.compile(r"\s#[\sA-Za-z]")
 _EXCEPTION = re.compile(r"(?:\w{1,60}\.){0,9}\w{0,60}(?:Error|Exception)(?:\(\w{1,60}\))?(?::|$)")
 _NOTICE = re.compile(
     r"ChildFailedError\b(?!\()|closing signal SIGTERM|death signal|SignalException|ActorDiedError"
@@ -83,6 +86,12 @@ def quotes_source(said: Said, line_before: str) -> bool:
     )
 
 
+def only_in_a_string(said: Said) -> bool:
+    return (
+        '"' in said.body and not said.is_exception and not _kind(re.sub('"[^"]*"', "", said.body))
+    )
+
+
 def error_in(said: Said) -> tuple[Kind | None, str] | None:
     """The kind of error, with the signal of a crash. A mere notice of trouble has no kind."""
     if kind := _kind(said.whole[: said.whole.index(said.body) + len(said.body)]):
@@ -112,6 +121,8 @@ def _signal(death: re.Match[str]) -> str:
 
 
 def _rank(text: str) -> int | None:
+    # Within the messages of any group but the default one, a number is a place in that group.
+    text = _SUBGROUP.split(text, 1)[0]
     for pattern in _RANKS:
         if found := pattern.search(text):
             return int(next(filter(None, found.groups())))

@@ -122,6 +122,11 @@ _EVERYDAY = {
     "invalid argument": Kind.INVALID_ARGUMENT,
     "initialization error": Kind.FORK_AFTER_INIT,
 }
+_OTHER_MESSAGES = re.compile(
+    "invalid (?:device ordinal|device function|resource handle|program counter)|unknown error"
+    "|operation not (?:permitted|supported)|previous error during capture|hardware stack error"
+    "|stub library|system not yet initialized|mps client has been terminated|not completely freed"
+)
 _ANY_CUDA_ERROR = re.compile(
     r"cuda (?:runtime |driver )?error ?(?::|\(.{1,200}\):) ?(?!no error)\S"
     r"|cuda failure (?:\d{1,4} )?'|error \[cuda\]|== cudasuccess \(\d|cudaerror: "
@@ -138,25 +143,42 @@ _WHOLE_MESSAGES = {
     **_EVERYDAY,
 }
 _NOT_AN_ERROR = re.compile(r"nccl info|search for .?cudaerror")
+_CUT_IN = re.compile(r"(?:runtime|accelerator|backend|memory)error: |nccl warn ")
 _LIBRARY_KINDS = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR)
 
 
 def classify_line(line: str) -> Kind | None:
     text = " ".join(line[:MAX_LINE].lower().split())
-    if _NOT_AN_ERROR.search(text):
-        return None
+    if harmless := _NOT_AN_ERROR.search(text):
+        # Another process may have printed its error into the middle of the line.
+        error = _CUT_IN.search(text, harmless.end())
+        return classify_line(text[error.start() :]) if error else None
     kind = next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), None)
+    if kind in _LIBRARY_KINDS and "userwarning: " in text:  # torch falls back on another kernel
+        return None
     if kind and (kind.is_cuda or kind in _LIBRARY_KINDS or kind is Kind.SANITIZER_FINDING):
         return kind
     if cue := _SAID_BY_CUDA.search(text):
         for phrase, meaning in _EVERYDAY.items():
             if phrase in text[cue.start() :]:
                 return meaning
+        if _OTHER_MESSAGES.search(text, cue.start()):
+            return Kind.CUDA_ERROR
+        squeezed = text[cue.start() :].replace(" ", "")  # as some pastes are
+        for phrase, meaning in _WHOLE_MESSAGES.items():
+            if phrase.replace(" ", "") in squeezed:
+                return meaning
     if not _ANY_CUDA_ERROR.search(text):
         return kind
     start = text.rpartition("error: ")[2]
     fitting = [kind for whole, kind in _WHOLE_MESSAGES.items() if whole.startswith(start)]
     return fitting[0] if len(fitting) == 1 and len(start) >= 10 else Kind.CUDA_ERROR
+
+
+def is_vague(line: str) -> bool:
+    """Whether a line that reads as `cuda-error` has none of CUDA's messages, as prose may not."""
+    text = line.lower()
+    return not (_PATTERNS[Kind.CUDA_ERROR].search(text) or _OTHER_MESSAGES.search(text))
 
 
 def classify(text: str) -> tuple[Kind, str] | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_cudarepro._diagnosis.log_errors import Errors, Event
-from pytest_cudarepro._diagnosis.signatures import cause_among
+from pytest_cudarepro._diagnosis.signatures import cause_among, is_vague
 from pytest_cudarepro._kinds import Kind
 from pytest_cudarepro._text import name_ranks
 
@@ -28,7 +28,7 @@ class Triage:
 def triage(errors: Errors, *, any_exception: bool = False) -> Triage | None:
     """A Python exception counts only where other errors follow from it, or if `any_exception`."""
     every = list(errors.events.values())
-    for events in ([event for event in every if not event.is_title], every):
+    for events in ([event for event in every if not event.is_quoted], every):
         if (cause := _cause(events, any_exception)) and cause.kind:
             echoes = tuple(event for event in events if event is not cause)
             find_rank = _absent_rank if cause.kind.is_collateral else _reporting_rank
@@ -40,15 +40,11 @@ def _cause(events: Sequence[Event], any_exception: bool) -> Event | None:
     on_gpu = [
         each for each in events if each.kind and (each.kind.is_cuda or each.kind in _BELOW_CUDA)
     ]
-    # A very long line is read in pieces, and one may end within the message.
-    named = {(each.file, each.line) for each in on_gpu if each.kind is not Kind.CUDA_ERROR}
-    on_gpu = [
-        each
-        for each in on_gpu
-        if each.kind is not Kind.CUDA_ERROR or (each.file, each.line) not in named
-    ]
     if on_gpu:
-        return _first_cause(on_gpu)
+        clear = [
+            each for each in on_gpu if each.kind is not Kind.CUDA_ERROR or not is_vague(each.text)
+        ]
+        return _first_cause(clear or on_gpu)
 
     by_rank: dict[int | None, list[Event]] = {}
     for event in events:

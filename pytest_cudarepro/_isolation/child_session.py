@@ -16,7 +16,7 @@ from pytest_cudarepro._isolation.messages import Ready, Session, TestKey
 from pytest_cudarepro._isolation.rank import Rank
 from pytest_cudarepro._names import RANK_PLUGIN
 
-# Selecting, distributing and recording tests are the parent's business.
+# Distributing and recording tests are the parent's business. -k and -m stay: conftests read them.
 _PARENT_ONLY: dict[str, Any] = {
     "cacheclear": False,
     "capture": "no",
@@ -25,11 +25,9 @@ _PARENT_ONLY: dict[str, Any] = {
     "dist": "no",
     "distload": False,
     "failedfirst": False,
-    "keyword": "",
     "lf": False,
     "log_file": os.devnull,
     "looponfail": False,
-    "markexpr": "",
     "maxfail": 0,
     "newfirst": False,
     "numprocesses": None,
@@ -70,9 +68,9 @@ def run_collector(descriptor: int) -> NoReturn:
     assert isinstance(session, Session)
     collection = freshness.Collection()
 
-    def fork_rank(errors: list[str]) -> Rank:
+    def fork_rank(had_trouble: bool) -> Rank:
         # Each rank gets to meet an import error itself, with its own variables set.
-        if unfit := ("fails", None) if errors else collection.finish():
+        if unfit := ("fails", None) if had_trouble else collection.finish():
             channel.send(Ready(os.getpid(), *unfit))
             os._exit(0)
         channel.send(Ready(os.getpid()))
@@ -86,12 +84,12 @@ def run_collector(descriptor: int) -> NoReturn:
 class _Child:
     """The plugin that replaces collection and the main loop in a child."""
 
-    def __init__(self, session: Session, become_rank: Callable[[list[str]], Rank]) -> None:
+    def __init__(self, session: Session, become_rank: Callable[[bool], Rank]) -> None:
         self.__name__ = RANK_PLUGIN
         self._session = session
         self._become_rank = become_rank
         self._items: dict[TestKey, pytest.Item] = {}
-        self._errors: list[str] = []
+        self._troubles: list[pytest.CollectReport] = []
         self.rank: Rank | None = None
 
     def run(self) -> NoReturn:
@@ -134,15 +132,15 @@ class _Child:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._errors.append(report.longreprtext)
+            self._troubles.append(report)
 
     def pytest_internalerror(self, excrepr: object) -> None:
         print(excrepr, file=sys.stderr)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        self.rank = self._become_rank(self._errors)
-        self.rank.serve(session.config, self._items, self._errors)
+        self.rank = self._become_rank(bool(self._troubles))
+        self.rank.serve(session, self._items, self._troubles)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None]:

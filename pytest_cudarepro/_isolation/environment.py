@@ -68,8 +68,6 @@ def of_rank(launch: Launch, rank: int, gpus: Sequence[Gpu], folder: Path, torch:
         "WORLD_SIZE": str(launch.ranks),
         "LOCAL_WORLD_SIZE": str(launch.ranks),
         "MASTER_ADDR": "127.0.0.1",
-        # Makes rank 0 a client too; torch's own server would listen on every interface.
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RESTART_COUNT": "0",
     }
 

@@ -9,6 +9,8 @@ import os
 import random
 import stat
 import sys
+import threading
+import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +20,8 @@ from pytest_cudarepro import _torch_api
 from pytest_cudarepro._isolation import processes
 from pytest_cudarepro._isolation.messages import Variables
 
-_CUDA_ERROR_NOT_INITIALIZED = 3
+_CUDA_SUCCESS = 0
+_THREAD_SECONDS = 2.0
 
 
 def set_variables(variables: Variables) -> None:
@@ -37,7 +40,7 @@ def cuda_started() -> bool:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
         return False
-    if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED:
+    if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS:
         return True
     with suppress(OSError):
         names = Path("/proc/self/task").glob("*/comm")
@@ -95,6 +98,7 @@ def forget_inherited_cleanup() -> None:
 
 def leave() -> NoReturn:
     """Run the test's exit handlers, but not the destructors of torch, which can block."""
+    _wait_for_threads()
     coverage = sys.modules.get("coverage")
     measurement = coverage and coverage.Coverage.current()  # its own handler would drop it unsaved
     atexit._run_exitfuncs()
@@ -107,6 +111,15 @@ def leave() -> NoReturn:
         with suppress(Exception):
             stream.flush()
     os._exit(0)
+
+
+def _wait_for_threads() -> None:
+    """Briefly, as one may yet bring the process down. An executor's idle workers never end."""
+    workers = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
+    deadline = time.monotonic() + _THREAD_SECONDS
+    for thread in threading.enumerate():
+        if not (thread.daemon or thread in workers or thread is threading.current_thread()):
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _generator_states() -> dict[str, Any]:

@@ -43,9 +43,10 @@ def fill(
     sources = find_sources(launch.envs, assignment.devices, assignment.files)
     for rank, (source, env) in enumerate(zip(sources, launch.envs, strict=True)):
         own = environment.of_rank(launch, rank, assignment.gpus, folder, assignment.torch_version)
+        own |= dict(assignment.devices)
         own = {name: value for name, value in own.items() if name not in dict(env)}
         own |= dict(assignment.lease)
-        at_start = {**own, **dict(assignment.devices), **dict(env)}
+        at_start = own | dict(env)
         job: Fork | Exec = Fork("rank")
         if wrapper and source.session:
             module, sys_path = "pytest_cudarepro._isolation.template", source.session.sys_path

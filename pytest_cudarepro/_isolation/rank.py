@@ -65,9 +65,13 @@ class Rank:
         self._teardown_report: pytest.TestReport
 
     def serve(
-        self, config: pytest.Config, items: dict[TestKey, pytest.Item], import_errors: list[str]
+        self,
+        session: pytest.Session,
+        items: dict[TestKey, pytest.Item],
+        troubles: list[pytest.CollectReport],
     ) -> NoReturn:
-        self._items = items
+        config, self._items = session.config, items
+        freshness.set_variables(self.seat.variables)  # again, whatever the imports have set
         faulthandler.enable(self._stacks)  # pytest's own plugin has pointed it at stderr
         _pytest_api.move_basetemp(config, self.seat.folder / f"rank{self.seat.rank}")
         debugger.install(self._channel, self.seat.rank)
@@ -81,11 +85,13 @@ class Rank:
                 self._rendezvous.host(listener, self.test.port)
             if item := items.get(self.test.test):
                 self._run(item)
+            elif troubles and all(report.skipped for report in troubles):
+                self._pass_over(config, troubles[0].longrepr)
             else:
-                self._send(Refused(self._not_found(import_errors)))
+                self._send(Refused(self._not_found([each.longreprtext for each in troubles])))
         assert isinstance(message[0], Leave)
         # A series that ends early still has the fixtures that it kept for the next test.
-        _pytest_api.tear_down_all(self._items[self.test.test].session)
+        _pytest_api.tear_down_all(session)
         freshness.leave()
 
     def run_phases(self, item: pytest.Item) -> None:
@@ -128,6 +134,16 @@ class Rank:
             signal.raise_signal(signal.SIGINT)
         # Sent only now, as pytest gives up a test's warnings after its teardown.
         self._report(item, self._teardown_report)
+
+    def _pass_over(self, config: pytest.Config, skip: Any) -> None:
+        """The module has skipped itself here, though it did not in the parent."""
+        path, line, reason = skip
+        skip = path, line, f"{reason} (in the test's process, which sees only its own GPUs and env)"
+        setup = pytest.TestReport("", ("", 0, ""), {}, "skipped", skip, "setup")
+        self._send(Report(plain_data.of_report(config, setup), spent=True))
+        self._receive()
+        teardown = pytest.TestReport("", ("", 0, ""), {}, "passed", None, "teardown")
+        self._send(Report(plain_data.of_report(config, teardown)))
 
     def _report(self, item: pytest.Item, report: pytest.TestReport) -> None:
         errors, subtests, self.errors, self.subtests = self.errors, self.subtests, [], []

@@ -45,8 +45,13 @@ class Rendezvous:
     def __init__(self) -> None:
         self._listener: socket.socket | None = None
         self._stores: list[object] = []
+        self._ports: set[int] = set()
 
     def host(self, descriptors: list[int], port: int) -> None:
+        """Only rank 0 gets a descriptor."""
+        if not self._ports:
+            _torch_api.use_agent_store(self._ports.__contains__)
+        self._ports.add(port)
         if self._listener is not None:
             with suppress(OSError):  # wakes its thread, unless a store has taken it over
                 self._listener.shutdown(socket.SHUT_RDWR)
@@ -87,10 +92,18 @@ def _collectives() -> tuple[Collective, ...] | None:
 
 def read_flight_record(dump: dict[str, Any]) -> Iterator[Collective]:
     entries = dump.get("entries", [])
+    last_batch = {
+        entry["process_group"][0]: position
+        for position, entry in enumerate(entries, start=-len(entries))
+        if (entry["profiling_name"], entry["state"]) == ("nccl:coalesced", "completed")
+    }
     for position, entry in enumerate(entries, start=-len(entries)):
         backend, _, name = entry["profiling_name"].partition(":")
         # gloo's entries stay "scheduled"; NCCL's are also retired when they time out.
         pending = entry["state"] != "completed" if backend == "nccl" else not entry["retired"]
+        # So do the parts of an NCCL batch, which ends with an entry of its own.
+        if entry["state"] == "scheduled" and backend == "nccl":
+            pending = position > last_batch.get(entry["process_group"][0], position - 1)
         if pending or position >= -_RECENT_COLLECTIVES:
             group, description = entry["process_group"]
             members = str(dump.get("pg_config", {}).get(group, {}).get("ranks", ""))

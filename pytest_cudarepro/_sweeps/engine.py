@@ -70,6 +70,10 @@ class Sweep:
         self._others: list[Trial] = []
         self._deadline: float | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._others or self.smallest)
+
     def run_pinned_only(self) -> Found | None:
         """For a hazard: each `@example` at most once, or else a single generated example."""
         if self._given.pinned:
@@ -82,7 +86,7 @@ class Sweep:
     def run(self) -> Found | None:
         wanted = self._given.settings.phases
         pinned = None
-        if Phase.explicit in wanted and self._given.pinned and not self._given.replays:
+        if Phase.explicit in wanted and self._given.has_examples and not self._given.replays:
             # Apart, as Hypothesis would stop at a failing @example and find no boundary.
             pinned = self._drive(self._try_pinned, phases=[Phase.explicit])
             if pinned and not self._counts(pinned.trial):
@@ -116,15 +120,16 @@ class Sweep:
             self._given.drive(handle, self._key, self.messages.append, **settings)
         except _Failed as failed:
             return failed
-        except hypothesis.errors.Unsatisfiable:
-            if not (self._others or self.smallest):  # else the rejections were ours
+        except (hypothesis.errors.Unsatisfiable, hypothesis.errors.FailedHealthCheck):
+            if not self.has_failed:  # else the rejections were ours
                 raise
         return None
 
     def _try_pinned(self, example: Example) -> None:
         trial = self._trial(example, remembered=True)
-        if trial.failure:
-            raise _Failed(trial)
+        if failure := trial.failure:
+            name = failure.report.raised[-1].type if failure.report else None
+            raise self._given.expected_error(example, name) or _Failed(trial)
         self._relay(trial)
 
     def _try_generated(self, example: Example) -> None:

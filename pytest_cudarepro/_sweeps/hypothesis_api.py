@@ -49,11 +49,34 @@ class Given:
 
     @property
     def pinned(self) -> list[Example]:
-        examples = reversed(getattr(self._test, "hypothesis_explicit_examples", []))
+        """The values of each `@example` that is meant to pass."""
+        return [example for example, raises in self._explicit() if not raises]
+
+    @property
+    def has_examples(self) -> bool:
+        return bool(self._explicit())
+
+    def expected_error(self, example: Example, name: str | None) -> BaseException | None:
+        """A stand-in for a rank's exception of this name, if `example(...).xfail()` expects it."""
+        for values, raises in self._explicit():
+            if raises and repr(sorted(values.items())) == repr(sorted(example.items())):
+                classes = list(raises) if isinstance(raises, tuple) else [raises]
+                for each in classes:
+                    if each in (BaseException, Exception):
+                        return Exception()
+                    if each.__name__ == name:
+                        stand_in: BaseException = each.__new__(each)
+                        return stand_in
+                    classes += each.__subclasses__()
+        return None
+
+    def _explicit(self) -> list[tuple[Example, Any]]:
         return [
-            dict(zip(self.names, each.args, strict=False)) | each.kwargs
-            for each in examples
-            if not getattr(each, "raises", None)
+            (
+                dict(zip(self.names, each.args, strict=False)) | each.kwargs,
+                getattr(each, "raises", None),
+            )
+            for each in reversed(getattr(self._test, "hypothesis_explicit_examples", []))
         ]
 
     def drive(

@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import pytest
 from hypothesis.errors import UnsatisfiedAssumption
 
 from pytest_cudarepro._isolation.messages import Observations, Served
@@ -31,9 +32,13 @@ def serving(given: Given, rank: Rank) -> Iterator[None]:
             rejected = False
             try:
                 with observing(record), rank.cuda_checks():
-                    given.inner(*arguments.args, **(arguments.kwargs | example))
+                    returned = given.inner(*arguments.args, **(arguments.kwargs | example))
+                    if returned is not None:
+                        raise TypeError(f"a test must return None, not {returned!r:.60}")
             except UnsatisfiedAssumption:
                 rejected = True
+            if any(subtest.failed for subtest in rank.subtests):
+                pytest.fail("a subtest failed", pytrace=False)
             served = Served(rank.observations or Observations(), rejected)
 
     with given.body_replaced(serve):

@@ -16,6 +16,7 @@ from pytest_cudarepro._errors import BadInput
 from pytest_cudarepro._isolation.crew import GRACE_SECONDS
 from pytest_cudarepro._isolation.messages import Observations, Report, Served, TestKey
 from pytest_cudarepro._isolation.outcome import HarnessError, Step
+from pytest_cudarepro._kinds import Kind
 from pytest_cudarepro._markers import Bug
 from pytest_cudarepro._sweeps.engine import Found, Sweep
 from pytest_cudarepro._sweeps.hypothesis_api import Example, Given
@@ -126,10 +127,15 @@ class SweptTest:
         # After a rejection on only some ranks, the rest may be part-way through a collective.
         self._attempt = None
         attempt.finish()
-        if any(rejections):
-            return Trial(example, rejected=True, observations=observations)
-        failure = attempt.result.phases["call"].failure
+        phases = attempt.result.phases
+        failure = phases["call"].failure
+        if any(rejections) and not (failure and failure.kind is Kind.SANITIZER_FINDING):
+            # A rejection excuses the example, but not what went wrong after it.
+            failure, phases["call"] = None, PhaseResult(start=phases["call"].start)
         if failure is None:
+            excused = any(rejections) and not attempt.result.failure
+            if excused or self._sweep.has_failed:  # a later skip does not undo a failure
+                return Trial(example, rejected=True, observations=observations)
             raise _Ended(attempt.result)
         trial = Trial(example, failure, observations=observations)
         self._results.append((trial, attempt.result))

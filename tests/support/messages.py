@@ -50,6 +50,7 @@ MESSAGES = {
         "CUDA error: invalid device ordinal",
         "CUDA error: uncorrectable ECC error encountered",
         "CUDA error: operation not permitted when stream is capturing",
+        "BatchPrefill failed with error code invalid resource handle",
         "No CUDA GPUs are available",
     ],
     "cublas-error": [
