@@ -62,13 +62,20 @@ def test_links(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", PAGES[path])
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+            ]
 
 
 def test_every_option_in_a_command_exists(project):
-    helps = [project.cli(name, "--help").stdout for name in ("doctor", "triage", "new", "list", "export")]
+    helps = [
+        project.cli(name, "--help").stdout for name in ("doctor", "triage", "new", "list", "export")
+    ]
     known = "".join([project.run("--help").output, *helps])
-    commands = re.findall(r"(?m)\b(?:pytest|cudarepro) .*", "".join(text for kind, text in blocks(MANUAL) if kind == "sh"))
+    commands = re.findall(
+        r"(?m)\b(?:pytest|cudarepro) .*",
+        "".join(text for kind, text in blocks(MANUAL) if kind == "sh"),
+    )
     options = set(re.findall(r" (--[\w-]+)", " ".join(commands)))
     assert len(options) > 5 and [option for option in options if option not in known] == []
 
@@ -77,13 +84,17 @@ def keys_of(value):
     if isinstance(value, list):
         return set().union(*map(keys_of, value))
     if isinstance(value, dict):
-        return set(value).union(*(keys_of(each) for key, each in value.items() if key != "verdicts"))
+        return set(value).union(
+            *(keys_of(each) for key, each in value.items() if key != "verdicts")
+        )
     return set()
 
 
 def test_the_reference_is_complete(project):
     log = b"[rank0]: CUDA error: invalid argument\n[rank1]: Connection closed by peer"
-    printed = [project.cli(name, "--json", stdin=log).stdout for name in ("doctor", "triage", "list")]
+    printed = [
+        project.cli(name, "--json", stdin=log).stdout for name in ("doctor", "triage", "list")
+    ]
     records = [path.read_text() for path in ROOT.glob("repros/records/*.json")]
     names = {
         *_names.MARKERS,

@@ -76,7 +76,11 @@ PREFIXES = [
     "step 9 of 20, é\r",
     "loss 0.25 " * 1000,
 ]
-WRAPPERS = ["", "RuntimeError: ", "  what():  [PG 0] Process group watchdog thread terminated with exception: "]
+WRAPPERS = [
+    "",
+    "RuntimeError: ",
+    "  what():  [PG 0] Process group watchdog thread terminated with exception: ",
+]
 ECHOES = [
     *NOTICES,
     f"[rank5]: {PEER}",

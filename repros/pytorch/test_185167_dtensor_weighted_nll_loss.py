@@ -30,7 +30,11 @@ def check_loss(rows_per_rank, reduction):
     assert_close(loss.full_tensor(), F.nll_loss(scores, targets, weights, reduction=reduction))
 
 
-@pytest.mark.repro("https://github.com/pytorch/pytorch/issues/185167", expect="wrong-result")
+@pytest.mark.repro(
+    "https://github.com/pytorch/pytorch/issues/185167",
+    expect="wrong-result",
+    fixed_in={"torch": "2.14.1"},
+)
 @example(rows_per_rank=2)
 @given(rows_per_rank=sizes(1, 64))
 def test_weighted_mean(process_group, rows_per_rank):

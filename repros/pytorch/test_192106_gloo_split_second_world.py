@@ -18,7 +18,12 @@ def check_split(earlier_worlds):
     assert dist.group.WORLD.split_group([0], group_name="part").size() == 1
 
 
-@pytest.mark.repro("https://github.com/pytorch/pytorch/pull/192106", expect="crash", match="SEGV")
+@pytest.mark.repro(
+    "https://github.com/pytorch/pytorch/pull/192106",
+    expect="crash",
+    match="SEGV",
+    fixed_in={"torch": "2.14.1"},
+)
 def test_second_world():
     check_split(earlier_worlds=1)
 
