@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from pytest_cudarepro._catalogue.verdicts import is_expected
 from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._errors import BadInput
 from pytest_cudarepro._isolation import plain_data
-from pytest_cudarepro._isolation.messages import TestKey
+from pytest_cudarepro._isolation.messages import TestKey, Warned
 from pytest_cudarepro._isolation.outcome import HarnessError
 from pytest_cudarepro._markers import Bug
 from pytest_cudarepro._pytest_api import Phase
@@ -106,8 +107,13 @@ def reports(item: pytest.Item, result: Result, ruling: Ruling) -> list[pytest.Te
 
 
 def relay_warnings(item: pytest.Item, result: Result) -> None:
-    reports = [report for phase in result.phases.values() for report in phase.step.reports]
-    for warned in dict.fromkeys(each for report in reports for each in report.warnings):
+    """Each warning as often as the rank that gave it most often."""
+    warnings: Counter[Warned] = Counter()
+    for phase in result.phases.values():
+        for report in phase.step.reports:
+            if report.warnings:
+                warnings |= Counter(report.warnings)
+    for warned in warnings.elements():
         item.ihook.pytest_warning_recorded.call_historic(
             kwargs={
                 "warning_message": plain_data.to_warning(warned),
