@@ -174,6 +174,8 @@ CASES = {
         "failed (exitcode: -11) local_rank: 1 (pid: 4)\n  rank      : 9 (local_rank: 1)\n  exitcode  : -11 (pid: 4)",
         "crash", 9, 1,
     ),
+    "carriage returns alone": (f"step 1\rstep 2\r{ILLEGAL}", "illegal-memory-access", None, 3),
+    "no-break spaces": (f"[21:11:01 TP2] {ILLEGAL}".replace(" ", "\xa0"), "illegal-memory-access", 2, 1),
     "spaces eaten": (ILLEGAL.replace(" ", ""), "illegal-memory-access", None, 1),
     "far down": ("step 1 loss 2\n" * 100_000 + ILLEGAL, "illegal-memory-access", None, 100_001),
 }  # fmt: skip

@@ -68,7 +68,7 @@ class Said:
 
 
 def split(line: str) -> Iterator[Said]:
-    for part in _BREAK.split(without_colour(line)):
+    for part in _BREAK.split(without_colour(line).replace("\xa0", " ")):
         start = 0
         while prefix := _PREFIX.match(part, start):
             start = prefix.end()

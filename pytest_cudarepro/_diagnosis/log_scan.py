@@ -119,7 +119,9 @@ def _text_blocks(stream: io.BufferedReader) -> Iterator[bytes]:
         sample = (first.lstrip(b"\0") or first)[:8192]
         if len(sample.translate(None, _NEVER_IN_TEXT)) < len(sample) * 0.92 - 4:
             raise BadInput("is a binary file, not a log")
-        yield first
+        # Carriage returns end lines only in a short file with no other ends; else they redraw one.
+        is_short = len(first) < _BLOCK // 4
+        yield first.replace(b"\r", b"\n") if is_short and b"\n" not in first else first
         yield from blocks
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadInput(f"is a damaged gzip file ({error})") from None
