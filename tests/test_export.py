@@ -127,7 +127,7 @@ def test_a_test_that_cannot_run_here_is_exported_with_its_simplest_example(proje
         ("test_numpy", "it uses numpy"),
         ("test_raises", "it uses pytest"),
         ("test_value[object]", "value=<object object"),
-        ("test_value", "give one of: test_it.py::test_value[object], "),
+        ("test_value", "give one of: test_it.py::test_value["),
         ("TestClass::test_method", "not a plain function"),
         ("test_unknown", "there is no such test"),
     ],

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import wait_until
+from harness import allow_ctrl_c, wait_until
 
 BUSY = """
 @pytest.mark.ranks(2, backend="gloo")
@@ -23,9 +23,6 @@ def test_busy(process_group):
     ids=["killed", "group-killed", "ctrl-c"],
 )
 def test_all_is_gone_soon_after_pytest(project, options, send, number):
-    def allow_ctrl_c():  # a job that was started in the background ignores it
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     process = project.write(BUSY).start(*options, preexec_fn=allow_ctrl_c)
     wait_until(lambda: len(list(project.folder.glob("busy*"))) == 2)
     send(process.pid, number)

@@ -5,7 +5,7 @@ import signal
 import socket
 
 import pytest
-from harness import wait_until
+from harness import allow_ctrl_c, wait_until
 from machines import ONE_4090, simulate
 
 from pytest_cudarepro._catalogue import records
@@ -64,7 +64,7 @@ def test_an_interrupted_run_is_partial_and_a_killed_one_changes_nothing(project)
     for number in (signal.SIGINT, signal.SIGKILL):
         process = project.start(
             "--repro-record=run.json",
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=allow_ctrl_c,
         )
         wait_until((project.folder / "busy").exists)
         os.remove(project.folder / "busy")

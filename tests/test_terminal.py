@@ -1,6 +1,7 @@
 """-s, --pdb, breakpoint() and a sweep's progress."""
 
 import pytest
+from harness import allow_ctrl_c
 
 pexpect = pytest.importorskip("pexpect")
 
@@ -24,7 +25,7 @@ def terminal(project):
     def spawn(*args):
         program, *rest = project.command(*args)
         options = {"cwd": project.folder, "env": project.environ(), "encoding": "utf-8"}
-        return pexpect.spawn(program, rest, timeout=120, **options)
+        return pexpect.spawn(program, rest, timeout=120, preexec_fn=allow_ctrl_c, **options)
 
     yield spawn
     project.assert_no_process_left()

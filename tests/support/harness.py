@@ -32,6 +32,11 @@ def torch_is(specifier):
     return holds(of_torch_build()["__version__"], specifier)
 
 
+def allow_ctrl_c():
+    """A job that was started in the background ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
