@@ -2,9 +2,9 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT
+from harness import ROOT, torch_is
 
-from pytest_cudarepro._catalogue import source
+from pytest_cudarepro._catalogue import records, source
 
 # The script's folder comes first on its path, so these stand in the way of the real ones.
 FORBIDDEN = ("pytest_cudarepro", "pytest", "hypothesis")
@@ -151,12 +151,12 @@ CPU_TESTS = [
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not torch_is("==2.13.*"), reason="compares with the record of torch 2.13")
 @pytest.mark.parametrize("nodeid", CPU_TESTS)
 def test_every_cpu_repro_and_control(project, nodeid):
-    [test] = project.run(ROOT / nodeid).tests.values()
-    if test.outcome == "skipped":
-        pytest.skip(test.text)
-    assert test.outcome in ("passed", "xfailed", "xpassed")
+    record = records.read(ROOT / "repros/records/cpu-torch-2.13.json")
+    [test] = [test for test in record.tests if test.id == nodeid]
+    assert test.outcome in ("passed", "xfailed")
     exit_code, errors, _ = export_and_run(project, ROOT / nodeid)
     assert exit_code == (test.outcome == "xfailed"), errors
     assert "NameError" not in errors and "ImportError" not in errors
