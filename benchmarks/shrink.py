@@ -4,6 +4,7 @@ from timing import PYTEST, WITH_PLUGIN, print_machine, run
 
 BODY = """
 import ctypes
+import os
 import tempfile
 import pytest
 import torch
@@ -20,6 +21,7 @@ def connect_and_check(rank, folder, n):
     store = dist.FileStore(f"{folder}/store", 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     check(n)
+    os._exit(0)  # gloo can abort in the interpreter's shutdown, which would look flaky
 
 @seed(0)
 @settings(deadline=None, report_multiple_bugs=False, phases=["generate", "shrink"])
@@ -45,5 +47,7 @@ if __name__ == "__main__":
     times = {}
     for name, command, source in (("cudarepro", WITH_PLUGIN, OURS), ("spawn", PYTEST, SPAWN)):
         times[name], output = run(command, BODY + source, 1, {})
-        print(f"{name}: {times[name]:.1f} s, {'found' if 'n=4097' in output else 'MISSED'} n=4097")
+        if "n=4097" not in output:
+            raise SystemExit(f"{name} did not shrink to n=4097:\n{output}")
+        print(f"{name}: {times[name]:.1f} s")
     print(f"spawn / cudarepro (target >= 10): {times['spawn'] / times['cudarepro']:.1f}")

@@ -176,6 +176,7 @@ CASES = {
     ),
     "carriage returns alone": (f"step 1\rstep 2\r{ILLEGAL}", "illegal-memory-access", None, 3),
     "no-break spaces": (f"[21:11:01 TP2] {ILLEGAL}".replace(" ", "\xa0"), "illegal-memory-access", 2, 1),
+    "after NCCL's chatter": ("NCCL INFO step 2 CUDA error: misaligned address", "misaligned-address", None, 1),
     "spaces eaten": (ILLEGAL.replace(" ", ""), "illegal-memory-access", None, 1),
     "far down": ("step 1 loss 2\n" * 100_000 + ILLEGAL, "illegal-memory-access", None, 100_001),
 }  # fmt: skip

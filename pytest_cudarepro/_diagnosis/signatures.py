@@ -143,7 +143,7 @@ _WHOLE_MESSAGES = {
     **_EVERYDAY,
 }
 _NOT_AN_ERROR = re.compile(r"nccl info|search for .?cudaerror")
-_CUT_IN = re.compile(r"(?:runtime|accelerator|backend|memory)error: |nccl warn ")
+_CUT_IN = re.compile(r"(?:runtime|accelerator|backend|memory)error: |cuda error: |nccl warn ")
 _LIBRARY_KINDS = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR)
 
 
