@@ -65,9 +65,13 @@ for number in range(TESTS):
 SPAWN = """
 import pytest
 
+def run_rank(rank, file):
+    connect_and_check(rank, file)
+    os._exit(0)  # gloo can abort in the interpreter's shutdown
+
 @pytest.mark.parametrize("number", range(TESTS))
 def test_all_reduce(number, tmp_path):
-    torch.multiprocessing.spawn(connect_and_check, (str(tmp_path / "store"),), nprocs=2)
+    torch.multiprocessing.spawn(run_rank, (str(tmp_path / "store"),), nprocs=2)
 """
 FLOOR = """
 import gc
