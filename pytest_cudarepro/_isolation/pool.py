@@ -57,8 +57,8 @@ class Pool:
     def sources(self, envs: Sequence[Env], devices: Env, files: tuple[Path, ...]) -> list[Source]:
         """A ready forker for each rank. They are all started before any is waited for."""
         keys = [read_at_import(env, preloading=bool(self.settings.preload)) for env in envs]
+        self._make_room_for(keys)
         templates = [self._template(key) for key in keys]
-        self._evict_templates(keep=templates)
         for template in templates:
             self._wait_for(template)
         ranks = list(zip(templates, [(*devices, *env) for env in envs], strict=True))
@@ -77,8 +77,8 @@ class Pool:
         self, envs: Sequence[Env], devices: Env, files: tuple[Path, ...]
     ) -> list[Source]:
         """For ranks that exec a fresh interpreter, and need a template only to watch over them."""
+        self._make_room_for([None])
         template = self._template(None)
-        self._evict_templates(keep=[template])
         self._wait_for(template)
         return [Source(template, self._session_for((*devices, *env), files)) for env in envs]
 
@@ -159,9 +159,9 @@ class Pool:
             session, files=files, variables=variables, sys_path=sys_path, basetemp=basetemp
         )
 
-    def _evict_templates(self, keep: Sequence[Template]) -> None:
-        idle = [key for key, template in self._templates.items() if template not in keep]
-        for key in idle[: max(len(self._templates) - MAX_TEMPLATES, 0)]:
+    def _make_room_for(self, keys: Sequence[Env | None]) -> None:
+        idle = [key for key in self._templates if key not in keys]
+        for key in idle[: max(len(idle) + len(set(keys)) - MAX_TEMPLATES, 0)]:
             self._templates.pop(key).close()
 
     def _evict_collectors(self, template: Template, keep: Sequence[Collector | None]) -> None:
