@@ -92,17 +92,20 @@ def unconditional_xfail(item: pytest.Item) -> str | None:
     return xfail.reason
 
 
-def fixture_functions(item: Any) -> dict[str, Callable[..., object]]:
-    """The fixtures that a test names or gets automatically, less its plain parameters."""
+def fixture_functions(item: Any) -> dict[str, Callable[..., object] | None]:
+    """The fixtures that a test names or gets automatically, less its plain parameters.
+
+    `request` has no function, and nor has a fixture that is not defined.
+    """
     info = item._fixtureinfo
     functions = {
-        name: info.name2fixturedefs[name][-1].func if name in info.name2fixturedefs else type(item)
+        name: info.name2fixturedefs[name][-1].func if name in info.name2fixturedefs else None
         for name in info.initialnames
     }
     return {
         name: function
         for name, function in functions.items()
-        if function.__name__ != "get_direct_param_fixture_func"
+        if function is None or function.__name__ != "get_direct_param_fixture_func"
     }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,9 +25,10 @@ class Raised:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
-def describe(error: BaseException, test_file: Path) -> tuple[Raised, ...]:
-    """The exception and those that led to it, oldest first."""
-    return tuple(_link(each, test_file) for each in _chain(error, set()))
+def describe(errors: Iterable[BaseException | None], test_file: Path) -> tuple[Raised, ...]:
+    """Each exception there is, after those that led to it."""
+    chains = (_chain(error, set()) for error in errors if error is not None)
+    return tuple(_link(each, test_file) for chain in chains for each in chain)
 
 
 def _chain(error: BaseException, seen: set[int]) -> Iterator[BaseException]:

@@ -209,20 +209,14 @@ def _catalogue(options: argparse.Namespace) -> list[Entry]:
 
 
 def _running_here(entries: list[Entry]) -> list[Entry]:
-    from pytest_cudarepro._diagnosis import sanitizer
-    from pytest_cudarepro._hardware import requirements
     from pytest_cudarepro._hardware.machine import Machine
+    from pytest_cudarepro._wiring.shortfalls import shortfalls
 
-    machine, has_sanitizer = Machine(os.environ), sanitizer.find(os.environ) is not None
+    machine = Machine(os.environ)
     return [
         entry
         for entry in entries
-        if any(
-            not requirements.gpu_shortfall(plan, machine, machine.visible, share=False)
-            and not requirements.version_shortfalls(plan, machine)
-            and (has_sanitizer or not (plan.launch and plan.launch.sanitize))
-            for plan in (repro.plan for repro in entry.repros)
-        )
+        if not all(shortfalls(repro.plan, machine, machine.visible) for repro in entry.repros)
     ]
 
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from harness import ROOT, torch_is
@@ -53,6 +54,10 @@ def test_shrunk(n):
 def test_hangs(process_group):
     time.sleep(600 * process_group.rank)
 
+@pytest.mark.timeout(2)
+def test_hangs_past_a_limit_of_pytest_timeout(process_group):
+    time.sleep(600)
+
 def test_exits_early(process_group):
     if process_group.rank == 1:
         os._exit(0)
@@ -63,6 +68,8 @@ def test_cannot_run_here(cuda_device, n):
     torch.ones(n, device=cuda_device)
 
 def test_fixture(mine): pass
+@pytest.mark.usefixtures("undefined")
+def test_undefined(): pass
 def test_numpy(): unused()
 def test_raises():
     with pytest.raises(KeyError): {}[0]
@@ -113,6 +120,13 @@ def test_the_script_exits_as_the_test_does(project, name, status, text):
     assert "unused" not in script and "numpy" not in script
 
 
+@pytest.mark.skipif(not find_spec("pytest_timeout"), reason="needs pytest_timeout")
+def test_the_script_keeps_pytest_timeouts_limit(project):
+    nodeid = "test_it.py::test_hangs_past_a_limit_of_pytest_timeout"
+    assert project.cli("export", nodeid, "-o", "out.py").returncode == 0
+    assert "dump_traceback_later(2, " in (project.folder / "out.py").read_text()
+
+
 def test_a_test_that_cannot_run_here_is_exported_with_its_simplest_example(project):
     assert project.cli("export", "test_it.py::test_cannot_run_here", "-o", "out.py").returncode == 0
     assert (
@@ -124,6 +138,7 @@ def test_a_test_that_cannot_run_here_is_exported_with_its_simplest_example(proje
     ("name", "message"),
     [
         ("test_fixture", "the fixture mine"),
+        ("test_undefined", "the fixture undefined"),
         ("test_numpy", "it uses numpy"),
         ("test_raises", "it uses pytest"),
         ("test_value[object]", "value=<object object"),

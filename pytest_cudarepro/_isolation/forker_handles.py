@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_cudarepro._isolation.channel import Channel
 from pytest_cudarepro._isolation.guarded import python_command
@@ -27,6 +28,7 @@ from pytest_cudarepro._isolation.messages import (
 from pytest_cudarepro._isolation.outcome import HarnessError
 from pytest_cudarepro._isolation.output import tail
 
+_T = TypeVar("_T")
 _ANSWER_SECONDS = 120
 """Generous: a process that holds much GPU memory takes long to die."""
 
@@ -76,10 +78,7 @@ class Forker:
     def wait_until_ready(self, seconds: float) -> Ready:
         """Raises `EOFError` or `TimeoutError`."""
         if self.ready is None:
-            self._read_until(lambda: self._answers, seconds)
-            ready = self._answers.pop(0)
-            assert isinstance(ready, Ready)
-            self.ready = ready
+            self.ready = self._answer(Ready, seconds)
         return self.ready
 
     def order_fork(self, job: Fork | Exec, descriptors: Sequence[int]) -> Promise:
@@ -97,9 +96,7 @@ class Forker:
     def clear(self, pids: list[int]) -> None:
         with self._asking():
             self.channel.send(Clear(pids))
-            self._read_until(lambda: self._answers, _ANSWER_SECONDS)
-            answer = self._answers.pop(0)
-            assert isinstance(answer, Cleared)
+            self._answer(Cleared, _ANSWER_SECONDS)
         for pid in pids:
             self.exits.pop(pid, None)
 
@@ -117,6 +114,12 @@ class Forker:
         except BaseException:  # interrupted: its answer would be taken for the next one's
             self.template.close()
             raise
+
+    def _answer(self, expected: type[_T], seconds: float) -> _T:
+        self._read_until(lambda: self._answers, seconds)
+        answer = self._answers.pop(0)
+        assert isinstance(answer, expected)
+        return answer
 
     def _read_until(self, condition: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds

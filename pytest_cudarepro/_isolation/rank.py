@@ -153,13 +153,10 @@ class Rank:
         if errors and report.failed and self.test.post_mortem and os.getpid() == self._pid:
             debugger.post_mortem(self._channel, self.seat.rank, errors[-1], report.longreprtext)
         chain = [errors[-1], _cuda_checks.lost_context_behind(errors[-1])] if errors else []
-        raised = [
-            link for each in chain if each is not None for link in _raised.describe(each, item.path)
-        ]
         self._send(
             Report(
                 plain_data.of_report(item.config, report),
-                tuple(raised),
+                _raised.describe(chain, item.path),
                 tuple(plain_data.of_report(item.config, subtest) for subtest in subtests),
                 _pytest_api.unconditional_xfail(item),
                 tuple(map(plain_data.of_warning, self.warnings)),

@@ -88,8 +88,8 @@ class Attempt:
         self._seconds_left = self._order.timeout
         return step
 
-    def finish(self, next_test: TestKey | None = None) -> bool:
-        """Tear down. True if the crew is kept for `next_test`; else it is gone."""
+    def finish(self, next_test: TestKey | None = None) -> None:
+        """Tear down. The crew is closed unless it is fit for `next_test`."""
         phases = self.result.phases
         intact = self.crew.is_whole
         if not (intact and self._left_no_trace):
@@ -113,7 +113,6 @@ class Attempt:
             if next_test is None:
                 self.crew.close()
             self.collect_output()
-        return next_test is not None
 
     @property
     def _left_no_trace(self) -> bool:

@@ -45,14 +45,18 @@ class Children:
         self, config: pytest.Config, hardware: Hardware, environ: dict[str, str], terminal: Terminal
     ) -> None:
         self.notices: list[str] = []
-        self.kept: Crew | None = None
         self._config = config
         self._hardware = hardware
         self._environ = environ
         self._terminal = terminal
         self._numbers = count()
-        self._started: Crew | None = None
-        self._ahead: Attempt | None = None
+        self._crew: Crew | None = None
+        self._ahead: tuple[Job, Attempt] | None = None
+
+    @property
+    def next_job(self) -> Job | None:
+        """The test that the crew has been kept for, and has begun to set up."""
+        return self._ahead[0] if self._ahead else None
 
     @cached_property
     def pool(self) -> Pool:
@@ -70,24 +74,25 @@ class Children:
         return pool
 
     def set_up_ahead(self, job: Job) -> None:
-        """Let the kept crew start on its next test while the parent still reports the last."""
-        if self.kept and self.kept.is_whole:
+        """Let a crew that is still whole start on this test while the parent reports the last."""
+        if self._crew and self._crew.is_whole:
             order = self._order(job, debug=not job.swept)
-            self.kept.log_to(order.folder)
-            self._ahead = Attempt(self.kept, order, job.item.path, [])
-            self._ahead.order_set_up(rendezvous=bool(job.launch.backend) and not job.has_group)
+            self._crew.log_to(order.folder)
+            attempt = Attempt(self._crew, order, job.item.path, [])
+            attempt.order_set_up(rendezvous=bool(job.launch.backend) and not job.has_group)
+            self._ahead = job, attempt
 
     def set_up(self, job: Job, *, debug: bool = True) -> Attempt:
         """An attempt that has been through set-up, in the kept crew if there is one."""
-        attempt, self._ahead, self.kept = self._ahead, None, None
-        if attempt:
+        if self._ahead and self.next_job is job:
+            (_, attempt), self._ahead = self._ahead, None
             attempt.await_set_up()
             return attempt
         self.end_crew()
         order = self._order(job, debug=debug)
         folder = order.folder
         folder.mkdir()
-        self._started = crew = Crew(self._surroundings())
+        self._crew = crew = Crew(self._surroundings())
         launch, logs, wrapper = self._under_sanitizer(job, folder)
         launcher.fill(crew, self.pool, launch, job.assignment, folder, wrapper)
         attempt = Attempt(crew, order, job.item.path, logs)
@@ -99,7 +104,7 @@ class Children:
 
     def end_crew(self) -> None:
         """However the last attempt ended, its processes are gone after this."""
-        crew, self._started, self.kept, self._ahead = self._started, None, None, None
+        crew, self._crew, self._ahead = self._crew, None, None
         if crew:
             crew.close()
 

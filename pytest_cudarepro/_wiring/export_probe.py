@@ -6,12 +6,13 @@ import inspect
 import io
 import sysconfig
 import tokenize
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import pytest
 
-from pytest_cudarepro import _names, _options, _pytest_api
+from pytest_cudarepro import _names, _pytest_api
 from pytest_cudarepro._catalogue.export import FIXTURES, Exportable
 from pytest_cudarepro._errors import BadInput
 from pytest_cudarepro._sweeps.hypothesis_api import Given
@@ -61,7 +62,6 @@ def _describe(item: pytest.Item, *, failed: bool) -> Exportable:
     parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
     parameters.pop(usage.BACKEND_PARAMETER, None)
     swept = planning.is_given(item)
-    timeout = "cudarepro_example_timeout" if swept else "cudarepro_timeout"
     with tokenize.open(item.path) as file:
         source = file.read()
     return Exportable(
@@ -71,7 +71,7 @@ def _describe(item: pytest.Item, *, failed: bool) -> Exportable:
         plan,
         _fixtures(item, plan.fixtures),
         [parameters | example for example in (_examples(item, failed) if swept else [{}])],
-        (plan.launch and plan.launch.timeout) or _options.seconds(item.config, timeout),
+        planning.timeout(item, plan.launch, swept=swept),
     )
 
 
@@ -79,20 +79,19 @@ def _fixtures(item: pytest.Function, ours: frozenset[str]) -> dict[str, str]:
     arguments = inspect.signature(item.obj).parameters
     fixtures = {}
     for name, function in _pytest_api.fixture_functions(item).items():
-        short, module = name.removeprefix(_names.PREFIX), function.__module__
-        if short in FIXTURES and (short in ours or module.startswith("_pytest.")):
+        short = name.removeprefix(_names.PREFIX)
+        is_pytests = function is not None and function.__module__.startswith("_pytest.")
+        if short in FIXTURES and (short in ours or is_pytests):
             fixtures[name] = short
         elif name in arguments or name.startswith("_xunit") or not _is_installed(function):
             raise BadInput(f"it uses the fixture {name}")
     return {name: short for name, short in fixtures.items() if name in arguments}
 
 
-def _is_installed(function: Any) -> bool:
+def _is_installed(function: Callable[..., object] | None) -> bool:
     """Whether a fixture is that of some plugin, rather than the project's."""
-    folder = sysconfig.get_path("purelib")
-    return inspect.getfile(function).startswith(folder) or "site-packages" in inspect.getfile(
-        function
-    )
+    file = inspect.getfile(function) if function else ""
+    return file.startswith(sysconfig.get_path("purelib")) or "site-packages" in file
 
 
 def _examples(item: pytest.Function, failed: bool) -> list[dict[str, Any]]:

@@ -152,5 +152,5 @@ def _run_once(
         from pytest_cudarepro._sweeps.trial import pack
 
         attempt.example(pack(example), job.timeout)
-    children.kept = attempt.crew if attempt.finish(next_test) else None
+    attempt.finish(next_test)
     return attempt.result

@@ -11,11 +11,11 @@ import pytest
 
 from pytest_cudarepro import _names, _options, _pytest_api
 from pytest_cudarepro._errors import BadInput
-from pytest_cudarepro._hardware import requirements
 from pytest_cudarepro._markers import Mark, Sanitize
-from pytest_cudarepro._plan import Plan, make_plan
+from pytest_cudarepro._plan import Launch, Plan, make_plan
 from pytest_cudarepro._wiring import usage
 from pytest_cudarepro._wiring.hardware import Hardware
+from pytest_cudarepro._wiring.shortfalls import shortfalls
 
 PLAN: pytest.StashKey[Plan | BadInput] = pytest.StashKey()
 
@@ -105,25 +105,30 @@ def _unmet(item: pytest.Item, plan: Plan, hardware: Hardware) -> Obstacle | None
             " test may not use; ask for GPUs with the gpu marker",
         )
     share = _options.flag(config, "--share-gpus")
-    gpus = plan.gpu and requirements.gpu_shortfall(plan, hardware.machine, hardware.usable, share)
-    reasons = [
-        str(each)
-        for each in (gpus, *requirements.version_shortfalls(plan, hardware.machine))
-        if each
-    ]
-    if launch and launch.sanitize:
-        from pytest_cudarepro._diagnosis import sanitizer
-
-        reasons += [] if sanitizer.find(os.environ) else [sanitizer.NOT_FOUND]
+    gpus = hardware.usable if plan.gpu else ()  # looking them up loads NVML
+    lacking = shortfalls(plan, hardware.machine, gpus, share=share)
+    reasons = list(map(str, lacking))
+    missing_hardware = next((each.needs for each in lacking if each.is_hardware), None)
     held_back = plan.bug and plan.bug.hazard and not _options.flag(config, "--repro-hazards")
     if plan.bug and held_back:
         reasons.append(f"needs --repro-hazards: {plan.bug.hazard}")
     if not reasons:
         return None
-    skip = Obstacle("skipped", ". Also ".join(reasons), gpus.needs if gpus else None)
-    if gpus and not held_back and _options.flag(config, "--strict-hardware"):
+    skip = Obstacle("skipped", ". Also ".join(reasons), missing_hardware)
+    if missing_hardware and not held_back and _options.flag(config, "--strict-hardware"):
         return replace(skip, outcome="failed", reason=f"{skip.reason} (--strict-hardware)")
     return skip
+
+
+def timeout(item: pytest.Item, launch: Launch | None, *, swept: bool) -> float:
+    """The seconds for the test, or for each example of a sweep."""
+    return (
+        (launch and launch.timeout)
+        or _pytest_api.timeout_plugin_limit(item)
+        or _options.seconds(
+            item.config, "cudarepro_example_timeout" if swept else "cudarepro_timeout"
+        )
+    )
 
 
 def is_swept(item: pytest.Item, plan: Plan) -> bool:

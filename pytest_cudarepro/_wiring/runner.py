@@ -58,7 +58,6 @@ class Runner:
         self._context_lost = False
         self._current: _Current | None = None
         self._series: dict[pytest.Item, series.Member] = {}
-        self._next_job: Job | None = None
 
     def warm_up(self) -> None:
         self._children.pool.warm_up()
@@ -78,7 +77,7 @@ class Runner:
             return (yield)
         finally:
             self._current = None
-            if self._children.kept is None:
+            if self._children.next_job is None:
                 self._end_series()
 
     @pytest.hookimpl(tryfirst=True)
@@ -163,10 +162,8 @@ class Runner:
     def _diagnose(
         self, item: pytest.Item, call: pytest.CallInfo[None], *later: Exception
     ) -> Failure:
-        errors = [call.excinfo.value, *later] if call.excinfo else later
-        return from_exceptions(
-            [link for each in errors for link in _raised.describe(each, item.path)], None
-        )
+        errors = [call.excinfo.value if call.excinfo else None, *later]
+        return from_exceptions(_raised.describe(errors, item.path), None)
 
     def _unplanned(self, item: pytest.Item) -> _Current:
         return _Current(item, _NO_PLAN, Ruling(item, _NO_PLAN, self._hardware.machine))
@@ -188,8 +185,10 @@ class Runner:
         if self._isolate_all and plan.launch is None:
             plan = replace(plan, launch=Launch())
         current = _Current(item, plan, Ruling(item, plan, self._hardware.machine))
-        if self._next_job is None or self._next_job.item is not item:
-            self._end_series()
+        if (job := self._children.next_job) and job.item is item:
+            current.launch = job.launch  # admitted already, on the lease of its series
+            return current
+        self._end_series()
         if plan is not _NO_PLAN or isinstance(planned, BadInput):
             current.obstacle = planning.obstacle(
                 item, planned if isinstance(planned, BadInput) else plan, self._hardware
@@ -212,8 +211,7 @@ class Runner:
         placement = place(
             needs, isolated=plan.launch is not None, own=hardware.own, usable=hardware.usable
         )
-        if hardware.held is None:
-            self._acquire(current.item, placement)
+        self._acquire(current.item, placement)
         if placement.in_child:
             current.launch = plan.launch or Launch()
         elif plan.gpu:
@@ -235,7 +233,6 @@ class Runner:
         self._hardware.acquire(placement, waiting)
 
     def _end_series(self) -> None:
-        self._next_job = None
         self._children.end_crew()
         self._hardware.release()
 
@@ -257,16 +254,15 @@ class Runner:
         self, current: _Current, nextitem: pytest.Item | None
     ) -> list[pytest.TestReport]:
         item, plan = current.item, current.plan
-        job = self._next_job or self._job(item, plan, current.launch or Launch())
+        job = self._children.next_job or self._job(item, plan, current.launch or Launch())
         follows = nextitem if nextitem and self._continues(item, nextitem) else None
         for runs in count(1):
             result = isolated.run(
                 job, plan.bug, self._children, self._terminal, key_of(follows) if follows else None
             )
-            self._next_job = None
-            if follows and self._children.kept:
-                self._next_job = self._job(follows, self._series[follows].plan, job.launch)
-                self._children.set_up_ahead(self._next_job)
+            if follows:
+                plan_ahead = self._series[follows].plan
+                self._children.set_up_ahead(self._job(follows, plan_ahead, job.launch))
             current.ruling = self._ruling_for(current, job, result)
             item.stash[isolated.EXAMPLE] = result.example
             reports = isolated.reports(item, result, current.ruling)
@@ -302,9 +298,6 @@ class Runner:
 
     def _job(self, item: pytest.Item, plan: Plan, launch: Launch) -> Job:
         held, swept = self._hardware.held, planning.is_swept(item, plan)
-        default = _options.seconds(
-            self._config, "cudarepro_example_timeout" if swept else "cudarepro_timeout"
-        )
         assignment = Assignment(
             files=self._series[item].files if item in self._series else (item.path,),
             gpus=held if held and plan.gpu else (),
@@ -314,7 +307,7 @@ class Runner:
             lease=((LEASE_VARIABLE, os.environ.get(LEASE_VARIABLE)),),
             torch_version=self._hardware.machine.version("torch") or "",
         )
-        timeout = launch.timeout or _pytest_api.timeout_plugin_limit(item) or default
+        timeout = planning.timeout(item, launch, swept=swept)
         return Job(item, launch, assignment, timeout, swept, "process_group" in plan.fixtures)
 
     def _continues(self, item: pytest.Item, following: pytest.Item) -> bool:

@@ -95,7 +95,7 @@ class SweptTest:
         else:
             attempt = self._ready()
             attempt.example(None, self._job.timeout)
-            self._children.kept = attempt.crew if attempt.finish(next_test) else None
+            attempt.finish(next_test)
             result = attempt.result
             result.example = self._last_passing
         result.phases["call"] = replace(result.phases["call"], start=began, stop=time.time())
