@@ -307,6 +307,20 @@ def test_reuse_shares_processes_until_a_failure_or_other_settings(project):
     assert events.count("up function") == events.count("down function") == 12
 
 
+def test_a_reused_rank_may_go_on_writing_between_tests(project):
+    project.write("""
+        @pytest.fixture(scope="session")
+        def chatter():
+            with subprocess.Popen(["yes"]) as process:
+                yield
+                process.kill()
+
+        @pytest.mark.cuda_isolated(reuse=True)
+        @pytest.mark.parametrize("number", range(20))
+        def test_it(chatter, number): pass
+    """).run().assert_all_passed(20)
+
+
 def test_a_conftest_in_a_child_sees_the_selection(project):
     conftest = """
         def pytest_collection_modifyitems(config, items):

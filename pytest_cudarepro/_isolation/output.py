@@ -58,12 +58,14 @@ class Output:
         )
 
     def close(self) -> None:
+        """A reused rank may yet write more, which opens the file again."""
         if self._stream and self._line:
             self._stream(_decode(self._line))
             self._line = b""
         if self._file:
             with suppress(OSError):
                 self._file.close()
+            self._file = None
 
     def _store(self, data: bytes) -> None:
         # A full disk must not change the outcome of a test.

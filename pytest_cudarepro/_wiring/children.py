@@ -77,9 +77,9 @@ class Children:
         """Let a crew that is still whole start on this test while the parent reports the last."""
         if self._crew and self._crew.is_whole:
             order = self._order(job, debug=not job.swept)
-            self._crew.log_to(order.folder)
             attempt = Attempt(self._crew, order, job.item.path, [])
             attempt.order_set_up(rendezvous=bool(job.launch.backend) and not job.has_group)
+            self._crew.log_to(order.folder)  # nothing is read before this, so they need not wait
             self._ahead = job, attempt
 
     def set_up(self, job: Job, *, debug: bool = True) -> Attempt:
