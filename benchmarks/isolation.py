@@ -6,8 +6,9 @@ Usage: python benchmarks/isolation.py [ROUNDS]. PyTorch's harnesses need `expect
 import sys
 import time
 from functools import partial
+from statistics import median
 
-from timing import PYTEST, ROOT, WITH_PLUGIN, medians, print_machine, run, seconds
+from timing import PYTEST, ROOT, WITH_PLUGIN, in_turn, print_machine, ratio, run, seconds
 
 BODY = """
 import os
@@ -85,15 +86,23 @@ for number in range(TESTS):
             os._exit(0)
     assert os.wait()[1] == os.wait()[1] == 0
 """
-# Name: command, source, and the number of tests in the long run.
-HARNESSES = {
+# Name: command, source, and the number of tests in the long run. Those to compare stand together.
+FRESH = {
+    "floor": ([sys.executable], FLOOR, 200),
     "cudarepro": (WITH_PLUGIN, PLUGIN % False, 60),
     "cudarepro, 600 in the module": (WITH_PLUGIN, PLUGIN % False, 600),
-    "cudarepro, reuse=True": (WITH_PLUGIN, PLUGIN % True, 2000),
     "MultiProcessTestCase": (PYTEST, MULTI_PROCESS_TEST_CASE, 4),
-    "MultiProcContinuousTest": (PYTEST, CONTINUOUS_TEST, 2000),
     "torch.multiprocessing.spawn": (PYTEST, SPAWN, 4),
-    "floor": ([sys.executable], FLOOR, 200),
+}
+REUSED = {
+    "cudarepro, reuse=True": (WITH_PLUGIN, PLUGIN % True, 2000),
+    "MultiProcContinuousTest": (PYTEST, CONTINUOUS_TEST, 2000),
+}
+TARGETS = {
+    ("MultiProcessTestCase", "cudarepro"): ">= 40",
+    ("cudarepro", "floor"): "<= 2.5",
+    ("cudarepro, 600 in the module", "cudarepro"): "<= 1.25",
+    ("cudarepro, reuse=True", "MultiProcContinuousTest"): "<= 1",
 }
 
 
@@ -110,24 +119,21 @@ def first_result(command: list[str], source: str, backend: str) -> float:
 
 
 def compare(backend: str, rounds: int) -> None:
-    slopes = {name: partial(one_more_test, *each, backend) for name, each in HARNESSES.items()}
-    cost = medians(slopes, rounds)
-    rivals = ("cudarepro", "MultiProcessTestCase")
-    first = medians({n: partial(first_result, *HARNESSES[n][:2], backend) for n in rivals}, rounds)
-    print(f"\n{backend}, one more test (median of {rounds}):")
-    for name, value in cost.items():
-        print(f"  {name:30} {value * 1000:8.1f} ms")
-    print("first result: " + ", ".join(f"{name} {value:.1f} s" for name, value in first.items()))
-    ours, reused = cost["cudarepro"], cost["cudarepro, reuse=True"]
-    ratios = {
-        "MultiProcessTestCase / fresh (target >= 40)": cost["MultiProcessTestCase"] / ours,
-        "fresh / floor (target <= 2.5)": ours / cost["floor"],
-        "reuse / MultiProcContinuousTest (target <= 1)": reused / cost["MultiProcContinuousTest"],
-        "first result, theirs / ours (target >= 1.5)": first[rivals[1]] / first[rivals[0]],
-        "600 in the module / 60 (target <= 1.25)": cost["cudarepro, 600 in the module"] / ours,
-    }
-    for name, ratio in ratios.items():
-        print(f"{name}: {ratio:.2f}")
+    cost = {}
+    # The reused tests are close to each other, so they need more rounds to tell apart.
+    for harnesses, times in ((FRESH, rounds), (REUSED, 3 * rounds)):
+        slopes = {name: partial(one_more_test, *each, backend) for name, each in harnesses.items()}
+        cost |= in_turn(slopes, times)
+    print(f"\n{backend}, one more test:")
+    for name, values in cost.items():
+        print(f"  {name:30} {median(values) * 1000:8.1f} ms (median of {len(values)})")
+    for (above, below), target in TARGETS.items():
+        print(f"{above} / {below} (target {target}): {ratio(cost, above, below)}")
+
+    rivals = ("MultiProcessTestCase", "cudarepro")
+    first = in_turn({n: partial(first_result, *FRESH[n][:2], backend) for n in rivals}, rounds)
+    print("first result: " + ", ".join(f"{name} {median(first[name]):.1f} s" for name in rivals))
+    print(f"{' / '.join(rivals)} (target >= 1.5): {ratio(first, *rivals)}")
 
 
 if __name__ == "__main__":
@@ -135,4 +141,4 @@ if __name__ == "__main__":
 
     print_machine()
     for backend in ["gloo", *["nccl"] * (torch.cuda.device_count() >= 2)]:
-        compare(backend, int(sys.argv[1]) if len(sys.argv) > 1 else 3)
+        compare(backend, int(sys.argv[1]) if len(sys.argv) > 1 else 5)

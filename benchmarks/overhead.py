@@ -1,11 +1,11 @@
 """What the plugin costs tests that are not isolated: unused, and with a lease for each test."""
 
 import json
-import statistics
 import tempfile
 from functools import partial
+from statistics import median
 
-from timing import PYTEST, WITH_PLUGIN, medians, print_machine, seconds
+from timing import PYTEST, WITH_PLUGIN, in_turn, print_machine, ratio, seconds
 
 TESTS = 3000
 PAIRS = 40
@@ -19,10 +19,6 @@ def test_nothing(number):
 """
 
 
-def with_over_without() -> float:
-    return seconds(WITH_PLUGIN, EMPTY, TESTS=TESTS) / seconds(PYTEST, EMPTY, TESTS=TESTS)
-
-
 def one_more_test(command: list[str], inventory: str) -> float:
     short, long = (
         seconds(command, EMPTY, TESTS=n, CUDAREPRO_INVENTORY=inventory) for n in (1, TESTS)
@@ -32,16 +28,19 @@ def one_more_test(command: list[str], inventory: str) -> float:
 
 if __name__ == "__main__":
     print_machine()
-    ratio = statistics.median(with_over_without() for _ in range(PAIRS))
-    print(f"{TESTS} empty tests, with the plugin / without (target <= 1.05): {ratio:.3f}")
+    sides = {"with": WITH_PLUGIN, "without": PYTEST}
+    whole = in_turn(
+        {name: partial(seconds, each, EMPTY, TESTS=TESTS) for name, each in sides.items()}, PAIRS
+    )
+    print(f"{TESTS} empty tests, with / without (target <= 1.05): {ratio(whole, *sides)}")
 
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump({"gpus": [{"index": n, "uuid": f"GPU-{n}"} for n in range(8)]}, file)
         file.flush()
         sides = {"leased": [*WITH_PLUGIN, "--gpus=8"], "plain": PYTEST}
-        cost = medians(
+        cost = in_turn(
             {name: partial(one_more_test, each, file.name) for name, each in sides.items()}, 5
         )
-    for name, value in cost.items():
-        print(f"one more empty test, {name}: {value * 1000:.2f} ms")
-    print(f"leased / plain (target <= 2): {cost['leased'] / cost['plain']:.2f}")
+    for name, values in cost.items():
+        print(f"one more empty test, {name}: {median(values) * 1000:.2f} ms")
+    print(f"leased / plain (target <= 2): {ratio(cost, *sides)}")

@@ -46,10 +46,16 @@ def run(
     return elapsed, result.stdout
 
 
-def medians(measures: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Taken in turn, so that a machine whose speed drifts favours none."""
+def in_turn(measures: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each measure once in each round, so that a machine whose speed drifts favours none."""
     samples = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in measures}
+    return {name: [sample[name] for sample in samples] for name in measures}
+
+
+def ratio(samples: dict[str, list[float]], above: str, below: str) -> str:
+    """The median of each round's own ratio, with the least and the greatest."""
+    ratios = [a / b for a, b in zip(samples[above], samples[below], strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def print_machine() -> None:

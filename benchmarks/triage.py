@@ -10,8 +10,9 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 
-from timing import ENVIRON, medians, print_machine
+from timing import ENVIRON, in_turn, print_machine, ratio
 
 ERROR = "[rank3]: RuntimeError: CUDA error: an illegal memory access was encountered\n"
 READ_LINES = "import sys\nfor line in open(sys.argv[1], errors='replace'): pass"
@@ -56,7 +57,8 @@ if __name__ == "__main__":
             loop = [sys.executable, "-c", READ_LINES, str(log)]
             measures = {"triage": partial(measure, triage, peaks)}
             measures |= {"loop": partial(measure, loop, [])} if form == "lines" else {}
-            times = medians(measures, 3)
-            print(f"{size >> 20} MiB, {form}: triage {times['triage']:.1f} s in {max(peaks)} MiB")
+            times = in_turn(measures, 3)
+            took = median(times["triage"])
+            print(f"{size >> 20} MiB, {form}: triage {took:.1f} s in {max(peaks)} MiB")
             if "loop" in times:
-                print(f"triage / loop (target <= 10): {times['triage'] / times['loop']:.1f}")
+                print(f"triage / loop (target <= 10): {ratio(times, 'triage', 'loop')}")

@@ -87,6 +87,7 @@ def quotes_source(said: Said, line_before: str) -> bool:
 
 
 def only_in_a_string(said: Said) -> bool:
+    """Unlike code, such a line may be all there is of a real error, so it is kept in reserve."""
     return (
         '"' in said.body and not said.is_exception and not _kind(re.sub('"[^"]*"', "", said.body))
     )
