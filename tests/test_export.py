@@ -38,6 +38,10 @@ def test_passes(process_group, shared_tmp_path, tmp_path, launch_blocking, value
     assert os.environ.get("SHARED") == ["a", None][process_group.rank]
     assert os.environ["CUDA_LAUNCH_BLOCKING"] == "1"
 
+def test_variables(process_group):
+    assert os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"] == "2"
+    assert os.environ["MASTER_ADDR"] == "127.0.0.1" and int(os.environ["MASTER_PORT"])
+
 def test_own_group():
     dist.init_process_group("gloo")
     dist.barrier()
@@ -108,6 +112,7 @@ def project(project):
     [
         ("test_passes[all]", 0, "torch.distributed.ReduceOp.MAX"),
         ("test_own_group", 0, "127.0.0.1"),
+        ("test_variables", 0, "127.0.0.1"),
         ("test_spec", 0, "class TensorSpec"),
         ("test_shrunk", 1, "test_shrunk(n=4097)"),
         ("test_hangs", 1, "Timeout (0:00:01)"),

@@ -72,9 +72,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(run_all_ranks(folder))
 """
-_LOOPBACK = (
-    'shared = {{"WORLD_SIZE": "{ranks}", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}}'
-)
+_LOOPBACK = """\
+shared = {{"WORLD_SIZE": "{ranks}", "LOCAL_WORLD_SIZE": "{ranks}", "MASTER_ADDR": "127.0.0.1"}}
+shared.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_RAS_ENABLE="0")"""
 _AGENT_STORE = """\
 listener = socket.create_server(("127.0.0.1", 0))
 host, port = listener.getsockname()
@@ -82,7 +82,7 @@ _store = torch.distributed.TCPStore(
     host, port, is_master=True, wait_for_workers=False,
     master_listen_fd=listener.detach(), use_libuv=False,
 )
-shared.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+shared.update(MASTER_PORT=str(port))
 shared.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")"""
 _GROUP = """\
 torch.distributed.init_process_group(
@@ -153,9 +153,9 @@ def _set_up(plan: Plan, launch: Launch) -> list[str]:
 def _shared(plan: Plan, launch: Launch, extract: Extract) -> list[str]:
     lines = [_LOOPBACK.format(ranks=launch.ranks) if launch.backend else "shared = {}"]
     code = "\n".join(extract.definitions)
-    if re.search(r"""tcp://|MASTER_PORT["']\] = """, code):  # the test hosts its own store
-        lines.append('shared["MASTER_ADDR"] = "127.0.0.1"')
-    elif launch.backend and "process_group" not in plan.fixtures:
+    hosts_its_own = re.search(r"""tcp://|MASTER_PORT["']\] = """, code)
+    needs_a_port = "MASTER_PORT" in code or "process_group" not in plan.fixtures
+    if launch.backend and needs_a_port and not hosts_its_own:
         lines.append(_AGENT_STORE)
     if "shared_tmp_path" in plan.fixtures:
         lines.append('Path(folder, "shared").mkdir()')
