@@ -79,8 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("nodeid", metavar="NODEID")
     export.add_argument("-o", "--output", required=True, type=Path, metavar="FILE")
 
-    for each in (triage, new, listing):
-        each.add_argument("--catalogue", type=Path, metavar="DIR", help="default: ./repros")
+    for each, default in (
+        (triage, "./repros and the package's own"),
+        (new, "./repros"),
+        (listing, "./repros if it exists, else the package's own"),
+    ):
+        each.add_argument("--catalogue", type=Path, metavar="DIR", help=f"default: {default}")
     return parser
 
 
@@ -113,9 +117,10 @@ def _triage(options: argparse.Namespace) -> int:
         from pytest_cudarepro._catalogue import listing
 
         text = "\n".join(f"{event.signal} {event.text}" for event in errors.events.values())
+        known = {e.url: e for folder in reversed(_folders(options)) for e in _catalogue(folder)}
         report["look_alikes"] = [
             {"name": each.name, "url": each.url, "file": each.file, "symptom": each.symptom}
-            for each in listing.look_alikes(_catalogue(options), found.kind, text)
+            for each in listing.look_alikes(list(known.values()), found.kind, text)
         ]
     if options.json:
         _print_json(report)
@@ -141,7 +146,7 @@ def _new(options: argparse.Namespace) -> int:
 def _list(options: argparse.Namespace) -> int:
     from pytest_cudarepro._catalogue import listing, page
 
-    entries = _catalogue(options)
+    entries = _catalogue(_folders(options)[0])
     if options.project:
         projects = sorted({entry.project for entry in entries})
         wanted = options.project.lower().replace("-", "_")
@@ -196,10 +201,15 @@ def _read_logs(names: Sequence[str]) -> Errors:
     return errors
 
 
-def _catalogue(options: argparse.Namespace) -> list[Entry]:
-    from pytest_cudarepro._catalogue import listing, source
+def _folders(options: argparse.Namespace) -> list[Path]:
+    from pytest_cudarepro._catalogue import source
 
-    folder = options.catalogue or source.default_folder()
+    return [options.catalogue] if options.catalogue else source.default_folders()
+
+
+def _catalogue(folder: Path) -> list[Entry]:
+    from pytest_cudarepro._catalogue import listing
+
     if not folder.is_dir():
         raise BadInput(f"the catalogue {folder} is not a folder")
     entries, problems = listing.load(folder)

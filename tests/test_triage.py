@@ -241,6 +241,13 @@ def test_the_report(project):
     assert all(character.isprintable() for character in text.replace("\n", ""))
 
 
+def test_a_projects_own_repros_do_not_hide_the_packaged_look_alikes(project):
+    own = "@pytest.mark.repro('https://github.com/a/own/issues/1', expect='invalid-argument', match='Cuda failure')"
+    project.write(f"{own}\ndef test_it(): pass", "repros/own/test_1_it.py")
+    text = project.cli("triage", stdin=REPORT.encode()).stdout
+    assert "looks like own#1" in text and "looks like sglang#6246" in text
+
+
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_encoding_gives_the_same_report(project, encoding):
     clean, other = (

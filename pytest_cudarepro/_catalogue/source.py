@@ -27,11 +27,12 @@ class ReproFile:
     tests: dict[str, Plan]
 
 
-def default_folder() -> Path:
-    """The `repros` of the current folder, else the catalogue that came with the package."""
+def default_folders() -> list[Path]:
+    """The `repros` of the current folder, then the catalogue that came with the package."""
     package = Path(__file__).parents[1]
-    folders = (Path("repros"), package / "repros", package.parent / "repros")
-    return next((folder for folder in folders if folder.is_dir()), folders[0])
+    packaged = package / "repros" if (package / "repros").is_dir() else package.parent / "repros"
+    folders = {each.resolve(): each for each in (Path("repros"), packaged) if each.is_dir()}
+    return list(folders.values()) or [Path("repros")]
 
 
 def read_folder(folder: Path) -> tuple[list[ReproFile], list[str]]:
