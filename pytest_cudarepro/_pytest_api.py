@@ -60,8 +60,8 @@ def fixture_request(item: Any) -> Iterator[None]:
             item._request, item.funcargs = False, None
 
 
-def leave_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> pytest.TestReport | None:
-    """Tear down what earlier tests set up in this process; report it only if that fails."""
+def leave_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> pytest.CallInfo[None] | None:
+    """Tear down what earlier tests set up in this process. Returns the call only if it failed."""
     state = item.session._setupstate
     if set(state.stack) <= set(nextitem.listchain() if nextitem else ()):
         return None
@@ -72,11 +72,7 @@ def leave_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> pytest.Test
             "teardown",
             reraise=(pytest.exit.Exception, KeyboardInterrupt),
         )
-    return pytest.TestReport.from_item_and_call(item, call) if call.excinfo else None
-
-
-def tear_down_all(session: pytest.Session) -> None:
-    session._setupstate.teardown_exact(None)
+    return call if call.excinfo else None
 
 
 def skip_reason(item: pytest.Item) -> str | None:

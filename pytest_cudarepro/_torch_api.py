@@ -45,8 +45,8 @@ def memory_held() -> tuple[int, int]:
     )
 
 
-def use_agent_store(is_ours: Callable[[int], bool]) -> None:
-    """Make rank 0 a client too for these ports; torch's own server listens on every interface.
+def use_agent_store(our_port: int, key_prefix: Callable[[], str | None]) -> None:
+    """Make rank 0 a client too for this port; torch's own server listens on every interface.
 
     torchrun says so for all ports, which hangs a test, or a child of it, that picks its own.
     """
@@ -58,15 +58,25 @@ def use_agent_store(is_ours: Callable[[int], bool]) -> None:
 
     def create_store(hostname: str, port: int, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
-        if not is_ours(port) or _AGENT_STORE in os.environ:
+        if port != our_port or _AGENT_STORE in os.environ:
             return create(hostname, port, *args, **kwargs)
         os.environ[_AGENT_STORE] = "True"
         try:
-            return create(hostname, port, *args, **kwargs)
+            store = create(hostname, port, *args, **kwargs)
         finally:
             del os.environ[_AGENT_STORE]
+        prefix = key_prefix()
+        return sys.modules["torch.distributed"].PrefixStore(prefix, store) if prefix else store
 
     rendezvous._create_c10d_store = create_store
+
+
+def skipped_its_body(test_case: Any) -> bool:
+    """Whether a `MultiProcessTestCase` only waited for processes, of which it had started none."""
+    main = getattr(test_case, "MAIN_PROCESS_RANK", None)
+    return main is not None and (
+        getattr(test_case, "rank", None) == main and getattr(test_case, "pid_to_pipe", None) == {}
+    )
 
 
 def flight_records() -> list[dict[str, Any]]:

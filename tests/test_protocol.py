@@ -1,35 +1,11 @@
 """An isolated test runs through pytest's own protocol, with its fixtures, in each child."""
 
 import xml.etree.ElementTree as ET
+from importlib.util import find_spec
 
 import pytest
+from conftests import LOGGING_FIXTURES
 
-CONFTEST = """
-def pytest_addoption(parser):
-    parser.addoption("--flavour")
-    parser.addini("colour", "")
-
-def pytest_runtest_setup(item):
-    item.set_up_in = os.getpid()
-
-def pytest_sessionfinish():
-    with open("finished", "a") as file:
-        print(os.getpid(), file=file)
-
-def log(*words):
-    with open("events", "a") as file:
-        print(*words, os.getpid(), file=file)
-
-def scoped(scope):
-    @pytest.fixture(scope=scope, name=f"per_{scope}")
-    def fixture():
-        log("up", scope)
-        yield os.getpid()
-        log("down", scope)
-    return fixture
-
-a, b, c, d = map(scoped, ["session", "module", "class", "function"])
-"""
 FEATURES = """
 import logging, unittest, warnings
 
@@ -185,7 +161,7 @@ EXPECTED = {
 
 @pytest.fixture(scope="module")
 def features(new_project):
-    project = new_project().write(FEATURES).write(CONFTEST, "conftest.py")
+    project = new_project().write(FEATURES).write(LOGGING_FIXTURES, "conftest.py")
     project.write("@pytest.fixture\ndef from_plugin(): pass", "extra.py")
     options = "--flavour=mint", "-o", "colour=red", "-p", "extra", "--junitxml=junit.xml"
     return project, project.run(*options)
@@ -262,7 +238,7 @@ class TestNAME:
 
 @pytest.mark.parametrize("options", [[], ["-n2"]], ids=["alone", "xdist"])
 def test_isolated_and_plain_tests_mix(project, options):
-    project.write(CONFTEST, "conftest.py")
+    project.write(LOGGING_FIXTURES, "conftest.py")
     for name in "AB":
         project.write(MIXED.replace("NAME", name), f"test_{name}.py")
     project.run(*options).assert_all_passed(10)
@@ -275,7 +251,7 @@ def test_isolated_and_plain_tests_mix(project, options):
 
 
 def test_the_parent_sets_up_no_fixture_for_an_isolated_test(project):
-    project.write(CONFTEST, "conftest.py")
+    project.write(LOGGING_FIXTURES, "conftest.py")
     project.write(
         "@pytest.mark.cuda_isolated\ndef test_it(per_session): pass"
     ).run().assert_all_passed()
@@ -283,42 +259,26 @@ def test_the_parent_sets_up_no_fixture_for_an_isolated_test(project):
     assert [line for line in project.lines("events") if line.split()[-1] == parent] == []
 
 
-def test_reuse_shares_processes_until_a_failure_or_other_settings(project):
-    project.write(CONFTEST, "conftest.py").write("""
+@pytest.mark.skipif(not find_spec("expecttest"), reason="PyTorch's harness needs expecttest")
+def test_a_multiprocesstestcase_that_never_calls_its_test_does_not_pass(project):
+    run = project.write("""
+        from torch.testing._internal import common_distributed
+
         @pytest.mark.ranks(2, backend="gloo", reuse=True)
-        @pytest.mark.parametrize("step", ["a", "b", "fails", "c", "d",
-            pytest.param("e", marks=pytest.mark.ranks(2, backend="gloo", reuse=True, timeout=9))])
-        def test_it(process_group, per_session, per_function, shared_tmp_path, step, record_property):
-            assert not list(shared_tmp_path.iterdir())
-            dist.all_reduce(torch.ones(1))
-            (shared_tmp_path / "used").touch()
-            print(step)
-            if process_group.rank == 0:
-                record_property("pid", os.getpid())
-            assert step != "fails"
-    """)
-    tests = project.run().tests
-    assert [test.outcome for test in tests.values()] == [*["passed"] * 2, "failed", *["passed"] * 3]
-    a, b, fails, c, d, e = (test.properties["pid"] for test in tests.values())
-    assert a == b == fails != c == d != e
-    assert tests["test_it[d]"].output.count("\nd\n") == 2
-    events = [line.rpartition(" ")[0] for line in project.lines("events")]
-    assert events.count("up session") == events.count("down session") == 6
-    assert events.count("up function") == events.count("down function") == 12
+        class Moved(common_distributed.MultiProcessTestCase):
+            def setUp(self):
+                super().setUp()
+                if "skip" in self.id():
+                    self.skipTest("not here")
+                if "own_rank" in self.id():
+                    self.rank = int(os.environ["RANK"])
 
-
-def test_a_reused_rank_may_go_on_writing_between_tests(project):
-    project.write("""
-        @pytest.fixture(scope="session")
-        def chatter():
-            with subprocess.Popen(["yes"]) as process:
-                yield
-                process.kill()
-
-        @pytest.mark.cuda_isolated(reuse=True)
-        @pytest.mark.parametrize("number", range(20))
-        def test_it(chatter, number): pass
-    """).run().assert_all_passed(20)
+            def test_a_skip(self): pass
+            def test_own_rank(self): pass
+            def test_silent(self): pass
+    """).run()
+    assert list(run.outcomes.values()) == ["skipped", "passed", "failed"]
+    assert "derive the class from unittest.TestCase" in run["Moved::test_silent"].text
 
 
 def test_a_conftest_in_a_child_sees_the_selection(project):

@@ -13,7 +13,7 @@ from pytest_cudarepro import _pytest_api
 from pytest_cudarepro._isolation import forker, freshness
 from pytest_cudarepro._isolation.channel import Channel
 from pytest_cudarepro._isolation.messages import Ready, Session, TestKey
-from pytest_cudarepro._isolation.rank import Rank
+from pytest_cudarepro._isolation.rank import Rank, Troubles
 from pytest_cudarepro._names import RANK_PLUGIN
 
 # Distributing and recording tests are the parent's business. -k and -m stay: conftests read them.
@@ -89,7 +89,7 @@ class _Child:
         self._session = session
         self._become_rank = become_rank
         self._items: dict[TestKey, pytest.Item] = {}
-        self._troubles: list[pytest.CollectReport] = []
+        self._troubles: Troubles = []
         self.rank: Rank | None = None
 
     def run(self) -> NoReturn:
@@ -130,9 +130,14 @@ class _Child:
         # Not `session.items`: a sharding plugin would deselect from this shorter list anew.
         self._items[key_of(item)] = item
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
         if not report.passed:
-            self._troubles.append(report)
+            self._troubles.append((collector.path, report))
+        return report
 
     def pytest_internalerror(self, excrepr: object) -> None:
         print(excrepr, file=sys.stderr)

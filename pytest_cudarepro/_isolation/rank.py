@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, NoReturn
 from warnings import WarningMessage
 
@@ -36,6 +37,9 @@ from pytest_cudarepro._isolation.messages import (
     TestKey,
 )
 from pytest_cudarepro._isolation.stacks import DUMP_SIGNAL
+
+Troubles = list[tuple[Path, pytest.CollectReport]]
+"""Each file or folder that was skipped, or could not be collected."""
 
 
 class Rank:
@@ -68,7 +72,7 @@ class Rank:
         self,
         session: pytest.Session,
         items: dict[TestKey, pytest.Item],
-        troubles: list[pytest.CollectReport],
+        troubles: Troubles,
     ) -> NoReturn:
         config, self._items = session.config, items
         freshness.set_variables(self.seat.variables)  # again, whatever the imports have set
@@ -78,20 +82,22 @@ class Rank:
         if self.seat.backend:
             side_thread.answer_inspections(Channel(self._side))
         self._send(Ready(self._pid))
+        last: pytest.Item | None = None
         while isinstance((message := self._receive())[0], SetUp):
             self.test, listener = message[0], message[1]
             if self.test.port is not None:
                 os.environ["MASTER_PORT"] = str(self.test.port)
                 self._rendezvous.host(listener, self.test.port)
             if item := items.get(self.test.test):
-                self._run(item)
-            elif troubles and all(report.skipped for report in troubles):
-                self._pass_over(config, troubles[0].longrepr)
+                self._run(last := item)
             else:
-                self._send(Refused(self._not_found([each.longreprtext for each in troubles])))
+                self._do_without_item(config, troubles)
+            self._rendezvous.end_test()
         assert isinstance(message[0], Leave)
         # A series that ends early still has the fixtures that it kept for the next test.
-        _pytest_api.tear_down_all(session)
+        if last and (failed := _pytest_api.leave_scopes(last, None)):
+            self.errors += [failed.excinfo.value] if failed.excinfo else []
+            self._report(last, pytest.TestReport.from_item_and_call(last, failed))
         freshness.leave()
 
     def run_phases(self, item: pytest.Item) -> None:
@@ -134,6 +140,14 @@ class Rank:
             signal.raise_signal(signal.SIGINT)
         # Sent only now, as pytest gives up a test's warnings after its teardown.
         self._report(item, self._teardown_report)
+
+    def _do_without_item(self, config: pytest.Config, troubles: Troubles) -> None:
+        file = Path(self.test.test[0])
+        own = [report for path, report in troubles if file.is_relative_to(path)]
+        if own and all(report.skipped for report in own):
+            self._pass_over(config, own[0].longrepr)
+        else:
+            self._send(Refused(self._not_found([report.longreprtext for report in own])))
 
     def _pass_over(self, config: pytest.Config, skip: Any) -> None:
         """The module has skipped itself here, though it did not in the parent."""

@@ -43,25 +43,26 @@ class Rendezvous:
     """
 
     def __init__(self) -> None:
-        self._listener: socket.socket | None = None
-        self._stores: list[object] = []
-        self._ports: set[int] = set()
+        self._store: object = None
+        self._earlier_tests = 0
 
     def host(self, descriptors: list[int], port: int) -> None:
         """Only rank 0 gets a descriptor."""
-        if not self._ports:
-            _torch_api.use_agent_store(self._ports.__contains__)
-        self._ports.add(port)
-        if self._listener is not None:
-            with suppress(OSError):  # wakes its thread, unless a store has taken it over
-                self._listener.shutdown(socket.SHUT_RDWR)
+        _torch_api.use_agent_store(port, self._key_prefix)
         for descriptor in descriptors:
-            self._listener = socket.socket(fileno=descriptor)
+            listener = socket.socket(fileno=descriptor)
             # An older client holds the GIL while it connects, so no thread could answer it.
             if holds(sys.modules["torch"].__version__, "<2.13"):
-                self._start(self._listener, port)
+                self._start(listener, port)
             else:
-                _thread.start_new_thread(self._start_when_needed, (self._listener, port))
+                _thread.start_new_thread(self._start_when_needed, (listener, port))
+
+    def end_test(self) -> None:
+        self._earlier_tests += 1
+
+    def _key_prefix(self) -> str | None:
+        """A series keeps its store, in which a new group would find the last one's addresses."""
+        return f"test{self._earlier_tests}" if self._earlier_tests else None
 
     def _start_when_needed(self, listener: socket.socket, port: int) -> None:
         events = select.poll()
@@ -71,7 +72,7 @@ class Rendezvous:
                 self._start(listener, port)
 
     def _start(self, listener: socket.socket, port: int) -> None:
-        store = sys.modules["torch.distributed"].TCPStore(
+        self._store = sys.modules["torch.distributed"].TCPStore(
             "127.0.0.1",
             port,
             is_master=True,
@@ -79,7 +80,6 @@ class Rendezvous:
             master_listen_fd=listener.detach(),
             use_libuv=False,  # in torch 2.4, libuv's server cannot take over a socket
         )
-        self._stores.append(store)
 
 
 def _collectives() -> tuple[Collective, ...] | None:

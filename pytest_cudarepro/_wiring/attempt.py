@@ -42,6 +42,8 @@ class Result:
     example: dict[str, object] | None = None
     """A sweep's failing example, else the last that passed."""
     statistics: str | None = None
+    failed_to_start: bool = False
+    """A rank died or hung while it imported, before any test was named to it."""
 
     @property
     def failure(self) -> Failure | None:
@@ -67,6 +69,7 @@ class Attempt:
     def start(self, seconds: float) -> bool:
         began = time.time()
         step = self.crew.wait_until_ready(seconds)
+        self.result.failed_to_start = not step.went_well
         return step.went_well or self._record("setup", step, began)
 
     def order_set_up(self, *, rendezvous: bool) -> None:
@@ -116,9 +119,11 @@ class Attempt:
 
     @property
     def _left_no_trace(self) -> bool:
-        reports = [report for phase in self.result.phases.values() for report in phase.step.reports]
         return not self.result.failure and not any(
-            r.failed or r.xfailed or r.spent for r in reports
+            # Ranks that went on past a peer's skip may be a collective ahead of it.
+            each.failed or each.xfailed or each.spent or each.skipped != reports[0].skipped
+            for reports in (phase.step.reports for phase in self.result.phases.values())
+            for each in reports
         )
 
     def collect_output(self) -> None:
@@ -150,9 +155,13 @@ class Attempt:
     def _leave(self, began: float) -> None:
         step = self.crew.step(Leave(), max(self._seconds_left, _CLEANUP_SECONDS))
         teardown = self.result.phases["teardown"]
-        if not step.went_well and not teardown.failure:
-            failure = diagnose(step, self._test_file)
-            self.result.phases["teardown"] = PhaseResult(teardown.step, failure, start=began)
+        failure = None if step.went_well else diagnose(step, self._test_file)
+        # After a failed teardown, only the error of a fixture that was still kept is news.
+        if failure is None or (teardown.failure and not step.reports):
+            return
+        if teardown.failure:
+            failure = teardown.failure.outweighing(failure)
+        self.result.phases["teardown"] = PhaseResult(teardown.step, failure, start=began)
 
     def _fold_echoes(self, intact: bool) -> None:
         """Trouble in teardown that merely follows from an earlier failure or a lost rank."""

@@ -21,6 +21,7 @@ from pytest_cudarepro._isolation.child_session import key_of
 from pytest_cudarepro._isolation.crew import Crew, Surroundings
 from pytest_cudarepro._isolation.launcher import Assignment
 from pytest_cudarepro._isolation.messages import Session, SetUp
+from pytest_cudarepro._isolation.outcome import HarnessError
 from pytest_cudarepro._isolation.pool import Pool, PoolSettings
 from pytest_cudarepro._plan import Launch
 from pytest_cudarepro._wiring.attempt import Attempt
@@ -37,7 +38,6 @@ class Job:
     assignment: Assignment
     timeout: float
     swept: bool
-    has_group: bool
 
 
 class Children:
@@ -78,7 +78,7 @@ class Children:
         if self._crew and self._crew.is_whole:
             order = self._order(job, debug=not job.swept)
             attempt = Attempt(self._crew, order, job.item.path, [])
-            attempt.order_set_up(rendezvous=bool(job.launch.backend) and not job.has_group)
+            attempt.order_set_up(rendezvous=False)
             self._crew.log_to(order.folder)  # nothing is read before this, so they need not wait
             self._ahead = job, attempt
 
@@ -101,6 +101,22 @@ class Children:
             attempt.order_set_up(rendezvous=bool(launch.backend))
             attempt.await_set_up()
         return attempt
+
+    def wind_down(self) -> None:
+        """End the crew, after tearing down what it has set up for a test that will not run."""
+        ahead, self._ahead = self._ahead, None
+        try:
+            if ahead:
+                attempt = ahead[1]
+                attempt.await_set_up()
+                attempt.finish()
+                teardown = attempt.result.phases.get("teardown")
+                if teardown and teardown.failure:
+                    self._terminal.say(f"after the last reused test: {teardown.failure.summary}")
+        except HarnessError as error:
+            self._terminal.say(f"after the last reused test: {error}")
+        finally:
+            self.end_crew()
 
     def end_crew(self) -> None:
         """However the last attempt ended, its processes are gone after this."""

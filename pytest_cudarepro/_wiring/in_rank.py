@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import pytest
 
+from pytest_cudarepro import _torch_api
 from pytest_cudarepro._isolation.rank import Rank
 from pytest_cudarepro._names import RANK_PLUGIN
 from pytest_cudarepro._wiring import planning, usage
@@ -33,14 +34,24 @@ class InRank:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
         __tracebackhide__ = True
-        if not self._rank.test.swept:
-            return (yield)
+        with self._sweeping(item) if self._rank.test.swept else nullcontext():
+            yield
+        if self._rank.seat.backend and _torch_api.skipped_its_body(getattr(item, "instance", None)):
+            pytest.fail(
+                "MultiProcessTestCase never called the test, as it had started no processes;"
+                " derive the class from unittest.TestCase or PyTorch's TestCase",
+                pytrace=False,
+            )
+
+    @contextmanager
+    def _sweeping(self, item: pytest.Function) -> Iterator[None]:
+        __tracebackhide__ = True
         from pytest_cudarepro._sweeps.hypothesis_api import Given
 
         # A unittest method does not go through pytest_pyfunc_call.
         is_unittest = hasattr(item.instance, "_testMethodName")
         with Given(item.obj).called_once(), self._serving(item) if is_unittest else nullcontext():
-            return (yield)
+            yield
 
     # As late as can be: pytest-asyncio first puts its own wrapper around the body.
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -128,7 +128,8 @@ def log(
     item: pytest.Item, made: list[pytest.TestReport], ruling: Ruling, nextitem: pytest.Item | None
 ) -> None:
     """Log the reports, and leave the scopes that this process entered for earlier tests."""
-    if failed := _pytest_api.leave_scopes(item, nextitem):
+    if call := _pytest_api.leave_scopes(item, nextitem):
+        failed = pytest.TestReport.from_item_and_call(item, call)
         if made[-1].failed:
             merged_reports.add_explanation(made[-1], failed.longreprtext)
         else:

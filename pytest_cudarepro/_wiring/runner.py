@@ -128,9 +128,14 @@ class Runner:
         return True if self._current and self._current.launch else None
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self) -> None:
-        self._children.close()
-        self._hardware.release()
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        try:
+            # After Ctrl-C nothing is waited for.
+            if exitstatus != pytest.ExitCode.INTERRUPTED or session.shouldstop:
+                self._children.wind_down()
+        finally:
+            self._children.close()
+            self._hardware.release()
 
     def probe_context(
         self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport
@@ -233,7 +238,7 @@ class Runner:
         self._hardware.acquire(placement, waiting)
 
     def _end_series(self) -> None:
-        self._children.end_crew()
+        self._children.wind_down()
         self._hardware.release()
 
     def _report_obstacle(self, current: _Current, obstacle: Obstacle) -> list[pytest.TestReport]:
@@ -260,6 +265,10 @@ class Runner:
             result = isolated.run(
                 job, plan.bug, self._children, self._terminal, key_of(follows) if follows else None
             )
+            if result.failed_to_start and len(job.assignment.files) > 1:
+                # Any of the files may be to blame.
+                series.split_by_file(self._series, job.assignment.files)
+                return self._run_isolated(current, nextitem)
             if follows:
                 plan_ahead = self._series[follows].plan
                 self._children.set_up_ahead(self._job(follows, plan_ahead, job.launch))
@@ -308,7 +317,7 @@ class Runner:
             torch_version=self._hardware.machine.version("torch") or "",
         )
         timeout = planning.timeout(item, launch, swept=swept)
-        return Job(item, launch, assignment, timeout, swept, "process_group" in plan.fixtures)
+        return Job(item, launch, assignment, timeout, swept)
 
     def _continues(self, item: pytest.Item, following: pytest.Item) -> bool:
         this, other = self._series.get(item), self._series.get(following)
@@ -316,6 +325,7 @@ class Runner:
             this is not None
             and other is not None
             and this.can_share_with(other)
+            and key_of(item) != key_of(following)  # a rank has one item for both
             and planning.obstacle(following, other.plan, self._hardware) is None
             and not self._hardware.is_contended()
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -32,6 +32,13 @@ def find(items: Iterable[pytest.Item]) -> dict[pytest.Item, Member]:
             files = tuple(dict.fromkeys(item.path for item in plans))
             members |= {item: Member(plan, files) for item, plan in plans.items()}
     return members
+
+
+def split_by_file(members: dict[pytest.Item, Member], files: tuple[Path, ...]) -> None:
+    """Make each file of the series over `files` a series of its own."""
+    for item, member in members.items():
+        if member.files == files:
+            members[item] = replace(member, files=(item.path,))
 
 
 def _settings(plan: object) -> object:
