@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from textwrap import indent
 from pytest_cudarepro._catalogue.extraction import Extract
 from pytest_cudarepro._catalogue.literals import arguments_as_code
 from pytest_cudarepro._errors import BadInput
+from pytest_cudarepro._isolation.environment import of_all_ranks
 from pytest_cudarepro._plan import Launch, Plan
 
 SIGNATURE = "Exported by pytest-cudarepro. It exits with 0 if the test passes, else with 1."
@@ -72,9 +74,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(run_all_ranks(folder))
 """
-_LOOPBACK = """\
-shared = {{"WORLD_SIZE": "{ranks}", "LOCAL_WORLD_SIZE": "{ranks}", "MASTER_ADDR": "127.0.0.1"}}
-shared.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_RAS_ENABLE="0")"""
 _AGENT_STORE = """\
 listener = socket.create_server(("127.0.0.1", 0))
 host, port = listener.getsockname()
@@ -151,7 +150,8 @@ def _set_up(plan: Plan, launch: Launch) -> list[str]:
 
 
 def _shared(plan: Plan, launch: Launch, extract: Extract) -> list[str]:
-    lines = [_LOOPBACK.format(ranks=launch.ranks) if launch.backend else "shared = {}"]
+    variables = of_all_ranks(launch.ranks) if launch.backend else {}
+    lines = [f"shared = {json.dumps(variables, indent=4)}"]
     code = "\n".join(extract.definitions)
     hosts_its_own = re.search(r"""tcp://|MASTER_PORT["']\] = """, code)
     needs_a_port = "MASTER_PORT" in code or "process_group" not in plan.fixtures

@@ -54,20 +54,27 @@ def shares_gpus(launch: Launch, gpus: Sequence[Gpu]) -> bool:
     return launch.backend == "nccl" and 0 < len(gpus) < launch.ranks
 
 
+def of_all_ranks(ranks: int) -> dict[str, str]:
+    """What is the same in each rank of a group, under pytest and in an exported script."""
+    return {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        **_LOOPBACK_ONLY,
+    }
+
+
 def of_rank(launch: Launch, rank: int, gpus: Sequence[Gpu], folder: Path, torch: str) -> Variables:
     """The plugin's own variables. The test's `env` overrides those that it may name."""
     if launch.backend is None:
         return {}
     sharing = shares_gpus(launch, gpus)
     return {
-        **_LOOPBACK_ONLY,
+        **of_all_ranks(launch.ranks),
         **({**_SHARING_A_GPU, "NCCL_HOSTID": f"cudarepro-rank-{rank}"} if sharing else {}),
         **_flight_recorder(folder, torch),
         "RANK": str(rank),
         "LOCAL_RANK": str(rank % len(gpus) if sharing else rank),
-        "WORLD_SIZE": str(launch.ranks),
-        "LOCAL_WORLD_SIZE": str(launch.ranks),
-        "MASTER_ADDR": "127.0.0.1",
         "TORCHELASTIC_RESTART_COUNT": "0",
     }
 
