@@ -101,7 +101,7 @@ def _doctor(options: argparse.Namespace) -> int:
         _print_json(inventory.to_json(machine.inventory) | extras)
     else:
         program = sanitizer.find(os.environ)
-        found = without_names(str(program)) if program else f"none. {sanitizer.HOW_TO_INSTALL}"
+        found = without_names(str(program)) if program else sanitizer.NONE_FOUND
         _print(doctor.describe(machine, found))
     return 0
 

@@ -17,8 +17,8 @@ from pytest_cudarepro._isolation.guarded import run_guarded
 from pytest_cudarepro._isolation.output import tail
 from pytest_cudarepro._markers import Sanitize
 
-HOW_TO_INSTALL = "Install the CUDA toolkit, or run: pip install 'nvidia-cuda-sanitizer-api>=13.5'"
-NOT_FOUND = f"needs compute-sanitizer; found none. {HOW_TO_INSTALL}"
+NONE_FOUND = "none. Install the CUDA toolkit, or run: pip install 'nvidia-cuda-sanitizer-api>=13.5'"
+NOT_FOUND = f"needs compute-sanitizer; found {NONE_FOUND}"
 
 
 @dataclass(frozen=True)

@@ -21,5 +21,5 @@ def shortfalls(
         from pytest_cudarepro._diagnosis import sanitizer
 
         if not sanitizer.find(os.environ):
-            found.append(Shortfall("compute-sanitizer", f"none. {sanitizer.HOW_TO_INSTALL}"))
+            found.append(Shortfall("compute-sanitizer", sanitizer.NONE_FOUND))
     return found
