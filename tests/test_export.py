@@ -1,9 +1,8 @@
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
-from harness import ROOT, torch_is
+from harness import ROOT, beside, torch_is
 
 from pytest_cudarepro._catalogue import records, source
 
@@ -125,7 +124,7 @@ def test_the_script_exits_as_the_test_does(project, name, status, text):
     assert "unused" not in script and "numpy" not in script
 
 
-@pytest.mark.skipif(not find_spec("pytest_timeout"), reason="needs pytest_timeout")
+@beside("pytest_timeout")
 def test_the_script_keeps_pytest_timeouts_limit(project):
     nodeid = "test_it.py::test_hangs_past_a_limit_of_pytest_timeout"
     assert project.cli("export", nodeid, "-o", "out.py").returncode == 0

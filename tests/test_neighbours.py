@@ -1,15 +1,11 @@
 """Beside other plugins, and under pytest's own options."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
+from harness import beside
 
 RANKED = 'pytestmark = pytest.mark.ranks(2, backend="gloo")\n'
-
-
-def beside(module):
-    return pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
 
 
 @beside("pytest_cov")

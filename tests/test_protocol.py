@@ -1,10 +1,10 @@
 """An isolated test runs through pytest's own protocol, with its fixtures, in each child."""
 
 import xml.etree.ElementTree as ET
-from importlib.util import find_spec
 
 import pytest
 from conftests import LOGGING_FIXTURES
+from harness import beside
 
 FEATURES = """
 import logging, unittest, warnings
@@ -259,7 +259,7 @@ def test_the_parent_sets_up_no_fixture_for_an_isolated_test(project):
     assert [line for line in project.lines("events") if line.split()[-1] == parent] == []
 
 
-@pytest.mark.skipif(not find_spec("expecttest"), reason="PyTorch's harness needs expecttest")
+@beside("expecttest")  # PyTorch's harness imports it
 def test_a_multiprocesstestcase_that_never_calls_its_test_does_not_pass(project):
     run = project.write("""
         from torch.testing._internal import common_distributed

@@ -7,6 +7,10 @@ RANKED = 'pytestmark = pytest.mark.ranks(2, backend="gloo", reuse=True, timeout=
 ISOLATED = 'pytestmark = pytest.mark.cuda_isolated(reuse=True, env={"IN_CHILD": "1"})\n'
 
 
+def fixture_events(project):
+    return [line.rpartition(" ")[0] for line in project.lines("events")]
+
+
 def test_reuse_shares_processes_until_a_failure_or_other_settings(project):
     project.write(LOGGING_FIXTURES, "conftest.py").write("""
         @pytest.mark.ranks(2, backend="gloo", reuse=True)
@@ -26,7 +30,7 @@ def test_reuse_shares_processes_until_a_failure_or_other_settings(project):
     a, b, fails, c, d, e = (test.properties["pid"] for test in tests.values())
     assert a == b == fails != c == d != e
     assert tests["test_it[d]"].output.count("\nd\n") == 2
-    events = [line.rpartition(" ")[0] for line in project.lines("events")]
+    events = fixture_events(project)
     assert events.count("up session") == events.count("down session") == 6
     assert events.count("up function") == events.count("down function") == 12
 
@@ -89,7 +93,7 @@ def test_it(per_session, per_function, broken, number):
     )
     run = project.run()
     assert run.outcomes == {"test_it[0]": "passed"} and not (project.folder / "called1").exists()
-    events = [line.rpartition(" ")[0] for line in project.lines("events")]
+    events = fixture_events(project)
     assert events.count("up function") == events.count("down function")
     assert events[-1] == "down session" and "KeyError: 'late'" in run.output
 

@@ -10,6 +10,7 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,10 @@ import torch.distributed as dist
 
 def torch_is(specifier):
     return holds(of_torch_build()["__version__"], specifier)
+
+
+def beside(module):
+    return pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
 
 
 def allow_ctrl_c():
