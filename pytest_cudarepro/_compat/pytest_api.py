@@ -105,10 +105,6 @@ def leave_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> pytest.Call
     return call if call.excinfo else None
 
 
-def replace_parameter(item: Any, name: str, value: object) -> None:
-    item.callspec.params[name] = value
-
-
 def rename(item: Any, name: str) -> None:
     nodeid = item.nodeid.removesuffix(item.name) + name
     if hasattr(item, "_id"):  # from pytest 9.2

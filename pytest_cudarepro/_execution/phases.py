@@ -15,7 +15,7 @@ from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
 from pytest_cudarepro._isolation.parent.patience import GRACE_SECONDS, Trouble
 from pytest_cudarepro._isolation.parent.rank_set import RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
-from pytest_cudarepro._isolation.protocol import parameters, stacks
+from pytest_cudarepro._isolation.protocol import stacks
 from pytest_cudarepro._isolation.protocol.messages import (
     Call,
     Leave,
@@ -49,8 +49,7 @@ class PhaseRunner:
         return step.went_well or self._record("setup", step, began)
 
     def order_set_up(self) -> None:
-        pack = partial(parameters.pack, self._request.target.parameters)
-        self.ranks.order_set_up(self._order, pack)
+        self.ranks.order_set_up(self._order)
 
     def await_set_up(self) -> None:
         began = time.time()

@@ -121,7 +121,15 @@ RANDOM = torch.randn(3), torch.randn(3).to_sparse(), [random.random() for _ in r
 
 @pytest.mark.parametrize("values", RANDOM)
 def test_random_parameter(process_group, values):
-    assert len(set(gathered(repr(values)))) == 1
+    assert any(values is own for own in RANDOM) and len(set(gathered(repr(values)))) == 3
+
+@pytest.mark.parametrize(("peer", "step"), [((RANK + n) % 3, n) for n in range(3)], ids="abc")
+def test_parameter_that_follows_from_the_rank(peer, step):
+    assert peer == (RANK + step) % 3
+
+@pytest.mark.parametrize("rank", [(RANK + n) % 3 for n in range(3)], ids=["own", "next", "last"])
+def test_parameters_that_ranks_have_in_another_order(request, rank):
+    assert (rank == RANK) == request.node.name.endswith("[own]")
 
 FUNCTIONS = {"add": lambda: WORLD + 2, "times": lambda: WORLD * 2, "less": lambda: WORLD - 2}
 
@@ -133,7 +141,7 @@ def test_functions_on_one_line(process_group, function):
 def test_parameter_that_each_process_has_for_itself(own): pass
 
 @pytest.mark.parametrize("values", [(lambda: 0, os.getpid())])
-def test_parameter_that_cannot_be_sent(values): pass
+def test_parameter_that_cannot_be_pickled(values): pass
 
 def test_exit_handler_crashes_after_a_late_warning():
     test_late_error_in_a_cycle()
@@ -148,7 +156,6 @@ NOT_PASSING = {
     "test_report_of_a_failure": ("failed", "all ranks: wrong-result"),
     "test_exit_handler_crashes": ("error", "rank 2: crash (SIGABRT)"),
     "test_patches[True]": ("failed", "rank 1: wrong-result in test_it.py"),
-    "test_parameter_that_cannot_be_sent[values0]": ("error", "values has another value here"),
 }
 if pytest.version_tuple >= (8, 4):  # an older pytest does not look for these either
     NOT_PASSING["test_late_error_in_a_thread"] = ("error", "exception in test_it.py:")

@@ -34,7 +34,6 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Join,
     Leave,
     NextExample,
-    Parameters,
     Quit,
     RankIdentity,
     Ready,
@@ -45,9 +44,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     SetUp,
     TearDown,
     TestKey,
-    WantParameters,
 )
-from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.unpatched import faulthandler, fcntl, gc, os, pickle, signal, thread
 
 Troubles = list[tuple[Path, pytest.CollectReport]]
@@ -174,12 +171,7 @@ class Rank:
                     raise
 
     def _run(self, named: pytest.Item) -> None:
-        wanted = self.test.parameters
-        try:
-            item = parameters.matching(named, self._items.values(), wanted, self._fetch_parameters)
-        except BadInput as error:
-            self._send(Refused(str(error)))
-            return
+        item = parameters.matching(named, self._items.values(), self.test.parameters)
         if item.name != self.test.name:
             pytest_api.rename(item, self.test.name)
         self.item = item
@@ -239,12 +231,6 @@ class Rank:
         self.log.errors += [call.excinfo.value for call in calls if call.excinfo]
         if calls or self.log.warnings:
             self._report(item, _report_of(item, (calls or [on_gpu])[-1]))
-
-    def _fetch_parameters(self, names: tuple[str, ...]) -> Parameters:
-        self._send(WantParameters(names))
-        answer, _ = self._receive()
-        assert isinstance(answer, Parameters)
-        return answer
 
     def _report_removal(self, path: str) -> None:
         if not self._temporaries.holds(path):

@@ -16,7 +16,7 @@ from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.request import RunRequest
-from pytest_cudarepro._isolation.protocol import messages, parameters
+from pytest_cudarepro._isolation.protocol import messages
 from pytest_cudarepro._isolation.protocol.messages import SetUp
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.errors import BadInput
@@ -112,8 +112,6 @@ class _Follower:
                 self._say(letters.Asked(rank.index, quit=request))
             case messages.WantTerminal():
                 rank.send(messages.TerminalGrant(_NO_TERMINAL))
-            case messages.WantParameters(names):
-                rank.send(parameters.pack(self._request.target.parameters, names))
 
     def _tell_news(self, rank: RankHandle) -> None:
         outcome, snapshot = rank.outcome(), rank.snapshot

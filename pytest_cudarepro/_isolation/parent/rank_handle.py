@@ -27,7 +27,6 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Ready,
     Removed,
     Snapshot,
-    WantParameters,
     WantTerminal,
     settings_in,
 )
@@ -134,7 +133,7 @@ class RankHandle:
         yield from texts
         while self._channel.inbox:
             match message := self._channel.inbox.popleft()[0]:
-                case WantTerminal() | WantParameters() | Quit():
+                case WantTerminal() | Quit():
                     yield message
                 case Connecting(done):
                     if self.state is not RankState.DISMISSED:

@@ -18,13 +18,11 @@ from pytest_cudarepro._isolation.protocol.messages import (
     HangUp,
     Join,
     LiveText,
-    Parameters,
     Quit,
     Refused,
     SetUp,
     TearDown,
     TerminalGrant,
-    WantParameters,
     WantTerminal,
 )
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError, RankOutcome, Step
@@ -63,7 +61,6 @@ class RankSet:
         """Whether a launched rank that had finished this step would go on to its exit."""
         self._hung_up: set[int] = set()
         self._debugging: RankLink | None = None
-        self._pack: Callable[[tuple[str, ...]], Parameters] | None = None
         self._last_alarm = -math.inf
         self._closed = False
 
@@ -88,9 +85,8 @@ class RankSet:
         for rank in self.members:
             rank.log_to(folder)
 
-    def order_set_up(self, order: SetUp, pack: Callable[[tuple[str, ...]], Parameters]) -> None:
-        """`pack` gives the parent's values of the test's parameters, should a rank need them."""
-        self._debugging, self._pack = None, pack
+    def order_set_up(self, order: SetUp) -> None:
+        self._debugging = None
         self.order(replace(order, pids=self.pids_to_watch))
 
     def order(self, order: object) -> None:
@@ -280,8 +276,6 @@ class RankSet:
             self._services.show(request, rank.index if self._is_group else None)
         elif isinstance(request, WantTerminal):
             self._lend_terminal(rank)
-        elif isinstance(request, WantParameters) and self._pack:
-            rank.send(self._pack(request.names))
         elif isinstance(request, Quit):
             pytest.exit(request.reason, request.returncode)
 

@@ -155,13 +155,6 @@ class SetUp:
 
 
 @dataclass(frozen=True)
-class Parameters:
-    """Each value pickled, or else the reason why it cannot be."""
-
-    values: dict[str, bytes | str]
-
-
-@dataclass(frozen=True)
 class Join:
     """Asks a rank that has skipped to join the group, which its peers are waiting to make."""
 
@@ -324,11 +317,6 @@ class LiveText(NamedTuple):
 @dataclass(frozen=True)
 class WantTerminal:
     pass
-
-
-@dataclass(frozen=True)
-class WantParameters:
-    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)

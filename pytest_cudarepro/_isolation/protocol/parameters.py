@@ -1,7 +1,7 @@
-"""Making sure that a rank runs the parameter values which the parent has collected.
+"""Finding, in a rank, the case of a test that the parent has collected under some id.
 
-An id such as `case0` can stand for another value in each process: the values may come from a set,
-whose order follows the hash seed, or may be random.
+An id such as `case0` can stand for another value in each process, as the values may come from a
+set, whose order follows the hash seed.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import copyreg
 import io
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from types import FunctionType, ModuleType
@@ -18,13 +18,11 @@ from typing import Any
 
 import pytest
 
-from pytest_cudarepro._compat import pytest_api
-from pytest_cudarepro._isolation.protocol.messages import Parameters
-from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.text import one_line
 from pytest_cudarepro._util.unpatched import ctypes, os, pickle
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_NUMBERED = re.compile(r"\d[-\]]")
+"""pytest numbers the values that it cannot name. An id that the user chose follows no order."""
 _DEPTHS = (10, 5, 3, 1)
 _MOST_PARTS = 20_000
 
@@ -38,42 +36,18 @@ def fingerprints(values: Mapping[str, object]) -> dict[str, bytes]:
     return {name: _fingerprint(value) for name, value in values.items()}
 
 
-def pack(values: Mapping[str, object], names: Iterable[str]) -> Parameters:
-    packed: dict[str, bytes | str] = {}
-    for name in names:
-        try:
-            packed[name] = pickle.dumps(values[name])
-        except Exception as error:
-            packed[name] = one_line(str(error))
-    return Parameters(packed)
-
-
 def matching(
-    named: pytest.Item,
-    items: Iterable[pytest.Item],
-    wanted: Mapping[str, bytes],
-    fetch: Callable[[tuple[str, ...]], Parameters],
+    named: pytest.Item, items: Iterable[pytest.Item], wanted: Mapping[str, bytes]
 ) -> pytest.Item:
-    """The test with the wanted values: the one of that name, another, or that with the parent's."""
-    own = fingerprints(values_of(named))
-    differing = tuple(name for name in wanted if own.get(name) != wanted[name])
-    if not differing:
+    """The case that has the wanted values, if they have only come in another order here.
+
+    Otherwise it is the case of that name. Its values are then this rank's own, as under torchrun.
+    """
+    if not _NUMBERED.search(named.name) or fingerprints(values_of(named)) == wanted:
         return named
     for other in items:
         if _is_same_function(other, named) and fingerprints(values_of(other)) == wanted:
             return other
-    for name, packed in fetch(differing).values.items():
-        try:
-            if isinstance(packed, str):
-                raise pickle.PicklingError(packed)
-            pytest_api.replace_parameter(named, name, pickle.loads(packed))
-        except Exception as error:
-            raise BadInput(
-                f"the parameter {name} has another value here than in the pytest process, whose"
-                f" value cannot be sent ({one_line(str(error))}); give it the same value in every"
-                " process, or make it in a fixture"
-            ) from None
-        print(f"cudarepro: {name} differs in this rank, so it has pytest's value", file=sys.stderr)
     return named
 
 
@@ -89,7 +63,7 @@ class _TooLarge(BaseException):
 def _fingerprint(value: object) -> bytes:
     with suppress(_TooLarge):
         return _Digester().digest(value, _DEPTHS[0])
-    # Equal values may pickle differently, but then the rank only gets a copy of the parent's.
+    # Equal values may pickle differently, but then the rank only keeps the case of that name.
     with suppress(Exception):
         return blake2b(pickle.dumps(value)).digest()
     for depth in _DEPTHS[1:]:
