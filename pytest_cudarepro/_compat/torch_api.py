@@ -132,11 +132,10 @@ def is_own_finalizer(function: object) -> bool:
     return getattr(function, "__module__", None) == "torch.library"
 
 
-def use_agent_store(our_port: int, prepare: Callable[[], str | None]) -> None:
+def use_agent_store(our_port: int, prefix_of_keys: Callable[[], str | None]) -> None:
     """Make rank 0 a client too for this port; torch's own server listens on every interface.
 
     torchrun says so for all ports, which hangs a test, or a child of it, that picks its own.
-    `prepare` is called before each connection, and gives the prefix for its keys.
     """
     rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
     create = getattr(rendezvous, "_create_c10d_store", None)
@@ -148,7 +147,7 @@ def use_agent_store(our_port: int, prepare: Callable[[], str | None]) -> None:
         __tracebackhide__ = True
         if port != our_port or _AGENT_STORE in os.environ:
             return create(hostname, port, *args, **kwargs)
-        prefix = prepare()
+        prefix = prefix_of_keys()
         os.environ[_AGENT_STORE] = "True"
         try:
             store = create(hostname, port, *args, **kwargs)

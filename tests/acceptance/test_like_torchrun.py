@@ -58,8 +58,10 @@ def test_draws(process_group, again, record_property):
     record_property("draws", gathered(draws[3:]))
 
 def test_no_store_is_started_unless_needed(process_group):
-    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-    assert not [name for name in names if "tcpstore" in name]
+    import psutil
+    tasks = [Path(f"/proc/{each.pid}/task") for each in psutil.Process().parents()[1].children(True)]
+    names = [path.read_text() for folder in tasks for path in folder.glob("*/comm")]
+    assert names and not [name for name in names if "tcpstore" in name]
 
 def test_report_of_a_failure(process_group, record_property):
     record_property("seen", gathered([hash("text"), *DRAWN, random.random(), NUMPY.random()]))

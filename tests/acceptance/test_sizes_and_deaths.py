@@ -38,6 +38,16 @@ DEATHS = source("""
         with pytest.raises(RuntimeError):
             dist.all_reduce(torch.ones(1))
 
+    @pytest.mark.ranks(3, backend="gloo", may_die=(0,), timeout=60)
+    def test_survivors_regroup_without_rank_0():
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if dist.get_rank() == 0:
+            os._exit(0)
+        with pytest.raises(RuntimeError):
+            dist.recv(torch.ones(1), 0)
+        dist.barrier(dist.new_group([1, 2], use_local_synchronization=True))
+
     def test_nobody_dies(process_group):
         dist.barrier()
 
@@ -74,6 +84,7 @@ def test_survivors_decide(run):
     assert passed == {
         *("test_survivors_recover[signal]", "test_survivors_recover[exit]", "test_nobody_dies"),
         *("test_reused[0]", "test_reused[1]", "test_all_survivors_of_a_ring_notice"),
+        "test_survivors_regroup_without_rank_0",
     }, run.output
 
 

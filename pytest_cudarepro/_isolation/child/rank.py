@@ -65,7 +65,6 @@ class Rank:
         self._pid = os.getpid()
         self._channel, self._side = Channel(channel), Channel(_moved_up(side))
         self._temporaries = inheritance.temporaries
-        self._rendezvous = rendezvous.Rendezvous()
         self._items: dict[TestKey, pytest.Item] = {}
         self._teardown_report: pytest.TestReport
         self._group_is_lost: Callable[[], bool] = lambda: False
@@ -73,15 +72,16 @@ class Rank:
         self.log = PhaseLog()
         self.test: SetUp
         self.item: pytest.Item
-        identity, listener = self._receive()
+        identity, _ = self._receive()
         assert isinstance(identity, RankIdentity)
         self.identity = identity
         fork_safety.set_variables(identity.variables)
         inheritance.renew(identity.seed)
         if identity.session is None:
             exit_handlers.watch_inherited_handlers(self._report_removal)
+        self._store = rendezvous.StoreClient(identity.topology)
         if identity.has_peers:
-            self._rendezvous.host(identity, listener)
+            self._store.install()
 
     def serve(
         self,
@@ -108,7 +108,7 @@ class Rank:
                 self._run(item)
             else:
                 self._do_without_item(config, troubles)
-            self._rendezvous.end_test()
+            self._store.end_test()
         assert isinstance(order, Leave)
         if hasattr(self, "item"):
             self._wind_up(self.item)

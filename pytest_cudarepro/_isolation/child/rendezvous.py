@@ -2,70 +2,52 @@
 
 from __future__ import annotations
 
-import sys
+import importlib
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._hardware.versions import holds
 from pytest_cudarepro._isolation.protocol.messages import RankIdentity
 from pytest_cudarepro._isolation.protocol.topology import Topology
-from pytest_cudarepro._util.unpatched import os, select, socket, thread
+from pytest_cudarepro._util.unpatched import os, signal, socket
 
 
-class Rendezvous:
-    """The store for tests that call `init_process_group` themselves. Rank 0 hosts it.
+def host_store(listener: int) -> NoReturn:
+    """Be the store for tests that call `init_process_group` themselves, until this is killed."""
+    importlib.import_module("torch")
+    with socket.socket(fileno=os.dup(listener)) as end:
+        address, port = end.getsockname()
+    _store = torch_api.c10d().TCPStore(
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener,
+        use_libuv=False,  # in torch 2.4, libuv's server cannot take over a socket
+    )
+    while True:
+        signal.pause()
 
-    It starts on the first connection: most tests never need it, and starting one looks up
-    host names, which takes seconds where DNS is broken.
-    """
 
-    def __init__(self) -> None:
-        self._listener: int | None = None
-        self._topology: Topology
+class StoreClient:
+    """Leads a rank's `init_process_group` to that store."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
         self._earlier_tests = 0
-        self._starting = thread.allocate_lock()
-        self._store: object = None
 
-    def host(self, identity: RankIdentity, descriptors: list[int]) -> None:
-        self._topology = identity.topology
-        torch_api.use_agent_store(identity.topology.port, self._prepare)
-        for self._listener in descriptors:
-            # An older client holds the GIL while it connects, so no thread could answer it.
-            if not identity.has_group and holds(sys.modules["torch"].__version__, "<2.13"):
-                self._start()
-            else:
-                thread.start_new_thread(self._start_when_needed, (self._listener,))
+    def install(self) -> None:
+        torch_api.use_agent_store(self._topology.port, self._prefix)
 
     def end_test(self) -> None:
         self._earlier_tests += 1
 
-    def _prepare(self) -> str | None:
+    def _prefix(self) -> str | None:
         """A series keeps its store, in which a new group would find the last one's addresses."""
-        self._start()
         if self._topology.prefix:
             return f"{self._topology.prefix}/own"
         return f"test{self._earlier_tests}" if self._earlier_tests else None
-
-    def _start_when_needed(self, listener: int) -> None:
-        events = select.poll()
-        events.register(listener, select.POLLIN)
-        if events.poll()[0][1] == select.POLLIN:
-            self._start()
-
-    def _start(self) -> None:
-        with self._starting:
-            listener, self._listener = self._listener, None
-            if listener is not None:
-                self._store = torch_api.c10d().TCPStore(
-                    self._topology.address,
-                    self._topology.port,
-                    is_master=True,
-                    wait_for_workers=False,
-                    master_listen_fd=listener,
-                    use_libuv=False,  # in torch 2.4, libuv's server cannot take over a socket
-                )
 
 
 def make_group(identity: RankIdentity, test_seconds: float) -> Any:

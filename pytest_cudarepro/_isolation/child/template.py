@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._isolation.child import fork_safety, fork_server, native_stack
+from pytest_cudarepro._isolation.child import fork_safety, fork_server, native_stack, rendezvous
 from pytest_cudarepro._isolation.child.pytest_main import run_collector, run_rank
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import RANK_VARIABLES, Exec, Ready
@@ -43,6 +43,8 @@ def run_template(descriptor: int, seed: str, folder: Path, modules: Sequence[str
         order, descriptors = fork_server.serve(channel)
         if isinstance(order, Exec):
             _exec(order, descriptors)
+        if order.role == "store":
+            rendezvous.host_store(descriptors[0])
         if order.role == "collector":
             run_collector(descriptors[0], inheritance)
         run_rank(descriptors, inheritance)

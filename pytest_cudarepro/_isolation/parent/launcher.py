@@ -12,6 +12,7 @@ from pytest_cudarepro._isolation.parent.pool import Imports, Pool, Source
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.parent.spawn import python_command
+from pytest_cudarepro._isolation.parent.store import Store
 from pytest_cudarepro._isolation.protocol.messages import Exec, Fork, RankIdentity, Variables
 from pytest_cudarepro._isolation.protocol.topology import Topology
 
@@ -66,8 +67,9 @@ def start(
             handle = pool.preforked.take(source.server) or RankHandle(source.server, order)
             host.add(handle)
             environ = {k: v for k, v in (pool.settings.environ | at_start).items() if v is not None}
-            listeners = [pool.port.listen()] if spec.has_peers and rank == 0 and not share else []
-            handle.start(identity, environ, listeners, stream)
+            handle.start(identity, environ, stream)
+        if spec.has_peers and not share:
+            host.add_store(Store(pool.port.listen(), host.ranks[0].server.template))
         on_error.pop_all()
     return host
 

@@ -8,12 +8,14 @@ from functools import partial
 
 from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer, ForkServerLost
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
+from pytest_cudarepro._isolation.parent.store import Store
 from pytest_cudarepro._util.unpatched import select
 
 
 class LocalHost:
     def __init__(self) -> None:
         self.ranks: list[RankHandle] = []
+        self._store: Store | None = None
         # Unlike poll, this gives events in the order in which they happened.
         self._events = select.epoll()
         self._readers: dict[int, Callable[[], bool]] = {}
@@ -28,6 +30,15 @@ class LocalHost:
         for descriptor in readers.keys() - self._readers.keys():
             self._events.register(descriptor, select.EPOLLIN)
         self._readers |= readers
+
+    def add_store(self, store: Store) -> None:
+        def start() -> bool:
+            store.start()
+            return False
+
+        self._store = store
+        self._events.register(store.listener, select.EPOLLIN)
+        self._readers[store.listener] = start
 
     def wait(self, seconds: float) -> None:
         for descriptor, _ in self._events.poll(seconds):
@@ -44,9 +55,13 @@ class LocalHost:
             self._events.close()
             for rank in self.ranks:
                 rank.close()
+            if self._store:
+                with suppress(ForkServerLost):
+                    self._store.close()
 
 
 def _read(server: ForkServer) -> bool:
-    if server.template.closed or not server.read():
+    # Starting the store may already have taken in the news that this event was for.
+    if server.template.closed or not server.is_alive():
         raise ForkServerLost(server.template, "died while the test was running")
     return True

@@ -83,7 +83,6 @@ class RankHandle:
         self,
         identity: RankIdentity,
         environ: Mapping[str, str],
-        listeners: Sequence[int],
         stream: Callable[[str], None] | None,
     ) -> None:
         """`environ` is what it starts with. `stream`, if given, shows its output as it comes."""
@@ -91,9 +90,7 @@ class RankHandle:
         self._variables, self._hash_seed = settings_in(environ), environ[HASH_SEED]
         self._kills_for_memory = kills_for_memory()
         self.log_to(identity.folder)
-        self.send(identity, listeners)
-        for listener in listeners:
-            os.close(listener)
+        self.send(identity)
         self._wait_for_fork()
 
     @property

@@ -32,9 +32,9 @@ def settings_in(environ: Mapping[str, str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Fork:
-    """Comes with the new process's descriptors, its channel first."""
+    """Comes with the new process's descriptors, its channel first. A store gets its listener."""
 
-    role: Literal["collector", "rank"]
+    role: Literal["collector", "rank", "store"]
     in_huge_pages: bool = False
     """The server first moves its memory into huge pages, which makes its forks cheaper."""
 
@@ -115,8 +115,6 @@ class PytestInvocation:
 
 @dataclass(frozen=True)
 class RankIdentity:
-    """In a ranked test, rank 0's comes with a listening socket to host the rendezvous on."""
-
     rank: int
     topology: Topology
     backend: str | None
