@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from pytest_cudarepro._execution.sanitizer import SanitizerResult
     from pytest_cudarepro._hardware.inventory import Gpu
-    from pytest_cudarepro._isolation.child.rank import Rank
+    from pytest_cudarepro._isolation.child.pytest_rank import PytestRank
 
 __all__ = ["ProcessGroup", "Sanitizer"]
 
@@ -165,7 +165,7 @@ def sanitizer(cudarepro_sanitizer: Sanitizer) -> Sanitizer:
     return cudarepro_sanitizer
 
 
-def _rank(config: pytest.Config) -> Rank | None:
+def _rank(config: pytest.Config) -> PytestRank | None:
     return getattr(config.pluginmanager.get_plugin(RANK_PLUGIN), "rank", None)
 
 

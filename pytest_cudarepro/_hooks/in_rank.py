@@ -11,7 +11,7 @@ import pytest
 from pytest_cudarepro._adapters import interface
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._hooks import planning, usage
-from pytest_cudarepro._isolation.child.rank import Rank
+from pytest_cudarepro._isolation.child.pytest_rank import PytestRank
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import RANK_PLUGIN
 
@@ -21,8 +21,8 @@ class InRank:
         self._child: Any = config.pluginmanager.get_plugin(RANK_PLUGIN)
 
     @property
-    def _rank(self) -> Rank:
-        rank: Rank = self._child.rank
+    def _rank(self) -> PytestRank:
+        rank: PytestRank = self._child.rank
         return rank
 
     def pytest_collection_modifyitems(

@@ -14,7 +14,7 @@ from pytest_cudarepro._compat import pytest_api, torch_api
 from pytest_cudarepro._isolation.child import fork_safety, fork_server
 from pytest_cudarepro._isolation.child.inherited import exit_handlers, randomness
 from pytest_cudarepro._isolation.child.inherited.device_queries import DeviceQueries
-from pytest_cudarepro._isolation.child.rank import Rank, Troubles
+from pytest_cudarepro._isolation.child.pytest_rank import PytestRank, Troubles
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.convert import key_of
 from pytest_cudarepro._isolation.protocol.messages import PytestInvocation, Ready, TestKey
@@ -52,12 +52,12 @@ _PARENT_ONLY_PLUGINS = ("rerunfailures", "timeout")
 
 def run_rank(descriptors: list[int], inheritance: fork_safety.Inheritance) -> NoReturn:
     """The plain path: a rank that collects for itself."""
-    rank = Rank(descriptors, inheritance)
+    rank = PytestRank(descriptors, inheritance)
     assert rank.identity.session is not None
     watches = ExitStack()
     watches.enter_context(randomness.seeding_new_generators(rank.identity.seed))
 
-    def stop_watching(_: bool) -> Rank:
+    def stop_watching(_: bool) -> PytestRank:
         watches.close()
         return rank
 
@@ -77,7 +77,7 @@ def run_collector(descriptor: int, inheritance: fork_safety.Inheritance) -> NoRe
         channel.send(Ready(os.getpid(), problem, remedy, inheritance.temporaries.latest))
         os._exit(0)
 
-    def fork_rank(had_trouble: bool) -> Rank:
+    def fork_rank(had_trouble: bool) -> PytestRank:
         watches.close()
         # Each rank gets to meet an import error itself, and to report it.
         if unfit := ("fails", None) if had_trouble else fitness.problem():
@@ -86,7 +86,7 @@ def run_collector(descriptor: int, inheritance: fork_safety.Inheritance) -> NoRe
         channel.send(Ready(os.getpid(), temporary=tuple(doomed), variables_read=frozenset(read)))
         _, descriptors = fork_server.serve(channel)
         queries.catch_up()
-        return Rank(descriptors, inheritance)
+        return PytestRank(descriptors, inheritance)
 
     watches.enter_context(inheritance.importing(session.seed, Path(f"{session.basetemp}-imports")))
     read = watches.enter_context(fork_safety.noting_variables())
@@ -100,13 +100,15 @@ def run_collector(descriptor: int, inheritance: fork_safety.Inheritance) -> NoRe
 class _Child:
     """The plugin that replaces collection and the main loop in a child."""
 
-    def __init__(self, session: PytestInvocation, become_rank: Callable[[bool], Rank]) -> None:
+    def __init__(
+        self, session: PytestInvocation, become_rank: Callable[[bool], PytestRank]
+    ) -> None:
         self.__name__ = RANK_PLUGIN
         self._session = session
         self._become_rank = become_rank
         self._items: dict[TestKey, pytest.Item] = {}
         self._troubles: Troubles = []
-        self.rank: Rank | None = None
+        self.rank: PytestRank | None = None
 
     def run(self) -> NoReturn:
         session = self._session

@@ -11,13 +11,13 @@ import pytest
 from hypothesis.errors import UnsatisfiedAssumption
 
 from pytest_cudarepro._compat.hypothesis_api import Given, observing
-from pytest_cudarepro._isolation.child.rank import Rank
+from pytest_cudarepro._isolation.child.pytest_rank import PytestRank
 from pytest_cudarepro._isolation.protocol.messages import Observations, Served
 from pytest_cudarepro._util.unpatched import pickle
 
 
 @contextmanager
-def serving(given: Given, rank: Rank) -> Iterator[None]:
+def serving(given: Given, rank: PytestRank) -> Iterator[None]:
     """While this lasts, calling the test serves examples, within all of its decorators."""
 
     def record(notes: tuple[str, ...], events: dict[str, Any], targets: dict[str, float]) -> None:
