@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, TextIO
 
 import pytest
@@ -128,6 +129,24 @@ def collect_late_errors(item: pytest.Item) -> pytest.CallInfo[None] | None:
 
     call = pytest.CallInfo.from_call(collect, "teardown")
     return call if call.excinfo else None
+
+
+def run_closing_hooks(session: pytest.Session, own_plugin: str) -> None:
+    """End the session for the conftests and for other plugins, but not for pytest's reporters."""
+    config, manager = session.config, session.config.pluginmanager
+    left_out = [manager.get_plugin(own_plugin), *filter(_reports_the_run, manager.get_plugins())]
+    try:
+        finish = manager.subset_hook_caller("pytest_sessionfinish", left_out)
+        finish(session=session, exitstatus=session.exitstatus)
+    finally:
+        manager.subset_hook_caller("pytest_unconfigure", left_out)(config=config)
+        config._configured = False
+        config._ensure_unconfigure()  # which now only calls what `add_cleanup` was given
+
+
+def _reports_the_run(plugin: object) -> bool:
+    module = plugin.__name__ if isinstance(plugin, ModuleType) else type(plugin).__module__
+    return module.partition(".")[0] in ("_pytest", "pytest_cov", "xdist")
 
 
 def label_subtest(report: Any, data: dict[str, Any], label: str | None) -> None:

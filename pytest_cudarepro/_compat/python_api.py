@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import random
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-from pytest_cudarepro._util.unpatched import atexit, subprocess
+from pytest_cudarepro._util.unpatched import atexit, ctypes, subprocess
 
 _FINALIZE: Any = weakref.finalize
+C_FUNCTION: type = vars(ctypes)["_CFuncPtr"]
+"""The base of ctypes' foreign functions and callbacks."""
 TEMPFILE_MAKERS = ("mkdtemp", "_mkstemp_inner")
 """The functions of `tempfile` through which it makes every named file and folder."""
 
@@ -27,8 +31,28 @@ def global_generator() -> random.Random:
     return generator
 
 
-def executor_threads() -> Collection[object]:
-    return getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
+def is_idle_worker(thread: threading.Thread) -> bool:
+    """Whether it is an executor's, and waits for work."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    executors = sys.modules.get("concurrent.futures.thread")
+    return bool(frame and executors and frame.f_code is executors._worker.__code__)
+
+
+def join_threads() -> None:
+    """What the interpreter does first when it ends. That also ends the workers of executors."""
+    vars(threading)["_shutdown"]()
+
+
+def namespace_of(module: object) -> dict[str, Any]:
+    """Without the imports that a look at a lazy module's attributes would start."""
+    if not issubclass(type(module), ModuleType):
+        return {}
+    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return namespace
+
+
+def keep_for_ever(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def skip_finalizers_at_exit(is_idle: Callable[[object], bool]) -> None:
@@ -46,12 +70,7 @@ def register_finalizers_anew() -> None:
 
 
 def run_exit_handlers() -> None:
-    multiprocessing = sys.modules.get("multiprocessing.util")
-    if multiprocessing:  # it would wait for ever for a process that the test has left running
-        atexit.unregister(multiprocessing._exit_function)
     atexit._run_exitfuncs()
-    if multiprocessing:
-        multiprocessing._run_finalizers()
 
 
 def after_a_process_has_run(tell: Callable[[BaseException | None], object]) -> None:

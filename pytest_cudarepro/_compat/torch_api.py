@@ -132,6 +132,44 @@ def is_own_finalizer(function: object) -> bool:
     return getattr(function, "__module__", None) == "torch.library"
 
 
+def owners_of_resources() -> tuple[type, ...]:
+    """The native classes of torch whose destructors end threads, or write or remove files."""
+    torch = remember()
+    assert torch is not None
+    return (*_groups_and_stores(), torch.native.PyTorchFileWriter)
+
+
+def is_group_or_store(value: object) -> bool:
+    return issubclass(type(value), _groups_and_stores())
+
+
+def _groups_and_stores() -> tuple[type, ...]:
+    classes = (getattr(c10d(), name, None) for name in ("ProcessGroup", "Backend", "Store"))
+    return tuple(filter(None, classes))
+
+
+def _world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def parts_of_group(group: object) -> tuple[object, ...]:
+    """The group itself, and the store that torch keeps for it."""
+    return (group, *_world().pg_map.get(group, ())) if group and _world() else ()
+
+
+def has_other_groups(own_group: object) -> bool:
+    return bool(_world()) and any(group is not own_group for group in _world().pg_map)
+
+
+def forget_groups() -> None:
+    """Drop torch's references to its process groups, as the interpreter's shutdown would."""
+    if world := _world():
+        world.default_pg = None
+        tables = "pg_map pg_names pg_group_ranks pg_backend_config tags_to_pg pg_to_tag"
+        for name in [*tables.split(), "pg_coalesce_state", "pg_default_device"]:
+            getattr(world, name, {}).clear()
+
+
 def use_agent_store(our_port: int, prefix_of_keys: Callable[[], str | None]) -> None:
     """Make rank 0 a client too for this port; torch's own server listens on every interface.
 
@@ -182,7 +220,7 @@ def flight_records(*, with_frames: bool) -> list[dict[str, Any]]:
 
 def members_of_groups() -> dict[str, tuple[int, ...]]:
     """By each group's id. gloo's recorder does not note them."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    world = _world()
     groups = list(world.pg_group_ranks.items()) if world else []
     # A number stands for each group of which this rank is no member.
     return {group.group_name: tuple(ranks) for group, ranks in groups if type(group) is not int}

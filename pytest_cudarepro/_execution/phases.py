@@ -31,6 +31,10 @@ from pytest_cudarepro._util.unpatched import time
 # For tearing down when the test has used up its time, or has lost a rank.
 _CLEANUP_SECONDS = 10.0
 _SEARCH_GRACE_SECONDS = 0.1
+_AT_THE_END = (
+    "this came after the test, as the rank ended: Python then waits for threads and processes that"
+    " are no daemons, runs exit handlers, and destroys the objects that are left"
+)
 
 
 class PhaseRunner:
@@ -108,6 +112,11 @@ class PhaseRunner:
             for each in reports
         )
 
+    @property
+    def _has_failed_outright(self) -> bool:
+        is_excusable = self._request.bug or self.result.xfail_reasons
+        return self.result.failure is not None and not is_excusable
+
     def _collect_output(self) -> None:
         for rank in self.ranks.members:
             for stream, text in rank.take_output().items():
@@ -142,14 +151,18 @@ class PhaseRunner:
         return result.passed
 
     def leave(self) -> Failure | None:
-        """Have the ranks run their exit handlers and end."""
+        """Have the ranks wait for their threads, run their exit handlers and end."""
+        # A test that has failed may never have come to the line that stops a thread.
+        has_time = self._seconds_left > _CLEANUP_SECONDS and not self._has_failed_outright
         self.ranks.order(Leave())
-        step = self.ranks.gather(
-            max(self._seconds_left, _CLEANUP_SECONDS), self._weigh, leaving=True
-        )
+        seconds = self._seconds_left if has_time else _CLEANUP_SECONDS
+        step = self.ranks.gather(seconds, self._weigh, leaving=True)
+        if has_time and step.timed_out_after is not None:
+            step = replace(step, timed_out_after=self._order.timeout)
         self.result.last_reports = step.reports
         self.result.departed = step.departed
-        return self._diagnose(step)
+        failure = self._diagnose(step)
+        return failure.noting(_AT_THE_END) if failure and failure.report is None else failure
 
     def _leave(self, began: float) -> None:
         teardown, failure = self.result.phases["teardown"], self.leave()

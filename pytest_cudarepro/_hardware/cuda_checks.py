@@ -46,8 +46,16 @@ class GpuWork:
 
     def context_error(self) -> Exception | None:
         """The error that CUDA's context is stuck with, if that shows within a short time."""
+        found = self._probe()
+        return found[0] if found else None
+
+    def is_lost_or_stuck(self) -> bool:
+        return self._is_in_use() and self._probe() != [None]
+
+    def _probe(self) -> list[Exception | None]:
+        """Empty if CUDA is not in use, or has not answered."""
         if not (self._is_in_use() and self._probing.acquire(blocking=False)):
-            return None
+            return []
         found: list[Exception | None] = []
 
         def probe() -> None:
@@ -60,7 +68,7 @@ class GpuWork:
         thread.start_new_thread(probe, ())
         if self._probing.acquire(timeout=_PROBE_SECONDS):
             self._probing.release()
-        return found[0] if found else None
+        return found
 
     def _is_in_use(self) -> bool:
         return os.getpid() == self._pid and (torch_api.cuda_in_use() or cuda_driver.has_context())

@@ -13,7 +13,7 @@ import pytest
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._hardware import cuda_driver
 from pytest_cudarepro._isolation.child import reaper
-from pytest_cudarepro._isolation.child.inherited import exit_handlers
+from pytest_cudarepro._isolation.child.ending.shutdown import Shutdown
 from pytest_cudarepro._isolation.child.inherited.randomness import Generators
 from pytest_cudarepro._isolation.child.inherited.temporaries import Temporaries
 from pytest_cudarepro._isolation.protocol.messages import Variables
@@ -54,9 +54,13 @@ def cuda_started() -> bool:
 
 
 class Inheritance:
-    """What the imports of a template and its collector leave to their forks."""
+    """What the imports of a template and its collector leave to their forks.
+
+    Make this right after `import torch`.
+    """
 
     def __init__(self) -> None:
+        self.shutdown = Shutdown()
         self.temporaries = Temporaries()
         self._generators = Generators()
 
@@ -64,7 +68,6 @@ class Inheritance:
     def importing(self, seed: str, folder: Path) -> Iterator[None]:
         with self._generators.watching_imports(seed), self.temporaries.watching_imports(folder):
             yield
-        exit_handlers.drop_idle_finalizers()
 
     def renew(self, seed: str) -> None:
         """Make it what this process would have, had it done those imports itself."""

@@ -37,13 +37,13 @@ class _Handler:
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._stack))
         libc.sigaltstack((ctypes.c_size_t * 3)(start, 0, _STACK_BYTES), None)
 
-    def withdraw(self) -> None:
+    def withdraw(self, descriptor: int) -> None:
         """Leave only `faulthandler`, and any handlers that the user's code has put over it."""
         actions = list(map(self._action, _SIGNALS))
         faulthandler.disable()
         for number in _SIGNALS:
             self._libc.sysv_signal(number, None)
-        faulthandler.enable(2)
+        faulthandler.enable(descriptor)
         for number, action, ours in zip(_SIGNALS, actions, self._installed, strict=True):
             if action[0] != ours:
                 self._libc.sigaction(number, action, None)
@@ -84,6 +84,12 @@ def write_to(descriptor: int) -> None:
 def withdraw() -> None:
     """For a test's own fork. Our handler can block, and nobody would then end that process."""
     if _handler:
-        _handler.withdraw()
+        _handler.withdraw(2)
     else:
         faulthandler.enable(2)
+
+
+def withdraw_for_shutdown() -> None:
+    """Our handler is Python code, which the interpreter's shutdown takes away."""
+    if _handler:
+        _handler.withdraw(_handler.descriptor)

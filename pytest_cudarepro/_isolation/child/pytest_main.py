@@ -12,6 +12,7 @@ import pytest
 
 from pytest_cudarepro._compat import pytest_api, torch_api
 from pytest_cudarepro._isolation.child import fork_safety, fork_server
+from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
 from pytest_cudarepro._isolation.child.inherited import exit_handlers, randomness
 from pytest_cudarepro._isolation.child.inherited.device_queries import DeviceQueries
 from pytest_cudarepro._isolation.child.pytest_rank import PytestRank, Troubles
@@ -82,6 +83,8 @@ def run_collector(descriptor: int, inheritance: fork_safety.Inheritance) -> NoRe
         # Each rank gets to meet an import error itself, and to report it.
         if unfit := ("fails", None) if had_trouble else fitness.problem():
             give_up(*unfit)
+        exit_handlers.drop_idle_finalizers()
+        inheritance.shutdown.note_imports()
         doomed = filter(exit_handlers.will_be_finalized, inheritance.temporaries.latest)
         channel.send(Ready(os.getpid(), temporary=tuple(doomed), variables_read=frozenset(read)))
         _, descriptors = fork_server.serve(channel)
@@ -108,6 +111,8 @@ class _Child:
         self._become_rank = become_rank
         self._items: dict[TestKey, pytest.Item] = {}
         self._troubles: Troubles = []
+        self._status: int | str | None = None
+        """Set once the rank is on its way to the interpreter's shutdown."""
         self.rank: PytestRank | None = None
 
     def run(self) -> NoReturn:
@@ -163,11 +168,17 @@ class _Child:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
         self.rank = self._become_rank(bool(self._troubles))
-        self.rank.serve(session, self._items, self._troubles)
+        try:
+            self.rank.serve(session, self._items, self._troubles)
+        except WholeShutdown as shutdown:
+            self._status = shutdown.code
+        raise session.Failed  # the one way out of pytest's loop that it does not report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None]:
-        # Reached only if collection was cut short. Report writers must not run in a child.
+        """Report writers must not run in a child."""
+        if self._status is not None:
+            raise WholeShutdown(self._status)
         print(sys.exc_info()[1] or "pytest stopped before it ran the test", file=sys.stderr)
         os._exit(1)
         yield

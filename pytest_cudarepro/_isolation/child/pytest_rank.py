@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_cudarepro._compat import pytest_api, torch_api
+from pytest_cudarepro._compat import pytest_api, python_api, torch_api
 from pytest_cudarepro._hardware import cuda_checks
 from pytest_cudarepro._isolation.child import (
     debugger,
@@ -18,6 +18,7 @@ from pytest_cudarepro._isolation.child import (
     rendezvous,
     snapshot,
 )
+from pytest_cudarepro._isolation.child.ending import threads
 from pytest_cudarepro._isolation.child.inherited import exit_handlers
 from pytest_cudarepro._isolation.child.phase_log import PhaseLog
 from pytest_cudarepro._isolation.child.rank import Rank
@@ -26,14 +27,14 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Call,
     Connecting,
     NextExample,
-    Quit,
     Refused,
     Report,
     Served,
     TearDown,
     TestKey,
 )
-from pytest_cudarepro._util.unpatched import faulthandler, gc, pickle, signal
+from pytest_cudarepro._plan.names import RANK_PLUGIN
+from pytest_cudarepro._util.unpatched import pickle
 
 Troubles = list[tuple[Path, pytest.CollectReport]]
 """Each file or folder that was skipped, or could not be collected."""
@@ -47,6 +48,7 @@ class PytestRank(Rank):
         self._troubles: Troubles = []
         self._teardown_report: pytest.TestReport
         self._group_is_lost: Callable[[], bool] = lambda: False
+        self._awaited_before: set[object] = set()
         self.item: pytest.Item
 
     def serve(
@@ -58,6 +60,7 @@ class PytestRank(Rank):
         snapshot.dump_stacks_to(self._stacks)  # pytest's own plugin has pointed them at stderr
         pytest_api.move_basetemp(config, self.identity.folder / f"rank{self.identity.rank}")
         relay.divert(config, self._relay)
+        self._awaited_before = threads.awaited()
         self._serve()
 
     def run_phases(self, item: pytest.Item) -> None:
@@ -90,6 +93,9 @@ class PytestRank(Rank):
         finally:
             if self.identity.eager:
                 self._send(Connecting(done=True))
+        self._own_group = group
+        if self.identity.backend == "gloo":  # its destructor waits for every call that is unmatched
+            python_api.keep_for_ever(group)
         groups = sys.modules["torch.distributed"].group
         self._group_is_lost = lambda: groups.WORLD is not group
         return group
@@ -132,19 +138,10 @@ class PytestRank(Rank):
         if item.name != self.test.name:
             pytest_api.rename(item, self.test.name)
         self.item = item
-        try:
-            if self.test.errand:  # the test's fixtures and hooks have run in the parent
-                self.run_phases(item)
-            else:
-                item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
-        except pytest.exit.Exception as request:
-            self.log.last_raised = request
-            self._send(Quit(request.msg, request.returncode))
-            exit_handlers.leave()
-        except KeyboardInterrupt:
-            faulthandler.dump_traceback(self._stacks)
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGINT)
+        if self.test.errand:  # the test's fixtures and hooks have run in the parent
+            self.run_phases(item)
+        else:
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
         # Sent only now, as pytest gives up a test's warnings after its teardown.
         self._report(item, self._teardown_report)
 
@@ -170,14 +167,19 @@ class PytestRank(Rank):
         reason = skipped.longrepr[2] if isinstance(skipped.longrepr, tuple) else "xfail in set-up"
         return self.next_example(Served(skip=reason.removeprefix("Skipped: "))) is not None
 
+    def _tear_down(self) -> None:
+        if hasattr(self, "item"):
+            pytest_api.leave_scopes(self.item, None)
+
     def _wind_up(self) -> None:
         if not hasattr(self, "item"):
+            self._join_threads()
             return
         item = self.item
         # A series that ends early still has the fixtures that it kept for the next test.
         kept = pytest_api.leave_scopes(item, None)
-        exit_handlers.wait_for_threads()
-        gc.collect()
+        closing = pytest.CallInfo.from_call(self._join_threads, "teardown")
+        self._shutdown.frozen.collect_the_rest()
 
         def finish_gpu_work() -> None:
             __tracebackhide__ = True
@@ -186,10 +188,22 @@ class PytestRank(Rank):
 
         late = pytest_api.collect_late_errors(item)
         on_gpu = pytest.CallInfo.from_call(finish_gpu_work, "teardown")
-        calls = [call for call in (late, kept, on_gpu) if call and call.excinfo]
+        calls = [call for call in (late, closing, kept, on_gpu) if call and call.excinfo]
         self.log.errors += [call.excinfo.value for call in calls if call.excinfo]
         if calls or self.log.warnings:
             self._report(item, _report_of(item, (calls or [on_gpu])[-1]))
+        # What goes wrong from now on is printed, as it is once pytest has ended.
+        sys.unraisablehook = sys.__unraisablehook__
+
+    def _join_threads(self) -> None:
+        try:
+            if not threads.end_soon(self._awaited_before):
+                # A conftest may be the one to stop them. Its hooks may also remove shared files.
+                if self.identity.session is None:
+                    exit_handlers.watch_removals(self._report_removal)
+                pytest_api.run_closing_hooks(self._session, RANK_PLUGIN)
+        finally:
+            python_api.join_threads()
 
     def _do_without_item(self, config: pytest.Config, troubles: Troubles) -> None:
         file = Path(self.test.test[0])
@@ -215,8 +229,7 @@ class PytestRank(Rank):
     def _report(self, item: pytest.Item, report: pytest.TestReport) -> None:
         self._end_if_forked()
         log, self.log = self.log, PhaseLog()
-        if self.identity.may_die and [type(each) for each in log.errors] == [SystemExit]:
-            exit_handlers.end_as_after(log.errors[0])
+        self._exit_if_permitted(log.errors)
         self.gpu_work.failures += log.errors
         message = log.to_report(item, report, spent=self._group_is_lost())
         if log.errors and report.failed and self.test.post_mortem:

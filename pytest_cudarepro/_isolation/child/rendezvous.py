@@ -51,7 +51,7 @@ class StoreClient:
 
 
 def make_group(identity: RankIdentity, test_seconds: float) -> Any:
-    """Never destroyed: that can block for ever once a peer is gone, and the process ends anyway."""
+    """Nothing calls `destroy_process_group` for it: that can block once a peer is gone."""
     import torch
     import torch.distributed as dist
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import sys
@@ -14,9 +13,11 @@ from typing import NoReturn
 
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._isolation.child import fork_safety, fork_server, native_stack, rendezvous
+from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
 from pytest_cudarepro._isolation.child.pytest_main import run_collector, run_rank
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import RANK_VARIABLES, Exec, Ready
+from pytest_cudarepro._util.unpatched import gc
 
 
 def run_template(descriptor: int, seed: str, folder: Path, modules: Sequence[str]) -> NoReturn:
@@ -31,11 +32,11 @@ def run_template(descriptor: int, seed: str, folder: Path, modules: Sequence[str
         if "numpy" in sys.modules:
             importlib.import_module("numpy.random")  # lazy in numpy 2, but needed for reseeding
         torch_api.remember()
-        gc.freeze()
         inheritance = fork_safety.Inheritance()
         with inheritance.importing(seed, folder):
             for module in modules[1:]:
                 read |= _preload(module, channel)
+        inheritance.shutdown.note_imports()
         gc.freeze()
         gc.enable()
         temporary = inheritance.temporaries.latest
@@ -91,7 +92,9 @@ def _never_returning() -> Iterator[None]:
     """No fork may fall back into the code of the process that it was forked from."""
     try:
         yield
+    except WholeShutdown:
+        raise
     except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+        with suppress(BaseException):
+            traceback.print_exc()
+    os._exit(1)

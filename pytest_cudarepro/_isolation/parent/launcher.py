@@ -63,6 +63,7 @@ def start(
                 spec.eager,
                 rank in spec.may_die,
                 spec.has_peers,
+                ends_whole=bool(wrappers) or not pool.settings.fast_path,
             )
             handle = pool.preforked.take(source.server) or RankHandle(source.server, order)
             host.add(handle)

@@ -84,5 +84,9 @@ class Channel:
                 raise EOFError
         return self.inbox.popleft()
 
+    def keep_open(self) -> None:
+        """Until the process is gone, so that the peer does not take its shutdown for its death."""
+        self._socket.detach()
+
     def close(self) -> None:
         self._socket.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,10 @@ RANK_VARIABLES = (
     *("TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_RUN_ID"),
 )
 """Those of torchrun's variables that a rank gets, and that a template must not have."""
+INTERRUPT_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 8
+"""It raises `KeyboardInterrupt` in a rank, whatever the test has done about SIGINT."""
+INTERRUPT_SECONDS = 3.0
+"""How long an interrupted rank has to tear its fixtures down."""
 WATCHDOG_ALARM = "Watchdog caught collective operation timeout"
 _SETTING_PREFIXES = ("NCCL_", "CUDA_", "TORCH_", "PYTORCH_")
 
@@ -129,6 +134,8 @@ class RankIdentity:
     eager: bool
     may_die: bool
     has_peers: bool
+    ends_whole: bool
+    """Whether even the shutdown of what a bare `import torch` has set up must run."""
 
     @property
     def device_index(self) -> int:

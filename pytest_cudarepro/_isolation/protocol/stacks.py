@@ -30,7 +30,7 @@ _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _HARNESS = re.compile(
-    r"/(_pytest|pluggy|pytest_cudarepro/_isolation)/|/_compat/hypothesis_api\.py$"
+    r"/(_pytest|pluggy|pytest_cudarepro/_isolation)/|/_compat/(hypothesis|python)_api\.py$"
 )
 _OUR_CHECKS = re.compile(r"/pytest_cudarepro/_\w+/(cuda_\w+|torch_api)\.py$")
 _NATIVE_WAIT = re.compile(r"\.wait\(|store\.get\(")

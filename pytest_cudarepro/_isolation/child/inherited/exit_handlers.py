@@ -1,18 +1,15 @@
-"""How a rank ends: as Python would, but without torch's destructors, which can block."""
+"""The exit handlers that a fork has from its server's imports."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
-
-import pytest
+from typing import Any
 
 from pytest_cudarepro._compat import python_api, torch_api
-from pytest_cudarepro._util.unpatched import atexit, os, threading, time, traceback
+from pytest_cudarepro._util.unpatched import atexit, os
 
-_THREAD_SECONDS = 2.0
 _REMOVALS = ("os.remove", "os.rmdir", "shutil.rmtree")
 
 
@@ -28,7 +25,12 @@ def will_be_finalized(path: str) -> bool:
 
 def watch_inherited_handlers(on_removal: Callable[[str], None]) -> None:
     """Call this in a new fork, to learn what its server's exit handlers remove at its end."""
+    # Handlers run in reverse, so this comes between the test's own and the inherited ones.
+    atexit.register(watch_removals, on_removal)
+    python_api.register_finalizers_anew()
 
+
+def watch_removals(on_removal: Callable[[str], None]) -> None:
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         # The second argument is a folder's descriptor, for the files within a tree.
         if event in _REMOVALS and arguments[1:] in ((), (None,), (-1,)):
@@ -37,44 +39,4 @@ def watch_inherited_handlers(on_removal: Callable[[str], None]) -> None:
                 if os.path.lexists(path):
                     on_removal(path)
 
-    # Handlers run in reverse, so this comes between the test's own and the inherited ones.
-    atexit.register(sys.addaudithook, audit)
-    python_api.register_finalizers_anew()
-
-
-def wait_for_threads() -> None:
-    """Briefly, as one may yet bring the process down. An executor's idle workers never end."""
-    workers = python_api.executor_threads()
-    deadline = time.monotonic() + _THREAD_SECONDS
-    for thread in threading.enumerate():
-        if not (thread.daemon or thread in workers or thread is threading.current_thread()):
-            thread.join(max(deadline - time.monotonic(), 0))
-
-
-def leave() -> NoReturn:
-    coverage = sys.modules.get("coverage")
-    measurement = coverage and coverage.Coverage.current()  # its own handler would drop it unsaved
-    python_api.run_exit_handlers()
-    if measurement:
-        measurement.stop()
-        measurement.save()
-    _exit(0)
-
-
-def end_as_after(error: BaseException | None) -> NoReturn:
-    """End with the status that a script would have, had pytest not caught this."""
-    if error is None or isinstance(error, pytest.skip.Exception):
-        _exit(0)
-    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-        _exit((error.code or 0) % 256)
-    with suppress(Exception):
-        text = "".join(traceback.format_exception(error))
-        os.write(2, f"A process of the test has ended:\n{text}".encode(errors="replace"))
-    _exit(1)
-
-
-def _exit(status: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    os._exit(status)
+    sys.addaudithook(audit)

@@ -1,0 +1,1 @@
+"""How a rank ends: as Python would, for all that the user's code has made."""

@@ -1,0 +1,61 @@
+"""C's exit handlers, which include the destructors of libraries and of their static objects."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import NoReturn
+
+from pytest_cudarepro._util import places
+from pytest_cudarepro._util.unpatched import ctypes, os
+
+_LIBRARY = re.compile(rb" r.x. .* (/.*)")
+_OF_THE_STANDARD_LIBRARY = re.compile(
+    r"/lib(bz2|crypto|edit|expat|ffi|gcc_s|lzma|mpdec|ncurses|nss_\w+|readline|resolv|sqlite3|ssl"
+    r"|tinfo|uuid|z|zstd)w?\.so"
+)
+_OF_THE_TOOLS = re.compile(r"-packages/(coverage|hypothesis|msgspec|numpy)/")
+
+
+class NativeExit:
+    """Make this right after `import torch`. C's `exit` then skips the handlers that exist by now.
+
+    Those take torch's tables apart, which is most of the time of a short test.
+    """
+
+    def __init__(self) -> None:
+        self._libc = libc = ctypes.CDLL(None)
+        self._exit, self._at_exit = libc.exit, libc["__cxa_atexit"]
+        self._known_libraries = _libraries()
+        # Handlers run in reverse: first the later ones, then the flushing of C's files, then this.
+        libc.on_exit(libc["_exit"], None)
+        self._at_exit(libc.fcloseall, None, None)
+
+    def has_other_libraries(self) -> bool:
+        """Whether the user's code has loaded native code, of whose shutdown nothing is known."""
+        return not all(map(_is_inert, _libraries() - self._known_libraries))
+
+    def skip_nothing(self) -> None:
+        # Given no library, this runs the handlers of all, and the loader's own.
+        self._at_exit(self._libc["__cxa_finalize"], None, None)
+
+    def exit(self, status: int) -> NoReturn:
+        self._exit(status)
+        sys.exit(status)
+
+
+def _libraries() -> set[bytes]:
+    descriptor, parts = os.open("/proc/self/maps", os.O_RDONLY), []
+    try:
+        while part := os.read(descriptor, 1 << 20):
+            parts.append(part)
+    finally:
+        os.close(descriptor)
+    return set(_LIBRARY.findall(b"".join(parts)))
+
+
+def _is_inert(library: bytes) -> bool:
+    path = os.fsdecode(library)
+    return places.is_standard_library(path) or bool(
+        _OF_THE_STANDARD_LIBRARY.search(path) or _OF_THE_TOOLS.search(path)
+    )

@@ -1,0 +1,105 @@
+"""The last step of a rank: its exit handlers, and the interpreter's shutdown where that can show.
+
+In a fork, that shutdown takes ten times as long as a short test. It is left out only where it
+would free nothing but memory and torch's own tables.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+import pytest
+
+from pytest_cudarepro._compat import python_api, torch_api
+from pytest_cudarepro._isolation.child import native_stack
+from pytest_cudarepro._isolation.child.ending import leftovers
+from pytest_cudarepro._isolation.child.ending.native import NativeExit
+from pytest_cudarepro._isolation.child.inherited.frozen_objects import FrozenObjects
+from pytest_cudarepro._util.unpatched import gc, os, threading, traceback
+
+
+class WholeShutdown(SystemExit):
+    """It must reach the top of the stack, where the interpreter then ends in its usual way."""
+
+
+class Shutdown:
+    """Make this right after `import torch`, whose own shutdown is all that it may skip."""
+
+    def __init__(self) -> None:
+        self._native = NativeExit()
+        gc.freeze()
+        self.frozen = FrozenObjects()
+        self._imports_have_leftovers = False
+        self._namespaces: list[dict[str, object]] = []
+
+    def note_imports(self) -> None:
+        """Call this in a server, before it freezes what it has imported."""
+        if not self._imports_have_leftovers and leftovers.find():
+            gc.collect()
+            self._imports_have_leftovers = bool(leftovers.find())
+        self._namespaces = leftovers.namespaces_of_the_project()
+
+    def leave(self, status: int, *, may_skip: bool, own_group: object) -> NoReturn:
+        """`own_group` is the plugin's, which is never destroyed."""
+        run_exit_handlers()
+        if not may_skip or self._native.has_other_libraries():
+            self._native.skip_nothing()
+        elif not self._could_show(own_group):
+            _flush()
+            self._native.exit(status)
+        self.frozen.thaw()
+        self._namespaces.clear()
+        native_stack.withdraw_for_shutdown()
+        raise WholeShutdown(status)
+
+    def _could_show(self, own_group: object) -> bool:
+        # A daemon thread that wakes during the shutdown is ended there, which native code can mind.
+        if self._imports_have_leftovers or self.frozen.have_thawed or threading.active_count() > 1:
+            return True
+        if not all(map(torch_api.is_group_or_store, found := self._leftovers(own_group))):
+            return True
+        if not found and not torch_api.has_other_groups(own_group):
+            return False
+        # Most tests that make groups leave them, and nothing else that would care for the order.
+        found.clear()
+        torch_api.forget_groups()
+        self.frozen.collect_the_rest()
+        return bool(self._leftovers(own_group))
+
+    def _leftovers(self, own_group: object) -> list[object]:
+        own = set(map(id, torch_api.parts_of_group(own_group)))
+        return [each for each in leftovers.find(self._namespaces) if id(each) not in own]
+
+
+def run_exit_handlers() -> None:
+    coverage = sys.modules.get("coverage")
+    measurement = coverage and coverage.Coverage.current()  # its own handler would drop it unsaved
+    python_api.run_exit_handlers()
+    if measurement:
+        measurement.stop()
+        measurement.save()
+
+
+def status_after(error: BaseException | None) -> int:
+    """The status with which a script would end, had nothing caught this. It prints the same."""
+    if error is None or isinstance(error, pytest.skip.Exception):
+        return 0
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return (error.code or 0) % 256
+    with suppress(Exception):
+        text = "".join(traceback.format_exception(error))
+        os.write(2, f"A process of the test has ended:\n{text}".encode(errors="replace"))
+    return 1
+
+
+def exit_at_once(status: int) -> NoReturn:
+    _flush()
+    os._exit(status)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

@@ -1,0 +1,57 @@
+"""Keeping what the imports have made from a fork's garbage collector, until that could show.
+
+A collection writes to every object, so a fork would copy all the pages of its server. Its objects
+therefore stay frozen until the first full collection, or until some code asks for a list of them.
+"""
+
+from __future__ import annotations
+
+import gc as real_gc
+from typing import Any
+
+from pytest_cudarepro._util.unpatched import gc
+
+_OLDEST_GENERATION = 2
+_SHOWING_THE_FROST = ("freeze", "get_freeze_count", "get_objects", "get_referrers", "unfreeze")
+
+
+class FrozenObjects:
+    def __init__(self) -> None:
+        self.have_thawed = False
+        self._is_in_a_test = False
+        self._is_wanted = False
+        # A wrapper would be among the referrers that it lists, so the look-up is watched instead.
+        for name in _SHOWING_THE_FROST:
+            delattr(real_gc, name)
+        vars(real_gc)["__getattr__"] = self._look_up
+
+    def thaw_when_needed(self) -> None:
+        """Call this in a rank, before its first test."""
+        self._is_in_a_test = True
+        if self._is_wanted:
+            self.thaw()
+        else:
+            gc.callbacks.append(self._before_collection)
+
+    def thaw(self) -> None:
+        if not self.have_thawed:
+            self.have_thawed = True
+            gc.unfreeze()
+
+    def collect_the_rest(self) -> None:
+        """A collection of the plugin's own, which thaws nothing."""
+        self._is_in_a_test = False
+        gc.collect()
+        self._is_in_a_test = True
+
+    def _before_collection(self, _phase: str, details: dict[str, int]) -> None:
+        if self._is_in_a_test and details["generation"] == _OLDEST_GENERATION:
+            self.thaw()
+
+    def _look_up(self, name: str) -> Any:
+        if name not in _SHOWING_THE_FROST:
+            raise AttributeError(f"module 'gc' has no attribute {name!r}")
+        self._is_wanted = True
+        if self._is_in_a_test:
+            self.thaw()
+        return vars(real_gc).setdefault(name, getattr(gc, name))
