@@ -9,7 +9,8 @@ from functools import partial
 from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer, ForkServerLost
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.store import Store
-from pytest_cudarepro._util.unpatched import select
+from pytest_cudarepro._isolation.protocol.messages import INTERRUPT_SECONDS
+from pytest_cudarepro._util.unpatched import select, time
 
 
 class LocalHost:
@@ -46,6 +47,25 @@ class LocalHost:
                 self._events.unregister(descriptor)
 
     def close(self) -> None:
+        try:
+            self._interrupt()
+        finally:  # a second Ctrl-C waits for no teardown
+            self._end()
+
+    def _interrupt(self) -> None:
+        """Ranks that are given up, as after Ctrl-C or `pytest.exit`, may briefly tear down."""
+        busy = [rank for rank in self.ranks if rank.has_fixtures and rank.is_running]
+        for rank in busy:
+            rank.interrupt()
+        deadline = time.monotonic() + INTERRUPT_SECONDS
+        # Ctrl-C may have cut a message in two, and the rest of it then makes no sense.
+        with suppress(Exception):
+            while (left := deadline - time.monotonic()) > 0 and any(
+                rank.is_running and not rank.server.template.closed for rank in busy
+            ):
+                self.wait(left)
+
+    def _end(self) -> None:
         try:
             for server in dict.fromkeys(rank.server for rank in self.ranks):
                 if not server.template.closed:

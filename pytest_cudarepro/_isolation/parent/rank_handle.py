@@ -16,11 +16,13 @@ from pytest_cudarepro._isolation.parent.rank_link import RankState
 from pytest_cudarepro._isolation.protocol import relay, stacks
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import (
+    INTERRUPT_SIGNAL,
     WATCHDOG_ALARM,
     Connecting,
     Exec,
     Fork,
     Inspect,
+    Leave,
     LiveText,
     Quit,
     RankIdentity,
@@ -49,6 +51,8 @@ class RankHandle:
         self.state = RankState.FORKED
         self.snapshot: Snapshot | None = None
         self.alarm_at = -math.inf
+        self.has_fixtures = False
+        """From its first set-up until it is told to leave."""
         self._reply: object = None
         self._variables: dict[str, str] = {}
         self._hash_seed = ""
@@ -115,6 +119,7 @@ class RankHandle:
 
     def order(self, message: object) -> None:
         self._reply = self.snapshot = None
+        self.has_fixtures = not isinstance(message, Leave)
         if self.is_running:
             self.send(message)
 
@@ -152,6 +157,9 @@ class RankHandle:
         if not self._fatal_signal:
             self._outputs["stacks"].restart()
             self.server.signal(self.python_pid, stacks.DUMP_SIGNAL)
+
+    def interrupt(self) -> None:
+        self.server.signal(self.python_pid, INTERRUPT_SIGNAL)
 
     def kill(self) -> None:
         self.server.signal(self.python_pid, signal.SIGKILL)
