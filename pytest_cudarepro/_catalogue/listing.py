@@ -139,7 +139,7 @@ def look_alikes(entries: Sequence[Entry], kind: Kind, errors: str, clues: str = 
     names, usual = _names(f"{errors} {clues}"), _words(f"{kind} {_USUAL_WORDS}")
 
     def likeness(entry: Entry) -> int:
-        bugs = [each.bug for each in entry.repros if kind.satisfies(each.bug.expect)]
+        bugs = [each.bug for each in entry.repros if kind in each.bug.expect]
         matches = [found[0] for bug in bugs if (found := re.search(bug.match or "", errors))]
         is_telling = any(_words(each) - usual for each in matches)
         shared = names & _names(f"{entry.symptom} {entry.explanation}")

@@ -49,9 +49,7 @@ def root_cause(failures: Sequence[Failure]) -> Failure:
             if failure.report is None and each.report and failure.rank in each.report.gone
         )
         at = min([failure.at, *noticed])
-        kind = (
-            Kind.COLLECTIVE_TIMEOUT if failure.is_a_wait and failure.is_a_timeout else failure.kind
-        )
+        kind = Kind.COLLECTIVE_TIMEOUT if failure.is_a_timeout else failure.kind
         return Evidence(kind, failure.rank, at, follows_a_peer=failure.follows_a_peer)
 
     return failures[evidence.cause(list(map(as_evidence, failures)), is_dated=True)]

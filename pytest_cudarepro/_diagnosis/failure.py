@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from pytest_cudarepro._diagnosis.scene import Scene
+from pytest_cudarepro._diagnosis.signatures import reports_a_wait
 from pytest_cudarepro._isolation.protocol.messages import Report
 from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._util.text import one_line
@@ -73,8 +74,6 @@ class Failure:
     """Its message, with that of the missing name or package that lies behind it, if one does."""
     follows_a_peer: bool = False
     """It arose while the rank was handling a timeout or a lost peer."""
-    former_kind: Kind | None = None
-    """The kind that the first release gave it."""
 
     # The headline is worded here, and not with the reports, because a repro's `match` searches it.
 
@@ -116,13 +115,14 @@ class Failure:
 
     @property
     def is_a_wait(self) -> bool:
-        """A store that was never reached has a kind of its own, and is a timeout all the same."""
-        is_for_a_store = self.kind is Kind.RENDEZVOUS_ERROR and self.is_a_timeout
-        return self.kind.is_collateral or is_for_a_store
+        return self.kind.is_collateral or self.is_a_timeout
 
     @property
     def is_a_timeout(self) -> bool:
-        return Kind.COLLECTIVE_TIMEOUT in (self.kind, self.former_kind)
+        """A store that was never reached has a kind of its own, and is a timeout all the same."""
+        if self.kind is Kind.RENDEZVOUS_ERROR:
+            return reports_a_wait(self.message)
+        return self.kind is Kind.COLLECTIVE_TIMEOUT
 
     def with_others(self) -> Iterator[Failure]:
         yield self

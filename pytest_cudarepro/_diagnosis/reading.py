@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from pytest_cudarepro._diagnosis.failure import Failure, Sequel
@@ -17,20 +16,11 @@ from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 from pytest_cudarepro._plan.kinds import Kind
 
 _PLAIN = (Kind.WRONG_RESULT, Kind.EXCEPTION, Kind.CRASH)
-_Classify = Callable[[str], tuple[Kind, str] | None]
-_AS_FIRST_RELEASED = partial(classify, as_first_released=True)
 
 
 def from_errors(chains: Sequence[Chain], rank: int | None, output: str = "") -> Failure:
     """The failure in the errors of one process, which are given oldest first."""
-    formerly = _from_chains(chains, rank, output, _AS_FIRST_RELEASED)
-    return replace(_from_chains(chains, rank, output, classify), former_kind=formerly.kind)
-
-
-def _from_chains(
-    chains: Sequence[Chain], rank: int | None, output: str, classify: _Classify
-) -> Failure:
-    failures = [_from_chain(chain, rank, output, classify) for chain in chains]
+    failures = [_from_chain(chain, rank, output) for chain in chains]
     kinds = [failure.kind for failure in failures]
     main = failures[-1 if all(kind in _PLAIN for kind in kinds) else cause_among(kinds)]
     rest = [failure for failure in failures if failure is not main]
@@ -60,8 +50,8 @@ def of_rank(outcome: RankOutcome, test_file: Path) -> Failure | None:
     return death
 
 
-def _from_chain(chain: Chain, rank: int | None, output: str, classify: _Classify) -> Failure:
-    readings = [_read_exception(raised, classify) for raised in chain]
+def _from_chain(chain: Chain, rank: int | None, output: str) -> Failure:
+    readings = [_read_exception(raised) for raised in chain]
     kinds = [kind for kind, _ in readings]
     # An error that was handled has not ended the test, unless it has left its mark on the next.
     first = len(chain) - 1
@@ -94,16 +84,14 @@ def _from_chain(chain: Chain, rank: int | None, output: str, classify: _Classify
         "\n".join([*map(str, chain[first:]), message]),
         variety="SystemExit" if chain[position].is_exit else None,
         sequels=tuple(Sequel("then", None, "", str(each)) for each in rest),
-        others=tuple(
-            _from_chain((each,), rank, "", classify) for each in rest if each.lacks_a_name
-        ),
+        others=tuple(_from_chain((each,), rank, "") for each in rest if each.lacks_a_name),
         origin=(chain[position].type, chain[position].origin),
         missing_name="\n".join([*missing, message]) if missing else "",
         follows_a_peer=any(kind.is_collateral for kind in kinds[:first]),
     )
 
 
-def _read_exception(raised: Raised, classify: _Classify) -> tuple[Kind, str]:
+def _read_exception(raised: Raised) -> tuple[Kind, str]:
     if raised.is_exit:
         return Kind.CRASH, str(raised)
     # A failed assertion may well quote an error. torch's own one here is not about a result.
@@ -114,12 +102,11 @@ def _read_exception(raised: Raised, classify: _Classify) -> tuple[Kind, str]:
 
 def _from_death(outcome: RankOutcome, status: int, test_file: Path) -> Failure:
     signal_name, exit_code = (_signal_name(-status), None) if status < 0 else (None, status)
-    kind, former_kind, message = Kind.CRASH, Kind.CRASH, ""
+    kind, message = Kind.CRASH, ""
     # Libraries print an error and then abort or exit. Before other signals, output is just output.
     if signal_name == "SIGABRT" or exit_code:
         last_words = re.findall(r"what\(\): +(.*)", outcome.output)
         kind, message = classify(outcome.output) or (kind, last_words[-1] if last_words else "")
-        former_kind, _ = _AS_FIRST_RELEASED(outcome.output) or (former_kind, "")
     elif outcome.ran_out_of_memory:
         kind, message = Kind.HOST_OUT_OF_MEMORY, "Linux killed a process for lack of memory"
     line = stacks.location(outcome.stacks, test_file)
@@ -133,7 +120,6 @@ def _from_death(outcome: RankOutcome, status: int, test_file: Path) -> Failure:
         signal_name,
         exit_code,
         origin=line and (status, line),
-        former_kind=former_kind,
     )
 
 

@@ -110,13 +110,13 @@ class Reading:
     """It mentions a CUDA error, but has none of CUDA's messages, as prose may not."""
 
 
-def read_line(line: str, *, as_first_released: bool = False) -> Reading | None:
+def read_line(line: str) -> Reading | None:
     text = " ".join(line[:MAX_LINE].lower().split())
     if harmless := _NOT_AN_ERROR.search(text):
         # Another process may have printed its error into the middle of the line.
         error = _CUT_IN.search(text, harmless.end())
-        return error and read_line(text[error.start() :], as_first_released=as_first_released)
-    found = list(_readings(text, as_first_released))
+        return error and read_line(text[error.start() :])
+    found = list(_readings(text))
     best = min(found, key=_precedence, default=None)
     kind = best.kind if best else None
     if not (kind and kind.loses_context) or kind is Kind.HARDWARE_FAULT:
@@ -126,7 +126,7 @@ def read_line(line: str, *, as_first_released: bool = False) -> Reading | None:
     if kind in _LIBRARY_KINDS and "userwarning: " in text:  # torch falls back on another kernel
         return None
     if kind and (kind.is_cuda or kind in (*_LIBRARY_KINDS, Kind.SANITIZER_FINDING)):
-        closer = _said_by_cuda(text) if kind is Kind.CUDA_ERROR and not as_first_released else None
+        closer = _said_by_cuda(text) if kind is Kind.CUDA_ERROR else None
         return closer if closer and closer.kind is not kind else best
     return _said_by_cuda(text) or best
 
@@ -140,22 +140,19 @@ def _precedence(reading: Reading) -> tuple[bool, bool, int]:
 
 
 @cache
-def _by_keyword(as_first_released: bool) -> dict[str, list[tuple[int, Wording]]]:
+def _by_keyword() -> dict[str, list[tuple[int, Wording]]]:
     table: dict[str, list[tuple[int, Wording]]] = {}
     for position, row in enumerate(WORDINGS):
-        if row.was or not as_first_released:
-            table.setdefault(row.keyword, []).append((position, row))
+        table.setdefault(row.keyword, []).append((position, row))
     return table
 
 
-def _readings(text: str, as_first_released: bool) -> Iterator[Reading]:
-    table = _by_keyword(as_first_released)
+def _readings(text: str) -> Iterator[Reading]:
+    table = _by_keyword()
     for _, row in sorted(each for word in filter(text.__contains__, table) for each in table[word]):
         if found := row.regex.search(text):
             parts = {name: part for name, part in found.groupdict().items() if part}
-            kind = (
-                row.was if as_first_released else row.codes.get(int(parts.get("code", 0)), row.kind)
-            )
+            kind = row.codes.get(int(parts.get("code", 0)), row.kind)
             name = (
                 _SIGNALS.get(parts.get("signal", "").strip(), row.signal)
                 if "signal" in parts
@@ -187,7 +184,7 @@ def _said_by_cuda(text: str) -> Reading | None:
     return Reading(Kind.CUDA_ERROR, is_vague=True)
 
 
-def classify(text: str, *, as_first_released: bool = False) -> tuple[Kind, str] | None:
+def classify(text: str) -> tuple[Kind, str] | None:
     """The cause among the errors in an exception's message or a rank's output, and its line.
 
     How the process has ended is known already, so only what it says of the reason counts.
@@ -195,12 +192,18 @@ def classify(text: str, *, as_first_released: bool = False) -> tuple[Kind, str] 
     found = [
         (reading.kind, line.strip())
         for line in dict.fromkeys(text.splitlines())
-        if (reading := read_line(line, as_first_released=as_first_released))
+        if (reading := read_line(line))
         and reading.standing is not Standing.HEARSAY
         and reading.kind
         and reading.kind not in (Kind.CRASH, Kind.EXCEPTION)
     ]
     return found[cause_among([kind for kind, _ in found])] if found else None
+
+
+def reports_a_wait(line: str) -> bool:
+    """Whether the line says that its process has waited in vain, although its kind does not."""
+    reading = read_line(line)
+    return reading is not None and reading.standing is Standing.WAITING
 
 
 def cause_among(kinds: list[Kind]) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from enum import Enum
 
 from pytest_cudarepro._diagnosis.failure import Failure
@@ -30,18 +29,13 @@ def is_expected(bug: Bug, failure: Failure) -> bool:
 
 def first_unexpected(bug: Bug, failure: Failure) -> Failure | None:
     """The bug is reproduced only if every failure of the test, echoes aside, is the bug."""
-
-    def fits(each: Failure) -> bool:
-        kinds = {each.kind, each.former_kind or each.kind}
-        return any(_fits(bug, replace(each, kind=kind), failure) for kind in kinds)
-
-    return next((each for each in failure.with_others() if not fits(each)), None)
+    return next((each for each in failure.with_others() if not _fits(bug, each, failure)), None)
 
 
 def _fits(bug: Bug, failure: Failure, cause: Failure) -> bool:
     if failure.message.startswith(f"NotImplementedError: {UNFINISHED}"):
         return False
-    if not failure.kind.satisfies(bug.expect):
+    if failure.kind not in bug.expect:
         return False
     if failure.missing_name:  # the repro's own fault, unless it asks for just that
         return bool(bug.match and re.search(bug.match, failure.missing_name))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from enum import Enum
 
 
@@ -39,10 +38,6 @@ class Kind(Enum):
     def __str__(self) -> str:
         return self.value
 
-    def satisfies(self, expected: Collection[Kind]) -> bool:
-        """An error that has been given a kind of its own still answers to the one it had."""
-        return self in expected or _FORMERLY.get(self) in expected
-
     @property
     def loses_context(self) -> bool:
         return self in _CONTEXT_LOST
@@ -62,7 +57,6 @@ class Kind(Enum):
         return self in (Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
 
 
-_FORMERLY = {Kind.CONTEXT_LOST: Kind.CUDA_ERROR}
 _CONTEXT_LOST = {
     Kind.ILLEGAL_MEMORY_ACCESS,
     Kind.MISALIGNED_ADDRESS,

@@ -142,10 +142,6 @@ class Case(unittest.TestCase):
             tpyo
         self.fail()
 
-@pytest.mark.repro("url", expect="cuda-error")
-def test_former_kind():
-    raise RuntimeError("CUDA error: hardware stack error")
-
 @pytest.mark.repro("url", expect="crash", fixed_in={"torch": "99"})
 def test_passes_before_its_fix(): pass
 
@@ -198,7 +194,6 @@ VERDICTS = {
     "test_bug_beside_a_waiting_rank": "reproduced",
     "test_bug_wrapped": "reproduced",
     "test_missing_name_is_the_bug": "reproduced",
-    "test_former_kind": "reproduced",
     "test_bug_beside_a_crash": "different-failure",
     "test_bug_beside_another_error": "different-failure",
     "test_bug_was_handled": "different-failure",

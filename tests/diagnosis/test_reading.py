@@ -1,7 +1,19 @@
 from dataclasses import replace
 
 import pytest
-from outcomes import FILE, ILLEGAL, NCCL, OOM, PEER_LOST, died, error, passed, raised
+from outcomes import (
+    FILE,
+    ILLEGAL,
+    NCCL,
+    OOM,
+    PEER_LOST,
+    TIMED_OUT,
+    died,
+    error,
+    failure_of,
+    passed,
+    raised,
+)
 
 from pytest_cudarepro._diagnosis.reading import from_errors, of_rank
 from pytest_cudarepro._isolation.protocol.messages import Refused
@@ -9,6 +21,8 @@ from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 
 CUBLAS = "CUBLAS_STATUS_EXECUTION_FAILED"
 WARNING = "NCCL WARN Cuda failure 'out of memory'"
+NO_STORE = "The client socket has timed out after 9s"
+PORT_TAKEN = "The server socket has failed to listen on any local network address"
 TYPO = error("tpyo", 4, "NameError", lacks_a_name=True)
 
 
@@ -102,9 +116,30 @@ def test_several_errors_of_one_process(messages, main, others):
         (died(-6, output="ProcessGroupNCCL's watchdog got stuck for 480 seconds"), "hang"),
     ],
 )
-def test_a_death_with_a_closer_kind_still_answers_to_crash(outcome, kind):
-    failure = of_rank(outcome, FILE)
-    assert (failure.kind.value, failure.former_kind.value) == (kind, "crash")
+def test_a_death_takes_the_kind_of_its_reason(outcome, kind):
+    assert of_rank(outcome, FILE).kind.value == kind
+
+
+@pytest.mark.parametrize(
+    ("outcome", "is_a_timeout"),
+    [
+        (raised(TIMED_OUT), True),
+        (raised(NO_STORE), True),
+        (raised("Timed out after 9 seconds waiting for clients. 1/2 clients joined."), True),
+        (raised("The client socket has failed to connect to any network address"), True),
+        (raised(f"could not start\n{NO_STORE}", "wrapped"), True),
+        (died(-6, output=f"noise\n{NO_STORE}"), True),
+        (raised(PORT_TAKEN), False),
+        (raised(PEER_LOST), False),
+    ],
+)
+def test_a_wait_for_the_store_is_a_timeout(outcome, is_a_timeout):
+    assert of_rank(outcome, FILE).is_a_timeout is is_a_timeout
+
+
+def test_a_rank_that_waited_for_the_store_is_not_the_cause():
+    failure = failure_of(raised(PORT_TAKEN, at=2), raised(NO_STORE, at=1))
+    assert (failure.rank, failure.others) == (0, ())
 
 
 def test_what_match_can_search_is_kept():

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.wordings.row import Standing, harmless, notices, rows, unchanged
+from pytest_cudarepro._diagnosis.wordings.row import Standing, harmless, notices, rows
 from pytest_cudarepro._plan.kinds import Kind
 
 TABLE = [
-    *unchanged(
+    *rows(
         Kind.COLLECTIVE_TIMEOUT,
         r"(?:ranks? (?P<absent>[\d, ]{1,400}) )?failed to pass monitoredbarrier",
         r"watchdog caught collective operation timeout",
         r"timed out waiting \d{1,12}ms for",
         r"wait timeout after \d",
         r"error: wait timeout",
-    ),
-    *rows(
-        Kind.COLLECTIVE_TIMEOUT,
         r"successfully reached monitoredbarrier, but",
         r"timed out in monitoredbarrier",
         r"(?:error: |what\(\): )socket timeout",
@@ -30,15 +27,12 @@ TABLE = [
         r"some nccl operations have failed or timed out",
         standing=Standing.HEARSAY,
     ),
-    *unchanged(
+    *rows(
         Kind.PEER_LOST,
         r"connection closed by (?:remote )?peer",
         r"(?:read error|gloo|nccl|socket|distnetworkerror|tcpstore).{0,300}connection reset by",
         r"(?:gloo|distnetworkerror).{0,300}broken pipe",
         r"failed to recv, got 0 bytes",
-    ),
-    *rows(
-        Kind.PEER_LOST,
         r"(?:recvvalue|recvvector|recvvaluewithtimeout|sendbytes) failed on ",
         r"failed to send, sent 0 bytes",
     ),
@@ -70,11 +64,6 @@ TABLE = [
         Kind.RENDEZVOUS_ERROR,
         r"client socket has timed out after",
         r"timed out after \d{1,12} seconds waiting for clients",
-        standing=Standing.WAITING,
-        was=Kind.COLLECTIVE_TIMEOUT,
-    ),
-    *rows(
-        Kind.RENDEZVOUS_ERROR,
         r"client socket has failed to connect to any network address",
         r"tcp client failed to connect/validate to host .{1,200} - timed out",
         r"connect\(\) timed out",

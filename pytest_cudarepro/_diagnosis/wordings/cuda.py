@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.wordings.row import harmless, rows, unchanged
+from pytest_cudarepro._diagnosis.wordings.row import harmless, rows
 from pytest_cudarepro._plan.kinds import Kind
 
 _RESULTS = {
@@ -22,36 +22,34 @@ _RESULTS = {
 """The values of `CUresult`."""
 
 TABLE = [
-    *unchanged(
+    *rows(
         Kind.ILLEGAL_MEMORY_ACCESS,
         r"an illegal memory access was",
         r"memory access was encountered",
         r"cudaerrorillegaladdress",
         r"cuda_error_illegal_address",
     ),
-    *unchanged(
-        Kind.MISALIGNED_ADDRESS, r"cudaerrormisalignedaddress", r"cuda_error_misaligned_address"
-    ),
-    *unchanged(
+    *rows(Kind.MISALIGNED_ADDRESS, r"cudaerrormisalignedaddress", r"cuda_error_misaligned_address"),
+    *rows(
         Kind.ILLEGAL_INSTRUCTION,
         r"an illegal instruction was",
         r"cudaerrorillegalinstruction",
         r"cuda_error_illegal_instruction",
     ),
-    *unchanged(
+    *rows(
         Kind.LAUNCH_FAILURE,
         r"unspecified launch failure",
         r"cudaerrorlaunchfailure",
         r"cuda_error_launch_failed",
     ),
-    *unchanged(
+    *rows(
         Kind.DEVICE_SIDE_ASSERT,
         r"device-side assert triggered",
         r"cudaerrorassert\b",
         r"cuda_error_assert\b",
         r"thread: ?\[[\d, ]{1,32}\],? assertion",
     ),
-    *unchanged(
+    *rows(
         Kind.CONTEXT_LOST,
         r"invalid access of peer gpu memory",
         r"the launch timed out and was terminated",
@@ -62,29 +60,33 @@ TABLE = [
         r"cuda_?error_?(?:contained|launch_?timeout|hardware_?stack_?error|invalid_?pc"
         r"|invalid_?address_?space|tensor_?memory_?leak|mps_?client_?terminated|external_?device)\b",
     ),
-    *unchanged(
+    *rows(
         Kind.INVALID_CONFIGURATION,
         r"invalid configuration argument",
         r"cudaerrorinvalidconfiguration",
     ),
-    *unchanged(
+    *rows(
         Kind.OUT_OF_MEMORY,
         r"cuda out of memory",
         r"cudaerrormemoryallocation",
         r"cuda_error_out_of_memory",
     ),
-    *unchanged(
+    *rows(
         Kind.DEVICE_UNAVAILABLE,
         r"cuda-capable device(?:\(s\) is/are|s are) busy or unavailable",
         r"cudaerrordevicesunavailable",
+        r"no cuda-capable device is detected",
+        r"no cuda gpus are available",
+        r"invalid device ordinal",
+        r"cuda_?error_?(?:no_?device|invalid_?device|device_unavailable)\b",
     ),
-    *unchanged(
+    *rows(
         Kind.NO_KERNEL_IMAGE,
         r"no kernel image is available",
         r"cudaerrornokernelimagefordevice",
         r"cuda_error_no_binary_for_gpu",
     ),
-    *unchanged(
+    *rows(
         Kind.DRIVER_MISMATCH,
         r"driver version is insufficient for cuda",
         r"unsupported display driver / cuda driver combination",
@@ -92,37 +94,26 @@ TABLE = [
         r"nvidia driver on your system is too old",
         r"ptx was compiled with an unsupported toolchain",
         r"driver/library version mismatch",
+        r"api call is not supported in the installed cuda driver",
+        r"cuda_?error_?(?:call_?requires_?newer_?driver|insufficient_?driver|system_?driver_?mismatch"
+        r"|unsupported_?ptx_?version|compat_?not_?supported)",
     ),
-    *unchanged(
+    *rows(
         Kind.FORK_AFTER_INIT,
         r"cannot re-initialize cuda in forked subprocess",
     ),
-    *unchanged(Kind.INVALID_ARGUMENT, r"cudaerrorinvalidvalue\b", r"cuda_error_invalid_value\b"),
-    *unchanged(
+    *rows(Kind.INVALID_ARGUMENT, r"cudaerrorinvalidvalue\b", r"cuda_error_invalid_value\b"),
+    *rows(
         Kind.CUDA_ERROR,
         r"too many resources requested for launch",
         r"found no nvidia driver on your system",
         r"torch not compiled with cuda enabled",
         r"cuda driver initialization failed",
     ),
-    *rows(Kind.HARDWARE_FAULT, r"uncorrectable (?:ecc|nvlink) error", was=Kind.CUDA_ERROR),
-    *rows(Kind.HARDWARE_FAULT, r"cuda_?error_?(?:ecc|nvlink)_?uncorrectable"),
     *rows(
-        Kind.DEVICE_UNAVAILABLE,
-        r"no cuda-capable device is detected",
-        r"no cuda gpus are available",
-        was=Kind.CUDA_ERROR,
-    ),
-    *rows(
-        Kind.DEVICE_UNAVAILABLE,
-        r"invalid device ordinal",
-        r"cuda_?error_?(?:no_?device|invalid_?device|device_unavailable)\b",
-    ),
-    *rows(
-        Kind.DRIVER_MISMATCH,
-        r"api call is not supported in the installed cuda driver",
-        r"cuda_?error_?(?:call_?requires_?newer_?driver|insufficient_?driver|system_?driver_?mismatch"
-        r"|unsupported_?ptx_?version|compat_?not_?supported)",
+        Kind.HARDWARE_FAULT,
+        r"uncorrectable (?:ecc|nvlink) error",
+        r"cuda_?error_?(?:ecc|nvlink)_?uncorrectable",
     ),
     *rows(
         Kind.CUDA_ERROR,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.wordings.row import Standing, harmless, rows, unchanged
+from pytest_cudarepro._diagnosis.wordings.row import Standing, harmless, rows
 from pytest_cudarepro._plan.kinds import Kind
 
 TABLE = [
-    *unchanged(
+    *rows(
         Kind.SANITIZER_FINDING,
         r"========= (?:(?:invalid|uninitialized) _{0,2}(?:global|shared|local)|host api uninit"
         r"|barrier error|leaked \d"
@@ -14,11 +14,9 @@ TABLE = [
         r"csan detected a possible data race",
         r"cudasanitizererrors?: ",
     ),
-    *unchanged(Kind.CUBLAS_ERROR, r"cublas_?status_?(?!success)[a-z]{4}", r"cublas(?:lt)? error:"),
+    *rows(Kind.CUBLAS_ERROR, r"cublas_?status_?(?!success)[a-z]{4}", r"cublas(?:lt)? error:"),
     *rows(Kind.CUBLAS_ERROR, r"cublas_status_not_"),
-    *unchanged(
-        Kind.CUDNN_ERROR, r"cudnn_?status_?(?!success)[a-z]{3}", r"cudnn (?:frontend )?error:"
-    ),
+    *rows(Kind.CUDNN_ERROR, r"cudnn_?status_?(?!success)[a-z]{3}", r"cudnn (?:frontend )?error:"),
     *rows(
         Kind.INVALID_CONFIGURATION,
         r"out of resource: (?:shared memory|threads|tensor memory|registers)",

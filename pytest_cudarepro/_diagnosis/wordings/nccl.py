@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.wordings.row import Standing, harmless, rows, unchanged
+from pytest_cudarepro._diagnosis.wordings.row import Standing, harmless, rows
 from pytest_cudarepro._plan.kinds import Kind
 
 TABLE = [
-    *unchanged(
+    *rows(
         Kind.NCCL_ERROR,
         r"nccl error(?: in\b|:| \d)",
         r"\bnccl(?:unhandledcudaerror|systemerror|internalerror|invalidargument|invalidusage)\b",
@@ -14,8 +14,8 @@ TABLE = [
         r"multiple ranks (?:detected|are) using the same gpu",
         r"processgroupnccl is only supported with gpus",
     ),
-    *unchanged(Kind.COLLECTIVE_TIMEOUT, r"nccltimeout"),
-    *unchanged(
+    *rows(Kind.COLLECTIVE_TIMEOUT, r"nccltimeout"),
+    *rows(
         Kind.PEER_LOST, r"remote process exited or there was a network error", r"ncclremoteerror"
     ),
     *rows(

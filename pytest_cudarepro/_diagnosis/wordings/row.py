@@ -40,8 +40,6 @@ class Wording:
     kind: Kind | None
     """None for a mere notice that something else has failed."""
     standing: Standing = Standing.OWN
-    was: Kind | None = None
-    """The kind that the first release gave it, which a repro's `expect` may still name."""
     codes: Mapping[int, Kind] = field(default_factory=dict)
     """The kinds for some values of the group `code`."""
     ends_run: bool = False
@@ -64,11 +62,6 @@ class Wording:
 
 def rows(kind: Kind | None, *patterns: str, **details: Any) -> list[Wording]:
     return [Wording(pattern, kind, **details) for pattern in patterns]
-
-
-def unchanged(kind: Kind, *patterns: str) -> list[Wording]:
-    """Wordings that have had this kind since the first release."""
-    return rows(kind, *patterns, was=kind)
 
 
 def notices(*patterns: str, **details: Any) -> list[Wording]:
