@@ -27,7 +27,7 @@ def diagnose(step: Step, test_file: Path, seed: int) -> Failure | None:
         return None
     scene = scene_of(step.ranks, test_file, seed)
     if cause is hang:
-        texts = [cause.message, *waits.searchable(scene.waits), *(r.stacks for r in step.ranks)]
+        texts = [cause.message, *waits.describe(scene.waits), *(r.stacks for r in step.ranks)]
         cause = replace(cause, text="\n".join(texts))
     elif hang:
         cause = replace(cause.listing("then", hang), others=(*cause.others, hang))

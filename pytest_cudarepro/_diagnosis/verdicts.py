@@ -40,7 +40,7 @@ def _fits(bug: Bug, failure: Failure, cause: Failure) -> bool:
     if failure.missing_name:  # the repro's own fault, unless it asks for just that
         return bool(bug.match and re.search(bug.match, failure.missing_name))
     # A `match` that names the rank of the cause holds for the same failure on other ranks.
-    headlines = [failure.headline, f"rank {cause.rank}: {failure.what}", failure.what]
+    headlines = [failure.headline, f"rank {cause.rank}: {failure.what}"]
     return bug.match is None or any(
         re.search(bug.match, f"{headline}\n{failure.text}") for headline in headlines
     )

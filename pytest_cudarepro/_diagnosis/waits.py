@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from pytest_cudarepro._isolation.protocol import stacks
 from pytest_cudarepro._isolation.protocol.messages import Collective, Group
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 from pytest_cudarepro._util import places
-from pytest_cudarepro._util.text import ranks_by_value
+from pytest_cudarepro._util.text import as_ranges, name_ranks, one_line, ranks_by_value
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,7 @@ def location(outcome: RankOutcome, test_file: Path) -> str | None:
     return recorded or stacks.location(outcome.stacks, test_file)
 
 
-def clauses(
-    wait: GroupWait, absent: Mapping[int, str], name_ranks: Callable[[Iterable[int]], str]
-) -> list[str]:
+def clauses(wait: GroupWait, absent: Mapping[int, str]) -> list[str]:
     """Such as `ranks 0, 2 wait in all_reduce #1`, and then `rank 1 never called it`."""
     inputs_differ = len({each.inputs for each in wait.waiting.values()}) > 1
     calls = {
@@ -76,21 +74,40 @@ def clauses(
     ]
 
 
-def searchable(waits: Waits) -> list[str]:
-    """What a repro's `match` is searched in. It names every rank, and a group by its number."""
+# Waits are worded here, and not with the reports, because a repro's `match` searches the words.
 
-    def every_rank(ranks: Iterable[int]) -> str:
-        numbers = list(map(str, sorted(ranks)))
-        return f"rank{'' if len(numbers) == 1 else 's'} {', '.join(numbers)}"
 
-    return [
-        *(
-            (f"in group {wait.group.id}: " if wait.group.id else "")
-            + "; ".join(clauses(wait, wait.absent, every_rank))
-            for wait in waits.groups
-        ),
-        *(f"{every_rank(ranks)}: {state}" for state, ranks in ranks_by_value(waits.states).items()),
+def describe(found: Waits) -> list[str]:
+    """The lines of a whole report on who waits in what."""
+    of_groups = [heading(wait, found) + "; ".join(all_clauses(wait)) for wait in found.groups]
+    return of_groups + describe_states(found)
+
+
+def heading(wait: GroupWait, found: Waits) -> str:
+    # Where only the default group is at play, naming it would tell nothing.
+    if any(other.group.id or other.elsewhere for other in found.groups):
+        return f"{_name(wait.group)}: "
+    return ""
+
+
+def all_clauses(wait: GroupWait) -> list[str]:
+    absent = {rank: did for rank, did in wait.absent.items() if rank not in wait.elsewhere}
+    elsewhere = [
+        f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} in {_name(group)}"
+        for group, ranks in ranks_by_value(wait.elsewhere).items()
     ]
+    return [*clauses(wait, absent), *elsewhere]
+
+
+def describe_states(found: Waits, first_rank: int | None = None) -> list[str]:
+    states = ranks_by_value(found.states)
+    in_order = sorted(states, key=lambda state: first_rank not in states[state])
+    return [f"{name_ranks(states[state])}: {state}" for state in in_order]
+
+
+def _name(group: Group) -> str:
+    name = one_line(group.name) or (f"group {group.id}" if group.id else "the default group")
+    return f"{name} [{as_ranges(group.members)}]" if group.members else name
 
 
 def _recorded(outcome: RankOutcome) -> tuple[Collective, ...]:

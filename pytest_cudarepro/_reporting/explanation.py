@@ -87,7 +87,7 @@ def _clauses(wait: GroupWait, most: int | None) -> list[str]:
         f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} in {_name(group)}"
         for group, ranks in ranks_by_value(wait.elsewhere).items()
     ]
-    return _first([*waits.clauses(wait, absent, name_ranks), *elsewhere], most, "and {} more")
+    return _first([*waits.clauses(wait, absent), *elsewhere], most, "and {} more")
 
 
 def _name(group: Group) -> str:

@@ -13,6 +13,7 @@ from outcomes import (
 
 from pytest_cudarepro._diagnosis import hangs
 from pytest_cudarepro._isolation.protocol.messages import WATCHDOG_ALARM, Group
+from pytest_cudarepro._reporting.explanation import explain
 
 TP, OTHER_TP, DP = Group("1", "tp", (0, 1)), Group("2", "tp", (2, 3)), Group("3", "dp", (1, 3))
 UNRECORDED = {"recorded": False}
@@ -72,20 +73,22 @@ def test_the_message():
 @pytest.mark.parametrize(
     ("outcomes", "line"),
     [
-        ([*[waiting()] * 3, running()], "ranks 0, 1, 2 wait in all_reduce #1; rank 3 never called it"),
+        ([*[waiting()] * 3, running()], "ranks 0-2 wait in all_reduce #1; rank 3 never called it"),
         ([waiting(), passed(call(pending=False))], "rank 0 waits in all_reduce #1; rank 1 called it"),
         ([waiting(), passed(call("gather", pending=False))], "rank 0 waits in all_reduce #1; rank 1 called gather in its place"),
         ([waiting(number=2), passed(call(pending=False))], "rank 0 waits in all_reduce #2; rank 1 never called it"),
         ([waiting(inputs="a"), waiting(inputs="b")], "rank 0 waits in all_reduce #1 of a; rank 1 waits in all_reduce #1 of b"),
         ([waiting("recv", number=None), running()], "rank 0 waits in recv"),
-        ([waiting(group=TP), running(), running()], "in group 1: rank 0 waits in all_reduce #1; rank 1 never called it"),
+        ([waiting(group=TP), running(), running()], "tp [0, 1]: rank 0 waits in all_reduce #1; rank 1 never called it"),
         ([waiting(), running(7)], "rank 0: called all_reduce at test_it.py:2"),
         ([waiting(), running(7)], "rank 1: still running at test_it.py:7"),
         ([waiting(**UNRECORDED), running()], "rank 0: waiting in all_reduce at test_it.py:2"),
     ],
 )  # fmt: skip
-def test_what_a_repro_can_match(outcomes, line):
-    assert line in failure_of(*outcomes, timeout=5).text.splitlines()
+def test_a_repro_can_match_what_the_report_shows(outcomes, line):
+    failure = failure_of(*outcomes, timeout=5)
+    assert line in failure.text.splitlines()
+    assert line in explain(failure).splitlines()
 
 
 def test_one_rank_waits_for_nobody():

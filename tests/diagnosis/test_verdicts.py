@@ -56,7 +56,8 @@ def test_judge(when, outcome, failure, unfixed, fixed):
         ("expect='exception'", failure_of(raised("The server socket has failed to listen")), False),
         ("expect='collective-timeout'", failure_of(raised("client socket has timed out after 9s")), False),
         ("expect='rendezvous-error'", failure_of(raised("client socket has timed out after 9s")), True),
-        ("expect='hang', match='^hang'", failure_of(waiting(), waiting(), waiting("barrier"), timeout=1), True),
+        ("expect='hang', match='^hang'", failure_of(waiting(), waiting(), waiting("barrier"), timeout=1), False),
+        ("expect='hang', match='^rank 2: hang'", failure_of(waiting(), waiting(), waiting("barrier"), timeout=1), True),
     ],
 )  # fmt: skip
 def test_what_counts_as_the_bug(arguments, failure, is_expected):
