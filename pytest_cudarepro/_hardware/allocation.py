@@ -17,7 +17,6 @@ from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._hardware.machine import INVENTORY_VARIABLE, LEASE_VARIABLE, Machine
 from pytest_cudarepro._hardware.placement import Placement
 from pytest_cudarepro._hardware.requirements import describe_found
-from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import STAND_IN_VARIABLE, WORKER_SLOT_VARIABLE
 from pytest_cudarepro._util.errors import BadInput
 
@@ -72,7 +71,6 @@ class GpuAllocation:
         return self._slot is None and bool(specs) and all(map(is_remote, specs))
 
     def variables_for(self, gpus: Sequence[Gpu], *, by_uuid: bool = False) -> dict[str, str]:
-        by_uuid |= options.choice(self._config, "cudarepro_device_ids") == "uuid"
         return visibility.variables_for(gpus, self.machine.inventory, by_uuid=by_uuid)
 
     def pin(self) -> None:

@@ -30,10 +30,6 @@ _CHOICES = {
         "after which ordinary tests to check for a lost CUDA context",
     ),
     "cudarepro_ranks_backend": (BACKENDS, "the same as --ranks-backend"),
-    "cudarepro_device_ids": (
-        ("index", "uuid"),
-        "how CUDA_VISIBLE_DEVICES names the GPUs of children and workers",
-    ),
 }
 
 

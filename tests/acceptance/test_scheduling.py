@@ -85,19 +85,6 @@ def test_a_replacement_worker_takes_its_predecessors_gpu(project):
     assert project.lines("pins")[2:] == project.lines("lost") == ["1"]
 
 
-@pytest.mark.parametrize("options", [[], ["--gpus=2", "-n1"]], ids=["child", "worker"])
-def test_uuids_can_be_kept(project, options):
-    source = """
-        @pytest.mark.parametrize("is_isolated", [False, pytest.param(True, marks=pytest.mark.cuda_isolated)])
-        def test_it(gpus, is_isolated):
-            if is_isolated or "PYTEST_XDIST_WORKER" in os.environ:
-                assert os.environ["CUDA_VISIBLE_DEVICES"] == gpus[0].uuid
-    """
-    project.write(source, prelude=PRELUDE).run(
-        "-ocudarepro_device_ids=uuid", *options, env=simulate(project, EIGHT_H100)
-    ).assert_all_passed(2)
-
-
 @pytest.mark.slow
 def test_a_test_with_an_order_of_its_own_gets_uuids(project):
     source = """
