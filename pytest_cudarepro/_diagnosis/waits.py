@@ -56,7 +56,7 @@ def location(outcome: RankOutcome, test_file: Path) -> str | None:
     return recorded or stacks.location(outcome.stacks, test_file)
 
 
-def clauses(wait: GroupWait, absent: Mapping[int, str]) -> list[str]:
+def _clauses_on_calls(wait: GroupWait, absent: Mapping[int, str]) -> list[str]:
     """Such as `ranks 0, 2 wait in all_reduce #1`, and then `rank 1 never called it`."""
     inputs_differ = len({each.inputs for each in wait.waiting.values()}) > 1
     calls = {
@@ -79,7 +79,7 @@ def clauses(wait: GroupWait, absent: Mapping[int, str]) -> list[str]:
 
 def describe(found: Waits) -> list[str]:
     """The lines of a whole report on who waits in what."""
-    of_groups = [heading(wait, found) + "; ".join(all_clauses(wait)) for wait in found.groups]
+    of_groups = [heading(wait, found) + "; ".join(clauses(wait)) for wait in found.groups]
     return of_groups + describe_states(found)
 
 
@@ -90,13 +90,14 @@ def heading(wait: GroupWait, found: Waits) -> str:
     return ""
 
 
-def all_clauses(wait: GroupWait) -> list[str]:
+def clauses(wait: GroupWait) -> list[str]:
+    """What each member of the group does, one clause for the ranks that do the same."""
     absent = {rank: did for rank, did in wait.absent.items() if rank not in wait.elsewhere}
     elsewhere = [
         f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} in {_name(group)}"
         for group, ranks in ranks_by_value(wait.elsewhere).items()
     ]
-    return [*clauses(wait, absent), *elsewhere]
+    return [*_clauses_on_calls(wait, absent), *elsewhere]
 
 
 def describe_states(found: Waits, first_rank: int | None = None) -> list[str]:

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from pytest_cudarepro._diagnosis import waits
 from pytest_cudarepro._diagnosis.failure import Boundary, Failure, Link, Sequel
 from pytest_cudarepro._diagnosis.scene import Scene
-from pytest_cudarepro._diagnosis.waits import GroupWait, Waits
-from pytest_cudarepro._isolation.protocol.messages import Group
+from pytest_cudarepro._diagnosis.waits import Waits
 from pytest_cudarepro._plan.names import SEED_VARIABLE
 from pytest_cudarepro._reporting.stack_text import describe_stacks
 from pytest_cudarepro._util.privacy import is_shareable
-from pytest_cudarepro._util.text import as_ranges, name_ranks, one_line, ranks_by_value
+from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
 
 _MOST_LINES = 6
 """Of each list in a brief explanation."""
@@ -67,32 +66,15 @@ def _sequels(sequels: Sequence[Sequel], brief: bool) -> Iterator[str]:
 
 def _waits(found: Waits, blamed: int | None, most: int | None) -> list[str]:
     groups = sorted(found.groups, key=lambda wait: blamed not in {*wait.waiting, *wait.absent})
-    # Where only the default group is at play, naming it would tell nothing.
-    is_plain = all(not (wait.group.id or wait.elsewhere) for wait in groups)
     of_groups = [
-        ("" if is_plain else f"{_name(wait.group)}: ") + "; ".join(_clauses(wait, most))
+        waits.heading(wait, found) + "; ".join(_first(waits.clauses(wait), most, "and {} more"))
         for wait in groups
     ]
-    states = sorted(ranks_by_value(found.states).items(), key=lambda each: blamed not in each[1])
-    of_ranks = [f"{name_ranks(ranks)}: {state}" for state, ranks in states]
+    of_ranks = waits.describe_states(found, first_rank=blamed)
     return [
         *_first(of_groups, most, "ranks wait in {} more groups"),
         *_first(of_ranks, most, "the other ranks are in {} more places"),
     ]
-
-
-def _clauses(wait: GroupWait, most: int | None) -> list[str]:
-    absent = {rank: did for rank, did in wait.absent.items() if rank not in wait.elsewhere}
-    elsewhere = [
-        f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} in {_name(group)}"
-        for group, ranks in ranks_by_value(wait.elsewhere).items()
-    ]
-    return _first([*waits.clauses(wait, absent), *elsewhere], most, "and {} more")
-
-
-def _name(group: Group) -> str:
-    name = one_line(group.name) or (f"group {group.id}" if group.id else "the default group")
-    return f"{name} [{as_ranges(group.members)}]" if group.members else name
 
 
 def _variables(scene: Scene, most: int | None) -> list[str]:
