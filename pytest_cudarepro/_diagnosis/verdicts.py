@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum
 
 from pytest_cudarepro._diagnosis.failure import Failure
@@ -39,8 +40,11 @@ def _fits(bug: Bug, failure: Failure, cause: Failure) -> bool:
         return False
     if failure.missing_name:  # the repro's own fault, unless it asks for just that
         return bool(bug.match and re.search(bug.match, failure.missing_name))
-    # A `match` that names the rank of the cause holds for the same failure on other ranks.
-    headlines = [failure.headline, f"rank {cause.rank}: {failure.what}"]
+    # A `match` that names the cause's rank, or all ranks, holds for the same failure on the others.
+    # Of all ranks the cause is rank 0, which is the headline if the others are ended too early.
+    headlines = [failure.headline, replace(failure, rank=cause.rank, on_all_ranks=False).headline]
+    if cause.on_all_ranks:
+        headlines.append(replace(failure, on_all_ranks=True).headline)
     return bug.match is None or any(
         re.search(bug.match, f"{headline}\n{failure.text}") for headline in headlines
     )

@@ -57,6 +57,8 @@ def test_judge(when, outcome, failure, unfixed, fixed):
         ("expect='collective-timeout'", failure_of(raised("client socket has timed out after 9s")), False),
         ("expect='rendezvous-error'", failure_of(raised("client socket has timed out after 9s")), True),
         ("expect='hang', match='^hang'", failure_of(waiting(), waiting(), waiting("barrier"), timeout=1), False),
+        ("expect='hang', match='None'", failure_of(waiting(), waiting(), timeout=1), False),
+        ("expect='exception', match='^all ranks: '", failure_of(raised("bad"), raised("bad")), True),
         ("expect='hang', match='^rank 2: hang'", failure_of(waiting(), waiting(), waiting("barrier"), timeout=1), True),
     ],
 )  # fmt: skip
