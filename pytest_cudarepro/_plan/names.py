@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 PREFIX = "cudarepro_"
 RANK_PLUGIN = "cudarepro-rank"
 REPORT_ATTRIBUTE = "cudarepro"
