@@ -86,7 +86,7 @@ def _from_chain(chain: Chain, rank: int | None, output: str) -> Failure:
         sequels=tuple(Sequel("then", None, "", str(each)) for each in rest),
         others=tuple(_from_chain((each,), rank, "") for each in rest if each.lacks_a_name),
         origin=(chain[position].type, chain[position].origin),
-        missing_name="\n".join([*missing, message]) if missing else "",
+        missing_name="\n".join(dict.fromkeys([*missing, message])) if missing else "",
         follows_a_peer=any(kind.is_collateral for kind in kinds[:first]),
     )
 

@@ -10,6 +10,7 @@ from enum import Enum
 from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._hardware.versions import holds, release
 from pytest_cudarepro._plan.markers import Bug
+from pytest_cudarepro._util.text import one_line
 
 UNFINISHED = "unfinished scaffold"
 """How the NotImplementedError of a scaffold begins."""
@@ -84,6 +85,24 @@ def outweighs(later: Verdict, earlier: Verdict | None) -> bool:
 
 def describe_expectation(bug: Bug) -> str:
     return " or ".join(map(str, bug.expect)) + (f" matching {bug.match!r}" if bug.match else "")
+
+
+def describe_difference(bug: Bug, failure: Failure, when: str) -> str:
+    """What a repro has failed with in place of its bug."""
+    odd = first_unexpected(bug, failure)
+    if odd is None:
+        return failure.headline
+    if odd is not failure:
+        return f"{failure.headline}, and also {odd.summary}"
+    if not failure.missing_name:
+        return failure.headline
+    seen = f"{failure.headline}: {one_line(failure.missing_name)}"
+    if when != "call":  # no `expect` makes a bug of an error in a fixture
+        return seen
+    return (
+        f"{seen}. A missing name may be a slip in the repro; if this error is the bug, set"
+        f' expect="{failure.kind}" and a match for its message'
+    )
 
 
 def short_name(url: str) -> str:

@@ -127,11 +127,8 @@ class ReportJudge:
         seen = failure.headline if failure else one_line(report.longreprtext)
         if verdict is Verdict.DIFFERENT_FAILURE:
             phase = "" if report.when == "call" else f" in {report.when}"
-            odd = verdicts.first_unexpected(self._bug, failure) if failure else None
-            if odd and odd is not failure:
-                seen += f", and also {odd.summary}"
-            elif odd and odd.missing_name:
-                seen += f": {one_line(odd.missing_name)}, which is a mistake in the repro itself"
+            if failure:
+                seen = verdicts.describe_difference(self._bug, failure, report.when)
             return f"expected {verdicts.describe_expectation(self._bug)}; got{phase} {seen}"
         early = f"it is older than introduced_in says ({start})" * self._is_too_old
         return "; ".join(filter(None, [seen, self.facts.boundary, early]))

@@ -141,3 +141,26 @@ def test_a_repro_need_not_be_isolated(project):
     source = "@pytest.mark.repro('u', expect='exception', match='KeyError')\ndef test_it(): {}[1]"
     run = project.write(source, prelude="import pytest\n").run()
     assert (run.status, run["test_it"].verdict, run["test_it"].rank) == (0, "reproduced", None)
+
+
+def test_a_missing_name_is_given_once_with_the_way_to_expect_it(project):
+    source = """
+        @pytest.fixture
+        def broken(): [].numel()
+
+        @pytest.mark.repro("u", expect="peer-lost")
+        def test_unexpected(): [].numel()
+
+        @pytest.mark.repro("u", expect="exception", match="has no attribute 'numel'")
+        def test_as_advised(): [].numel()
+
+        @pytest.mark.repro("u", expect="peer-lost")
+        def test_in_a_fixture(broken): pass
+    """
+    run = project.write(source, prelude="import pytest\n").run()
+    advice = 'if this error is the bug, set expect="exception" and a match'
+    for name, is_advised in [("test_unexpected", True), ("test_in_a_fixture", False)]:
+        [verdict] = re.findall("different-failure: .*", run[name].text)
+        assert verdict.count("has no attribute 'numel'") == 1
+        assert (advice in verdict) is is_advised
+    assert run["test_as_advised"].verdict == "reproduced"
