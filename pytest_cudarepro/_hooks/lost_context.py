@@ -1,4 +1,4 @@
-"""Blaming a test that has lost the CUDA context of the parent itself."""
+"""Reporting that the parent itself has lost its CUDA context, on the test where that showed."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.locate import locate
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import convert
+from pytest_cudarepro._plan import options
 from pytest_cudarepro._reporting import merge
 from pytest_cudarepro._reporting.explanation import explain
 from pytest_cudarepro._reporting.judge import ReportJudge
@@ -23,6 +24,7 @@ def failure_in_parent(item: pytest.Item, call: pytest.CallInfo[None], *later: Ex
 
 
 def blame(
+    config: pytest.Config,
     report: pytest.TestReport,
     failure: Failure,
     request: RunRequest,
@@ -33,12 +35,20 @@ def blame(
     failure = replace(failure, sequels=(), notes=())
     whole_test = replace(request, target=replace(request.target, swept_function=None))
     notes = locate(whole_test, failure, executor.run)
-    notice = (
-        f"{report.nodeid} lost the CUDA context of the pytest process, so each later test ran in"
-        " a process of its own"
-    )
+    notice = _notice(config, report.nodeid)
     if not report.failed and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", None
     merge.add_explanation(report, explain(failure.noting(*notes, notice)), failure.headline)
     judge.facts = replace(judge.facts, kind=failure.kind.value, notices=(notice,))
     judge.stamp(report)
+
+
+def _notice(config: pytest.Config, nodeid: str) -> str:
+    loss = (
+        "lost the CUDA context of the pytest process, so each later test ran in a process of"
+        " its own"
+    )
+    if options.choice(config, "cudarepro_context_probe") == "always":
+        return f"{nodeid} {loss}"
+    # The context was not checked after the tests that passed, and any of them may have lost it.
+    return f"{nodeid} or an earlier test {loss}; -o cudarepro_context_probe=always tells which"

@@ -189,7 +189,7 @@ class Runner:
             current = self._current or self._begin(item, Admitted(NO_PLAN))
             failure = lost_context.failure_in_parent(item, call, error)
             request = self._request(item, current.admitted.plan, RankSpec())
-            lost_context.blame(report, failure, request, self._executor, current.judge)
+            lost_context.blame(item.config, report, failure, request, self._executor, current.judge)
 
     def _join_other_hosts(self) -> Member | None:
         config, job = self._config, self._torchrun

@@ -144,3 +144,44 @@ def test_variables_that_differ(run):
     assert re.findall(r"(?m)^  .*", report) == [
         "  NCCL_CUMEM_ENABLE: '0' on rank 0; unset on rank 1"
     ]
+
+
+# It stands for a torch whose kernel faults without a word, and takes no time to import.
+LOSES_ITS_CONTEXT = """
+import sys
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType, SimpleNamespace
+
+faults = []
+
+def synchronize():
+    if faults:
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+fake = sys.modules["torch"] = module_from_spec(find_spec("torch"))
+fake.cuda = sys.modules["torch.cuda"] = SimpleNamespace(_initialized=True)
+fake._C = ModuleType("torch._C")
+vars(fake._C).update(
+    _cuda_synchronize=synchronize,
+    _cuda_isInBadFork=lambda: False,
+    _cuda_getDeviceCount=lambda: 1,
+    _cuda_hasPrimaryContext=lambda device: True,
+    _cuda_exchangeDevice=lambda device: 0,
+    _cuda_maybeExchangeDevice=lambda device: 0,
+)
+
+def test_loses_it(): faults.append("unseen")
+def test_notices(): synchronize()
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ([], "::test_notices or an earlier test lost the CUDA context"),
+        (["-x", "-ocudarepro_context_probe=always"], "::test_loses_it lost the CUDA context"),
+    ],
+)
+def test_a_lost_context_is_put_on_one_test_only_where_that_was_shown(project, options, words):
+    run = project.write(LOSES_ITS_CONTEXT, prelude="").run(*options)
+    assert words in run.output

@@ -164,9 +164,8 @@ def test_after():
 def test_an_ordinary_test_that_loses_its_context(project, option, outcomes, blamed):
     run = project.write(KERNELS + UNMARKED).run(option, env=FAULTY)
     assert list(run.outcomes.values()) == ["passed", "failed", *outcomes], run
-    assert re.findall(r"(?m)::(\w+) lost the CUDA context", run.output)[:1] == [blamed] * bool(
-        blamed
-    )
+    named = re.search(r"::(\w+) (?:or an earlier test )?lost the CUDA context", run.output)
+    assert (named and named[1]) == blamed
     assert run["test_ordinary_failure"].kind in (None, "wrong-result")
     if blamed:
         assert run[blamed].kind == "illegal-memory-access"
