@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from pytest_cudarepro._plan.kinds import Kind
-from pytest_cudarepro._plan.names import BACKENDS, MAX_RANKS, MAX_REPEATS, SANITIZER_TOOLS
+from pytest_cudarepro._plan.names import BACKENDS, MAX_RANKS, MAX_REPEATS, PREFIX, SANITIZER_TOOLS
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import is_shareable
 from pytest_cudarepro._util.text import one_line
@@ -94,6 +94,19 @@ class Bug:
 
 def read(mark: Mark, reader: Callable[..., _T]) -> _T:
     """Call one of the readers below with a mark's arguments."""
+    try:
+        return _call(reader, mark)
+    except BadInput as error:
+        if mark.name.startswith(PREFIX):
+            raise
+        # Nothing tells a project's unregistered marker of this name from a wrong use of ours.
+        raise BadInput(
+            f"{error}. If {mark.name} is this project's own marker, register it in the ini file"
+            f' ("markers = {mark.name}: what it means"), and cudarepro will leave it alone'
+        ) from None
+
+
+def _call(reader: Callable[..., _T], mark: Mark) -> _T:
     try:
         return reader(*mark.args, **mark.kwargs)
     except BadInput as error:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from machines import EIGHT_H100, simulate
 
@@ -87,3 +89,19 @@ def test_a_projects_own_names_win(project):
     assert "its own --gpus option; ours is --cudarepro-gpus" in run.output
     without = project.run("--gpus=99", env=simulate(project, []))
     assert list(without.outcomes.values()) == ["passed", "passed", "skipped"]
+
+
+def test_an_unregistered_marker_is_ours_and_its_error_says_how_to_take_it(project):
+    source = """
+        @pytest.mark.versions("3.1", "3.2")
+        def test_own(): pass
+
+        @pytest.mark.cudarepro_versions("3.1")
+        def test_surely_ours(): pass
+    """
+    run = project.write(source, prelude="import pytest\n").run()
+    assert run.outcomes == {"test_own": "error", "test_surely_ours": "error"}
+    assert "register" not in run["test_surely_ours"].text
+    [advised] = re.findall(r'"(markers = .*)"', run["test_own"].text)
+    project.write(f"[pytest]\n{advised}", "pytest.ini")
+    assert project.run().outcomes == {"test_own": "passed", "test_surely_ours": "error"}
