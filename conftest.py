@@ -1,5 +1,6 @@
 """Lets a bare checkout run its tests and repros, with the package not installed."""
 
+import argparse
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ if "pytest_cudarepro.plugin" not in sys.modules:
 
     def pytest_addoption(parser):
         """Loaded this late, the plugin cannot offer the short forms itself."""
-        parser.addoption("--gpus", dest="cudarepro_gpus")
-        parser.addoption("--sanitize", dest="cudarepro_sanitize")
-        parser.addoption("--ranks", dest="cudarepro_ranks")
+        from pytest_cudarepro._plan import options
+
+        for short in options.SHORT_OPTIONS:
+            parser.addoption(short, **{**options.attributes(short), "help": argparse.SUPPRESS})

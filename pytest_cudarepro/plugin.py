@@ -100,7 +100,7 @@ class _Parent:
         )
         if self._shows_hardware:
             self._parts.allocation.check()
-        if config.getoption("repro_record") and not self._is_worker:
+        if config.getoption("cudarepro_repro_record") and not self._is_worker:
             from pytest_cudarepro._reporting.recorder import Recorder
 
             config.pluginmanager.register(Recorder(config, self._parts.allocation))

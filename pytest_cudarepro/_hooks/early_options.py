@@ -1,4 +1,7 @@
-"""`--gpus` and `--ranks` act before the first conftest is imported, yet give way to its own."""
+"""Our options give way to a project's own, which are known once its first conftests are imported.
+
+`--gpus` and `--ranks` must act before that, and are undone if they turn out to be the project's.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -18,7 +23,7 @@ if TYPE_CHECKING:
     from pytest_cudarepro._hooks.as_rank_zero import AsRankZero
 
 _PINNED: pytest.StashKey[GpuAllocation] = pytest.StashKey()
-_LONG = names.SHORT_OPTIONS["--gpus"]
+_LONG = names.long_option("--gpus")
 
 
 @contextmanager
@@ -26,16 +31,20 @@ def around_first_conftests(
     config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Iterator[None]:
     is_parent = not config.pluginmanager.has_plugin(names.RANK_PLUGIN)
-    _keep_values_from_paths(config, args)
-    early = _pin_early(config, args) if is_parent else None
-    posing = _pose(config, _likely_value(config, args, "--ranks")) if is_parent else None
+    args[:] = _with_files_read(args)
+    _keep_values_from_paths(config, parser, args)
+    early, posing = None, None
+    if is_parent:
+        early = _pin_early(config, parser, args)
+        posing = _pose(config, _likely_value(config, parser, args, "--ranks"))
     yield
-    config.stash[TAKEN_OPTIONS] = [
-        short for short in names.SHORT_OPTIONS if _is_taken(parser, short)
-    ]
-    for short in set(names.SHORT_OPTIONS).difference(config.stash[TAKEN_OPTIONS]):
-        args[:] = names.respell(args, short)
-    given = names.option_value(args, names.SHORT_OPTIONS["--ranks"])
+    config.stash[TAKEN_OPTIONS] = []
+    for short in options.SHORT_OPTIONS:
+        if _is_taken(parser, short):
+            config.stash[TAKEN_OPTIONS].append(short)
+        else:
+            args[:] = names.respell(args, short)
+    given = names.option_value(args, names.long_option("--ranks"))
     if is_parent and options.ranks(config, given) != (posing.ranks if posing else None):
         if posing:
             posing.end()
@@ -65,34 +74,54 @@ def _is_taken(parser: pytest.Parser, option: str) -> bool:
     return has_option(parser, option)
 
 
-def _keep_values_from_paths(config: pytest.Config, args: list[str]) -> None:
+def _with_files_read(args: list[str]) -> list[str]:
+    """From pytest 8.2, `@FILE` stands for the lines of that file, which may hold our options."""
+    read = []
+    for arg in args:
+        if arg.startswith("@") and os.path.isfile(arg[1:]):
+            read += _with_files_read(Path(arg[1:]).read_text(errors="surrogateescape").splitlines())
+        else:
+            read.append(arg)
+    return read
+
+
+def _keep_values_from_paths(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
     """Not knowing `--gpus` yet, pytest has taken the 8 of `--gpus 8` for a path."""
     paths = config.known_args_namespace.file_or_dir
-    for short in names.SHORT_OPTIONS:
-        value = names.option_value(args, short) if short in args else None
-        if value in paths and not os.path.exists(str(value).partition("::")[0]):
-            paths.remove(value)
+    for option, value in pairwise(args):
+        if option in options.WITH_A_VALUE and value in paths and not _is_taken(parser, option):
+            # A conftest's option of this name may be a flag, and what follows it the way to it.
+            path = value.partition("::")[0]
+            holds_tests = os.path.isdir(path) or (path.endswith(".py") and os.path.exists(path))
+            if not holds_tests:
+                paths.remove(value)
 
 
-def _pin_early(config: pytest.Config, args: list[str]) -> GpuAllocation | None:
+def _pin_early(
+    config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> GpuAllocation | None:
     # Popped, so that a pytest which a test starts does not take itself for this worker.
     if assigned := os.environ.pop(names.WORKER_SLOT_VARIABLE, None):
         slot, _, choice = assigned.partition(":")
         return _pin(config, choice, int(slot))
     if (certain := names.option_value(args, _LONG)) is not None:
         return _pin(config, certain, None)
-    if (likely := _likely_value(config, args, "--gpus")) is not None:
+    if (likely := _likely_value(config, parser, args, "--gpus")) is not None:
         with suppress(pytest.UsageError):  # raised again once we know that the option is ours
             return _pin(config, likely, None)
     return None
 
 
-def _likely_value(config: pytest.Config, args: list[str], short: str) -> str | None:
+def _likely_value(
+    config: pytest.Config, parser: pytest.Parser, args: list[str], short: str
+) -> str | None:
     """An option's value, before any conftest has had the chance to take its short form."""
-    if (certain := names.option_value(args, names.SHORT_OPTIONS[short])) is not None:
+    if (certain := names.option_value(args, names.long_option(short))) is not None:
         return certain
     value = names.option_value(args, short)
-    return None if value is None or _a_conftest_may_take(config, short) else value
+    if value is None or _is_taken(parser, short) or _a_conftest_may_take(config, short):
+        return None
+    return value
 
 
 def _pose(config: pytest.Config, given: str | None) -> AsRankZero | None:

@@ -36,7 +36,7 @@ def taken_names(config: pytest.Config) -> list[str]:
     return [
         f"this project has its own {name} marker; ours is {names.PREFIX}{name}" for name in markers
     ] + [
-        f"this project has its own {option} option; ours is {names.SHORT_OPTIONS[option]}"
+        f"this project has its own {option} option; ours is {names.long_option(option)}"
         for option in config.stash.get(TAKEN_OPTIONS, [])
     ]
 

@@ -43,9 +43,6 @@ FIXTURES = (
     "gpus",
     "cuda_device",
 )
-# argparse cannot withdraw an option, and a conftest may add these at any time. So only the
-# long forms are registered, and the short ones are rewritten where no project has taken them.
-SHORT_OPTIONS = {name: f"--cudarepro{name[1:]}" for name in ("--gpus", "--sanitize", "--ranks")}
 
 
 def marker_line(name: str) -> str:
@@ -65,10 +62,15 @@ def marker_spellings(taken: Iterable[str] = ()) -> dict[str, str]:
     return short | {PREFIX + name: name for name in MARKERS}
 
 
+def long_option(short: str) -> str:
+    """The spelling of an option that is always ours, such as `--cudarepro-gpus` for `--gpus`."""
+    return f"--cudarepro{short[1:]}"
+
+
 def respell(args: Sequence[str], short: str) -> list[str]:
     end = args.index("--") if "--" in args else len(args)
     return [
-        SHORT_OPTIONS[short] + arg.removeprefix(short) if arg.split("=")[0] == short else arg
+        long_option(short) + arg.removeprefix(short) if arg.split("=")[0] == short else arg
         for arg in args[:end]
     ] + list(args[end:])
 

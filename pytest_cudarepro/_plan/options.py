@@ -1,11 +1,49 @@
-"""The command-line and ini options."""
+"""The command-line and ini options.
+
+argparse cannot withdraw an option, and a conftest may add one of the same name at any time. So only
+the long forms, such as `--cudarepro-gpus`, are registered. `_hooks/early_options.py` rewrites the
+short ones where no project has taken them.
+"""
 
 from __future__ import annotations
 
+from typing import Any
+
 import pytest
 
-from pytest_cudarepro._plan.names import BACKENDS, MAX_RANKS, MAX_REPEATS, SANITIZER_TOOLS
+from pytest_cudarepro._plan.names import (
+    BACKENDS,
+    MAX_RANKS,
+    MAX_REPEATS,
+    SANITIZER_TOOLS,
+    long_option,
+)
 
+WITH_A_VALUE: dict[str, dict[str, Any]] = {
+    "--gpus": {
+        "metavar": "GPUS",
+        "help": "the GPUs to use, one for each xdist worker."
+        " A count, all, none, positions (0,2 or 3,) or UUIDs.",
+    },
+    "--sanitize": {
+        "metavar": "TOOL",
+        "choices": SANITIZER_TOOLS,
+        "help": f"run every selected test under compute-sanitizer's {', '.join(SANITIZER_TOOLS)}.",
+    },
+    "--ranks": {
+        "metavar": "N",
+        "help": "run every selected test that has no ranks marker in N ranks.",
+    },
+    "--ranks-backend": {
+        "choices": BACKENDS,
+        "help": "the backend for --ranks. With nccl, the default, each rank needs a GPU.",
+    },
+    "--repro-record": {"metavar": "FILE", "help": "write a JSON record of this run."},
+    "--repro-repeat": {
+        "metavar": "N",
+        "help": "run each selected isolated test N times in fresh ranks, and give how often it fails.",
+    },
+}
 _FLAGS = {
     "--share-gpus": "let NCCL ranks share GPUs when there are too few.",
     "--strict-hardware": "fail a test that would be skipped for lack of hardware.",
@@ -16,6 +54,7 @@ _FLAGS = {
     "--ranks-reuse": "with --ranks, keep the ranks from one test to the next, until a test fails.",
     "--adopt-ranks": "run tests for PyTorch's or DeepSpeed's own harness in the plugin's ranks.",
 }
+SHORT_OPTIONS = (*WITH_A_VALUE, *_FLAGS)
 _ALSO_IN_INI = ("--ranks-reuse", "--adopt-ranks")
 _SECONDS = {
     "cudarepro_timeout": ("300", "seconds that an isolated test may take"),
@@ -35,45 +74,11 @@ _CHOICES = {
 
 def add(parser: pytest.Parser) -> None:
     group = parser.getgroup("cudarepro", "CUDA and NCCL repros")
-    group.addoption(
-        "--cudarepro-gpus",
-        dest="cudarepro_gpus",
-        metavar="GPUS",
-        help="or just --gpus: the GPUs to use, one for each xdist worker."
-        " A count, all, none, positions (0,2 or 3,) or UUIDs.",
-    )
-    group.addoption(
-        "--cudarepro-sanitize",
-        dest="cudarepro_sanitize",
-        metavar="TOOL",
-        choices=SANITIZER_TOOLS,
-        help="or just --sanitize: run every selected test under compute-sanitizer's"
-        f" {', '.join(SANITIZER_TOOLS)}.",
-    )
-    group.addoption(
-        "--cudarepro-ranks",
-        dest="cudarepro_ranks",
-        metavar="N",
-        help="or just --ranks: run every selected test that has no ranks marker in N ranks.",
-    )
-    group.addoption(
-        "--ranks-backend",
-        dest="cudarepro_ranks_backend",
-        choices=BACKENDS,
-        help="the backend for --ranks. With nccl, the default, each rank needs a GPU.",
-    )
+    for short in SHORT_OPTIONS:
+        group.addoption(long_option(short), **attributes(short))
     parser.addini("cudarepro_ranks", "the same as --ranks")
     for flag in _ALSO_IN_INI:
         parser.addini(dest(flag), f"the same as {flag}", type="bool", default=False)
-    group.addoption("--repro-record", metavar="FILE", help="write a JSON record of this run.")
-    group.addoption(
-        "--repro-repeat",
-        dest="cudarepro_repro_repeat",
-        metavar="N",
-        help="run each selected isolated test N times in fresh ranks, and give how often it fails.",
-    )
-    for flag, text in _FLAGS.items():
-        group.addoption(flag, action="store_true", dest=dest(flag), help=text)
     for name, (default, text) in _SECONDS.items():
         parser.addini(name, f"{text} (default {default})", default=default)
     parser.addini("cudarepro_preload", "modules to import once, with torch", type="args")
@@ -85,6 +90,12 @@ def add(parser: pytest.Parser) -> None:
     )
     for name, (choices, text) in _CHOICES.items():
         parser.addini(name, f"{text}: {', '.join(choices)}", default=choices[0])
+
+
+def attributes(short: str) -> dict[str, Any]:
+    """The keywords with which `addoption` registers an option."""
+    own = WITH_A_VALUE.get(short) or {"action": "store_true", "help": _FLAGS[short]}
+    return {**own, "dest": dest(short), "help": f"or just {short}: {own['help']}"}
 
 
 def dest(flag: str) -> str:

@@ -30,7 +30,7 @@ class Recorder:
     def __init__(self, config: pytest.Config, allocation: GpuAllocation) -> None:
         self._config = config
         self._allocation = allocation
-        self._given = config.getoption("repro_record")
+        self._given = config.getoption("cudarepro_repro_record")
         self._path = config.invocation_params.dir / self._given
         self._outcomes: dict[str, str] = {}
         self._tests: dict[str, RecordedTest] = {}

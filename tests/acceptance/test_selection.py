@@ -4,6 +4,7 @@ import pytest
 from machines import EIGHT_H100, simulate
 
 from pytest_cudarepro._hardware.versions import of_torch_build
+from pytest_cudarepro._plan.options import SHORT_OPTIONS
 
 
 def test_a_wrong_argument_fails_that_test_alone(project):
@@ -105,3 +106,57 @@ def test_an_unregistered_marker_is_ours_and_its_error_says_how_to_take_it(projec
     [advised] = re.findall(r'"(markers = .*)"', run["test_own"].text)
     project.write(f"[pytest]\n{advised}", "pytest.ini")
     assert project.run().outcomes == {"test_own": "passed", "test_surely_ours": "error"}
+
+
+@pytest.mark.parametrize("owner", ["conftest", "own_plugin"])
+def test_a_project_may_have_an_option_of_any_of_our_names(project, owner):
+    options = f"""
+        import os
+
+        ON_IMPORT = os.environ.get("WORLD_SIZE")
+
+        def pytest_addoption(parser):
+            for name in {SHORT_OPTIONS}:
+                parser.addoption(name)
+
+        def pytest_report_header():
+            return f"WORLD_SIZE was {{ON_IMPORT}}"
+    """
+    source = f"""
+        def test_own(pytestconfig):
+            assert {{pytestconfig.getoption(name) for name in {SHORT_OPTIONS}}} == {{"3"}}
+            assert not pytestconfig.pluginmanager.has_plugin("cudarepro-rank")
+
+        @pytest.mark.gpu(64)
+        def test_ours(): pass
+
+        @pytest.mark.repro("u", expect="crash", hazard="it eats RAM")
+        def test_hazard(): pass
+    """
+    project.write(options, f"{owner}.py", "").write(source, prelude="import pytest\n")
+    first, *rest = (f"{name}=3" for name in SHORT_OPTIONS)
+    project.write(f"[pytest]\naddopts = {' '.join(rest)}", "pytest.ini")
+    loading = ["-pown_plugin"] if owner == "own_plugin" else []
+    run = project.run(*loading, first, "--cudarepro-strict-hardware")
+    assert run.outcomes == {"test_own": "passed", "test_ours": "failed", "test_hazard": "skipped"}
+    assert "its own --share-gpus option; ours is --cudarepro-share-gpus" in run.output
+    assert "WORLD_SIZE was None" in run.output
+    assert not (project.folder / "3").exists()
+
+
+def test_short_options_are_ours_wherever_they_are_given(project):
+    """The record's file is no test's path, and an option that a later conftest adds is no clash."""
+    project.write(
+        "def pytest_addoption(parser): parser.addoption('--own')", "tests/conftest.py", ""
+    )
+    late = "def pytest_addoption(parser): parser.addoption('--cuda-leaks')"
+    project.write(late, "tests/deep/conftest.py", "").write("", "tests/deep/__init__.py", "")
+    project.write(
+        "@pytest.mark.gpu(64)\ndef test_it(): pass", "tests/deep/test_it.py", "import pytest\n"
+    )
+    project.write("--strict-hardware", "arguments")
+    strict = "@arguments" if pytest.version_tuple >= (8, 2) else "--strict-hardware"
+    for _ in ("the record is new", "the record exists"):
+        run = project.run("--repro-record", "run.json", "--own=1", strict)
+        assert run.outcomes == {"test_it": "failed"}, run
+    assert "test_it.py::test_it" in (project.folder / "run.json").read_text()
