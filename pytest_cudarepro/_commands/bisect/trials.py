@@ -99,7 +99,8 @@ class Trials:
         """`hidden` has values that no outcome may quote."""
         command = [sys.executable, "-m", "pytest", "-ppytest_cudarepro._commands.bisect.probe"]
         command += ["-n0", "--no-header", "--tb=no"]
-        command += [f"--repro-repeat={self._repeat}", "--cuda-isolate"] if self._repeat else []
+        if self._repeat:
+            command += [f"--cudarepro-repro-repeat={self._repeat}", "--cudarepro-cuda-isolate"]
         with tempfile.TemporaryDirectory() as folder:
             result, log = Path(folder, "result.json"), Path(folder, "log")
             with log.open("wb") as output:

@@ -30,7 +30,9 @@ _OF_A_MODULE = re.compile(r"_xunit_setup_(?:module|function)")
 def examine(nodeid: str) -> tuple[Exportable, Probe]:
     probe, output = Probe(), io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
-        status = pytest.main(["-q", "-n0", "--cuda-isolate", "--", nodeid], plugins=[probe])
+        status = pytest.main(
+            ["-q", "-n0", "--cudarepro-cuda-isolate", "--", nodeid], plugins=[probe]
+        )
     if status == pytest.ExitCode.INTERRUPTED and probe.items:
         raise KeyboardInterrupt
     if not probe.items:
