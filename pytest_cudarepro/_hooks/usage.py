@@ -56,8 +56,12 @@ def users(config: pytest.Config, items: Iterable[pytest.Item]) -> list[pytest.It
 
 
 def isolates_all(config: pytest.Config) -> bool:
-    is_sanitized = bool(config.getoption("cudarepro_sanitize"))
-    return options.flag(config, "--cuda-isolate") or is_sanitized or bool(ranks_for_all(config))
+    return bool(
+        options.flag(config, "--cuda-isolate")
+        or config.getoption("cudarepro_sanitize")
+        or options.repeats(config)
+        or ranks_for_all(config)
+    )
 
 
 def ranks_for_all(config: pytest.Config) -> int | None:
@@ -74,7 +78,8 @@ def templates_wanted(collector: pytest.Collector) -> int:
     """How many templates to start now, so that they import torch while this module does."""
     if not isinstance(collector, pytest.Module):
         return 0
-    least = int(options.flag(collector.config, "--cuda-isolate"))
+    is_repeated = options.repeats(collector.config) is not None
+    least = int(is_repeated or options.flag(collector.config, "--cuda-isolate"))
     if ranks := ranks_for_all(collector.config):
         return min(ranks, 2)
     if options.flag(collector.config, "--adopt-ranks"):

@@ -41,7 +41,8 @@ WITH_A_VALUE: dict[str, dict[str, Any]] = {
     "--repro-record": {"metavar": "FILE", "help": "write a JSON record of this run."},
     "--repro-repeat": {
         "metavar": "N",
-        "help": "run each selected isolated test N times in fresh ranks, and give how often it fails.",
+        "help": "give how often a test fails in N runs, each in fresh ranks. It acts on every"
+        " selected test but one with a hazard, which runs once.",
     },
 }
 _FLAGS = {
