@@ -29,6 +29,15 @@ def has_option(parser: pytest.Parser, name: str) -> bool:
     return any(name in option.names() for group in groups for option in group.options)
 
 
+def ini_help(parser: pytest.Parser, name: str) -> str | None:
+    """The help of the latest registration of an ini option, if it has one."""
+    return parser._inidict[name][0] if name in parser._inidict else None
+
+
+def forget_ini(config: pytest.Config, name: str) -> None:
+    config._inicache.pop(name, None)
+
+
 def prepare_config(args: Sequence[str], plugins: Sequence[object]) -> pytest.Config:
     return _config._prepareconfig(list(args), list(plugins))
 
