@@ -28,7 +28,7 @@ __all__: list[str] = []
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add(parser)
+    options.add(parser, early_options.taken_ini(parser))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._hooks.usage import TAKEN_OPTIONS
 from pytest_cudarepro._plan import names, options
 
@@ -40,10 +41,13 @@ def around_first_conftests(
     yield
     config.stash[TAKEN_OPTIONS] = []
     for short in options.SHORT_OPTIONS:
-        if _is_taken(parser, short):
+        if pytest_api.has_option(parser, short):
             config.stash[TAKEN_OPTIONS].append(short)
         else:
             args[:] = names.respell(args, short)
+    config.stash[options.TAKEN_INI] = taken_ini(parser)
+    for name in config.stash[options.TAKEN_INI]:
+        pytest_api.forget_ini(config, name)  # we may have read it, with our type and default
     given = names.option_value(args, names.long_option("--ranks"))
     if is_parent and options.ranks(config, given) != (posing.ranks if posing else None):
         if posing:
@@ -68,10 +72,13 @@ def pinned(config: pytest.Config) -> GpuAllocation | None:
     return config.stash.get(_PINNED, None)
 
 
-def _is_taken(parser: pytest.Parser, option: str) -> bool:
-    from pytest_cudarepro._compat.pytest_api import has_option
-
-    return has_option(parser, option)
+def taken_ini(parser: pytest.Parser) -> list[str]:
+    """Those of our ini options that someone else has registered."""
+    return [
+        name
+        for name, ours in options.INI.items()
+        if pytest_api.ini_help(parser, name) not in (None, ours.help)
+    ]
 
 
 def _with_files_read(args: list[str]) -> list[str]:
@@ -89,7 +96,11 @@ def _keep_values_from_paths(config: pytest.Config, parser: pytest.Parser, args: 
     """Not knowing `--gpus` yet, pytest has taken the 8 of `--gpus 8` for a path."""
     paths = config.known_args_namespace.file_or_dir
     for option, value in pairwise(args):
-        if option in options.WITH_A_VALUE and value in paths and not _is_taken(parser, option):
+        if (
+            option in options.WITH_A_VALUE
+            and value in paths
+            and not pytest_api.has_option(parser, option)
+        ):
             # A conftest's option of this name may be a flag, and what follows it the way to it.
             path = value.partition("::")[0]
             holds_tests = os.path.isdir(path) or (path.endswith(".py") and os.path.exists(path))
@@ -119,7 +130,7 @@ def _likely_value(
     if (certain := names.option_value(args, names.long_option(short))) is not None:
         return certain
     value = names.option_value(args, short)
-    if value is None or _is_taken(parser, short) or _a_conftest_may_take(config, short):
+    if value is None or pytest_api.has_option(parser, short) or _a_conftest_may_take(config, short):
         return None
     return value
 

@@ -32,13 +32,14 @@ def spellings(config: pytest.Config) -> dict[str, str]:
 
 
 def taken_names(config: pytest.Config) -> list[str]:
-    markers = sorted(set(names.MARKERS).difference(spellings(config)))
-    return [
-        f"this project has its own {name} marker; ours is {names.PREFIX}{name}" for name in markers
-    ] + [
-        f"this project has its own {option} option; ours is {names.long_option(option)}"
-        for option in config.stash.get(TAKEN_OPTIONS, [])
-    ]
+    taken = []
+    for name in sorted(set(names.MARKERS).difference(spellings(config))):
+        taken.append((f"{name} marker", names.PREFIX + name))
+    for short in config.stash.get(TAKEN_OPTIONS, []):
+        taken.append((f"{short} option", names.long_option(short)))
+    for name in config.stash.get(options.TAKEN_INI, []):
+        taken.append((f"{name} ini option", options.option_for_ini(name)))
+    return [f"this project has its own {theirs}; ours is {ours}" for theirs, ours in taken]
 
 
 def fixtures_of(item: pytest.Item) -> set[str]:

@@ -7,7 +7,9 @@ short ones where no project has taken them.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import pytest
 
@@ -73,24 +75,59 @@ _CHOICES = {
 }
 
 
-def add(parser: pytest.Parser) -> None:
+@dataclass(frozen=True)
+class Ini:
+    """An ini option, as it is registered."""
+
+    help: str
+    default: Any = ""
+    type: Literal["string", "bool", "args"] = "string"
+
+
+def _ini_options() -> dict[str, Ini]:
+    table = {"cudarepro_ranks": Ini("the same as --ranks")}
+    for short in _ALSO_IN_INI:
+        table[dest(short)] = Ini(f"the same as {short}", False, "bool")
+    for name, (default, text) in _SECONDS.items():
+        table[name] = Ini(f"{text} (default {default})", default)
+    table["cudarepro_preload"] = Ini("modules to import once, with torch", [], "args")
+    table["cudarepro_fast_path"] = Ini(
+        "import a test module once and fork its ranks from that (default true)", True, "bool"
+    )
+    for name, (choices, text) in _CHOICES.items():
+        table[name] = Ini(f"{text}: {', '.join(choices)}", choices[0])
+    return table
+
+
+def dest(flag: str) -> str:
+    return "cudarepro_" + flag.removeprefix("--").replace("-", "_")
+
+
+INI = _ini_options()
+TAKEN_INI: pytest.StashKey[list[str]] = pytest.StashKey()
+"""Those of our ini options that the project has registered as its own."""
+
+
+def add(parser: pytest.Parser, taken_ini: Collection[str]) -> None:
     group = parser.getgroup("cudarepro", "CUDA and NCCL repros")
     for short in SHORT_OPTIONS:
         group.addoption(long_option(short), **attributes(short))
-    parser.addini("cudarepro_ranks", "the same as --ranks")
-    for flag in _ALSO_IN_INI:
-        parser.addini(dest(flag), f"the same as {flag}", type="bool", default=False)
-    for name, (default, text) in _SECONDS.items():
-        parser.addini(name, f"{text} (default {default})", default=default)
-    parser.addini("cudarepro_preload", "modules to import once, with torch", type="args")
-    parser.addini(
-        "cudarepro_fast_path",
-        "import a test module once and fork its ranks from that (default true)",
-        type="bool",
-        default=True,
-    )
-    for name, (choices, text) in _CHOICES.items():
-        parser.addini(name, f"{text}: {', '.join(choices)}", default=choices[0])
+    on_the_command_line = set(map(dest, SHORT_OPTIONS))
+    for name, option in INI.items():
+        if name not in taken_ini:
+            parser.addini(name, option.help, type=option.type, default=option.default)
+        if name not in on_the_command_line:
+            group.addoption(
+                option_for_ini(name),
+                dest=name,
+                metavar="VALUE",
+                choices=("true", "false") if option.type == "bool" else None,
+                help=f"in place of the ini option {name}.",
+            )
+
+
+def option_for_ini(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def attributes(short: str) -> dict[str, Any]:
@@ -99,13 +136,27 @@ def attributes(short: str) -> dict[str, Any]:
     return {**own, "dest": dest(short), "help": f"or just {short}: {own['help']}"}
 
 
-def dest(flag: str) -> str:
-    return "cudarepro_" + flag.removeprefix("--").replace("-", "_")
+def setting(config: pytest.Config, name: str) -> Any:
+    """The value of an ini option, unless the command line overrides it or it is the project's."""
+    given = config.getoption(name, None)
+    if not isinstance(given, str):
+        return _from_ini(config, name)
+    if INI[name].type == "bool":
+        return given == "true"
+    if INI[name].type == "args":
+        return given.split()
+    return given
+
+
+def _from_ini(config: pytest.Config, name: str) -> Any:
+    if name in config.stash.get(TAKEN_INI, []):
+        return INI[name].default
+    return config.getini(name)
 
 
 def flag(config: pytest.Config, name: str) -> bool:
     return bool(
-        config.getoption(dest(name)) or (name in _ALSO_IN_INI and config.getini(dest(name)))
+        config.getoption(dest(name)) or (name in _ALSO_IN_INI and _from_ini(config, dest(name)))
     )
 
 
@@ -130,14 +181,14 @@ def repeats(config: pytest.Config) -> int | None:
 
 def _ini_ranks(config: pytest.Config) -> object:
     try:
-        return config.getini("cudarepro_ranks")
+        return _from_ini(config, "cudarepro_ranks")
     except TypeError:
         raise pytest.UsageError('cudarepro_ranks: expected a number in quotes, as in "2"') from None
 
 
 def seconds(config: pytest.Config, name: str) -> float:
     try:
-        value = float(config.getini(name))
+        value = float(setting(config, name))
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(
             f"{name}: expected a positive number of seconds ({error})"
@@ -148,7 +199,7 @@ def seconds(config: pytest.Config, name: str) -> float:
 
 
 def choice(config: pytest.Config, name: str) -> str:
-    value, choices = str(config.getini(name)), _CHOICES[name][0]
+    value, choices = str(setting(config, name)), _CHOICES[name][0]
     if value.lower() not in choices:
         raise pytest.UsageError(f"{name} = {value}: expected {', '.join(choices)}")
     return value.lower()
@@ -160,7 +211,7 @@ def check(config: pytest.Config) -> None:
         seconds(config, name)
     for name in ("cudarepro_fast_path", *map(dest, _ALSO_IN_INI)):
         try:
-            config.getini(name)
+            setting(config, name)
         except (TypeError, ValueError, pytest.UsageError):
             raise pytest.UsageError(f"{name}: expected true or false") from None
     if ranks(config, config.getoption("cudarepro_ranks")) is None:

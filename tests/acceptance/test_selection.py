@@ -4,7 +4,7 @@ import pytest
 from machines import EIGHT_H100, simulate
 
 from pytest_cudarepro._hardware.versions import of_torch_build
-from pytest_cudarepro._plan.options import SHORT_OPTIONS
+from pytest_cudarepro._plan.options import INI, SHORT_OPTIONS
 
 
 def test_a_wrong_argument_fails_that_test_alone(project):
@@ -160,3 +160,35 @@ def test_short_options_are_ours_wherever_they_are_given(project):
         run = project.run("--repro-record", "run.json", "--own=1", strict)
         assert run.outcomes == {"test_it": "failed"}, run
     assert "test_it.py::test_it" in (project.folder / "run.json").read_text()
+
+
+@pytest.mark.parametrize("owner", ["conftest", "own_plugin"])
+def test_a_project_may_have_an_ini_option_of_any_of_our_names(project, owner):
+    options = f"""
+        def pytest_addoption(parser):
+            for name in {list(INI)}:
+                parser.addini(name, "the project's own", type="linelist")
+    """
+    source = f"""
+        def test_own(pytestconfig):
+            for name in {list(INI)}:
+                assert pytestconfig.getini(name) == ["own words"]
+    """
+    project.write(options, f"{owner}.py", "").write(source, prelude="")
+    project.write("\n".join(["[pytest]", *(f"{name} = own words" for name in INI)]), "pytest.ini")
+    run = project.run(*(["-pown_plugin"] if owner == "own_plugin" else []))
+    run.assert_all_passed(1)
+    assert "its own cudarepro_timeout ini option; ours is --cudarepro-timeout" in run.output
+
+
+@pytest.mark.slow
+def test_the_command_line_overrides_an_ini_option(project):
+    source = """
+        @pytest.mark.cuda_isolated
+        def test_it():
+            assert {"wave", "colorsys"} <= sys.modules.keys()
+            time.sleep(60)
+    """
+    project.write(source).write("[pytest]\ncudarepro_timeout = 600", "pytest.ini")
+    run = project.run("--cudarepro-timeout=1", "--cudarepro-preload=wave colorsys")
+    assert "hang (timeout after 1 s)" in run["test_it"].text
