@@ -34,9 +34,9 @@ def make_pool(
 ) -> Pool:
     settings = PoolSettings(
         {name: value for name, value in environ.items() if name not in _OF_TORCHRUN},
-        tuple(config.getini("cudarepro_preload")),
+        tuple(options.setting(config, "cudarepro_preload")),
         _OF_HARNESSES if options.flag(config, "--adopt-ranks") else (),
-        config.getini("cudarepro_fast_path"),
+        options.setting(config, "cudarepro_fast_path"),
         options.seconds(config, "cudarepro_startup_timeout"),
         pytest_api.temp_factory(config).mktemp("cudarepro"),
         lease_file,
