@@ -65,7 +65,9 @@ _OTHER_MESSAGES = re.compile(
 )
 _ANY_CUDA_ERROR = re.compile(
     r"cuda (?:runtime |driver )?error ?(?::|\(.{1,200}\):) ?(?!no error)\S"
-    r"|cuda failure (?:\d{1,4} )?'|error \[cuda\]|== cudasuccess \(\d|cudaerror: "
+    r"|cuda failure (?:\d{1,4} )?'|error \[cuda\]|== cudasuccess \(\d"
+    # ncclUnhandledCudaError only wraps the error that a later line, or a warning, names.
+    r"|(?<!ncclunhandled)cudaerror: "
 )
 # For a message that the end of a paste, or another rank's output, has cut short.
 _WHOLE_MESSAGES = {

@@ -137,6 +137,23 @@ def test_a_wait_for_the_store_is_a_timeout(outcome, is_a_timeout):
     assert of_rank(outcome, FILE).is_a_timeout is is_a_timeout
 
 
+@pytest.mark.parametrize(
+    ("last_error", "output", "kind"),
+    [
+        ("Cuda failure 'invalid argument'", "", "invalid-argument"),
+        ("Cuda failure 1 'invalid argument'", "", "invalid-argument"),
+        ("", WARNING, "out-of-memory"),
+        ("", "", "nccl-error"),
+    ],
+)
+def test_an_unhandled_cuda_error_of_nccl_takes_the_kind_beneath_it(last_error, output, kind):
+    message = (
+        "NCCL error in: NCCLUtils.hpp:268, unhandled cuda error, NCCL version 2.21.5\n"
+        f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{last_error}"
+    )
+    assert from_errors([(error(message),)], 0, output).kind.value == kind
+
+
 def test_a_rank_that_waited_for_the_store_is_not_the_cause():
     failure = failure_of(raised(PORT_TAKEN, at=2), raised(NO_STORE, at=1))
     assert (failure.rank, failure.others) == (0, ())
