@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
     from pytest_cudarepro._execution.sanitizer import SanitizerResult
     from pytest_cudarepro._hardware.inventory import Gpu
-    from pytest_cudarepro._isolation.child.pytest_rank import PytestRank
+    from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner
+    from pytest_cudarepro._isolation.child.rank import Rank
 
 __all__ = ["ProcessGroup", "Sanitizer"]
 
@@ -62,13 +63,13 @@ class Sanitizer:
 @pytest.fixture(scope="session")
 def cudarepro_process_group(pytestconfig: pytest.Config) -> ProcessGroup:
     """An initialised default group: .rank, .world_size, .backend, .device and .group."""
-    rank = _rank(pytestconfig)
-    if rank is None or rank.identity.backend is None:
+    runner = _runner(pytestconfig)
+    if runner is None or runner.rank.identity.backend is None:
         _too_late("process_group", "ranks(n)")
     import torch
     import torch.distributed as dist
 
-    identity, backend = rank.identity, rank.identity.backend
+    identity, backend = runner.rank.identity, runner.rank.identity.backend
     if not (dist.is_available() and dist.is_backend_available(backend)):
         pytest.skip(
             f"needs a torch with {backend.replace('nccl', 'NCCL')}; found {torch.__version__}"
@@ -77,7 +78,7 @@ def cudarepro_process_group(pytestconfig: pytest.Config) -> ProcessGroup:
         torch.device("cuda", identity.device_index) if backend == "nccl" else torch.device("cpu")
     )
     world_size = identity.topology.world_size
-    return ProcessGroup(identity.rank, world_size, backend, device, rank.make_group())
+    return ProcessGroup(identity.rank, world_size, backend, device, runner.make_group())
 
 
 @pytest.fixture
@@ -165,8 +166,13 @@ def sanitizer(cudarepro_sanitizer: Sanitizer) -> Sanitizer:
     return cudarepro_sanitizer
 
 
-def _rank(config: pytest.Config) -> PytestRank | None:
-    return getattr(config.pluginmanager.get_plugin(RANK_PLUGIN), "rank", None)
+def _runner(config: pytest.Config) -> PytestRunner | None:
+    return getattr(config.pluginmanager.get_plugin(RANK_PLUGIN), "runner", None)
+
+
+def _rank(config: pytest.Config) -> Rank | None:
+    runner = _runner(config)
+    return runner.rank if runner else None
 
 
 def _too_late(fixture: str, marker: str) -> NoReturn:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import pytest
 
 from pytest_cudarepro._adapters.interface import (
     Launcher,
+    Process,
     Surroundings,
     Work,
     base_named,
@@ -74,21 +74,30 @@ def _launch(test: Any, size: int, launcher: Launcher) -> None:
     devices = launcher.gpus if accelerator.device_name() == "cuda" else accelerator.device_count()
     if accelerator.is_available() and devices < size:
         pytest.skip(f"needs {size} devices; DeepSpeed finds {devices}")
-    work = Work(partial(_in_a_rank, test, size), size, size, test.exec_timeout, Surroundings())
+    if test.non_daemonic_procs:
+        process = Process(name="SpawnProcess-{}", is_daemon=False, start_method="spawn")
+    else:
+        process = Process(name="ForkServerPoolWorker-{}", is_daemon=True, start_method="forkserver")
+    work = Work(
+        function=partial(_in_a_rank, test, size),
+        module=type(test).__module__,
+        ranks=size,
+        gpus=size,
+        timeout=test.exec_timeout,
+        surroundings=Surroundings(),
+        process=process,
+    )
     if (skip := launcher.launch(work).skip) is not None:
         pytest.skip(skip)
 
 
-def _in_a_rank(test: Any, size: int, rank: int, file: Path, port: int) -> None:
+def _in_a_rank(test: Any, size: int, rank: int, file: Path, port: int) -> str | None:
     __tracebackhide__ = True
-    multiprocessing.set_start_method(
-        "spawn" if test.non_daemonic_procs else "forkserver", force=True
-    )
     test.non_daemonic_procs = False  # it then returns the reason for a skip
-    skip = test._dist_run(rank, size, port, f"file://{file}", None)
-    if skip is not None:
-        pytest.skip(skip)
-    test._dist_destroy()
+    skip: str | None = test._dist_run(rank, size, port, f"file://{file}", None)
+    if skip is None:
+        test._dist_destroy()
+    return skip
 
 
 ADAPTERS = (_DistributedExec(),)

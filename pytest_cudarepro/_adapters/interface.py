@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import inspect
 import os
-import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -31,39 +30,41 @@ class Surroundings:
     import_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    """What `multiprocessing` would have been asked for."""
+
+    name: str
+    """With `{}` in the place of the rank."""
+    is_daemon: bool
+    start_method: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Work:
     """What a harness would have started processes for."""
 
-    function: Callable[..., object]
+    function: Callable[..., str | None]
     """It is pickled, and called in each rank with the rank, a new file's path and a free port.
 
-    The file and the port are the same for all ranks. It may call `pytest.skip`.
+    The file and the port are the same for all ranks. It returns the reason for a skip, if any.
     """
+    module: str
+    """The name of the test's module, which is imported once for many runs."""
     ranks: int
     gpus: int
     """How many it needs, if it uses any."""
     timeout: float
     surroundings: Surroundings
+    process: Process
+    may_exit_with: frozenset[int] = frozenset()
+    """The exit codes with which a rank may end at any time, and which the adapter judges."""
     may_die: bool = False
     """Whether the ranks may end in any way, so that the adapter judges their exit codes."""
     series: Hashable = None
     """Consecutive tests of one class that give the same value here share their ranks."""
     reset: Callable[[], object] | None = None
     """Called before each run, since `--cuda-locate` runs the work twice."""
-
-    def pickled(self) -> bytes:
-        """The function, which first enters the folder and takes on the import path."""
-        place = self.surroundings
-        call = partial(_call_in, place.folder, place.import_path, pickle.dumps(self.function))
-        return pickle.dumps(call)
-
-
-def _call_in(folder: Path, import_path: tuple[str, ...], pickled: bytes, *args: object) -> None:
-    __tracebackhide__ = True
-    os.chdir(folder)
-    sys.path[:] = import_path
-    pickle.loads(pickled)(*args)
 
 
 class Ended(NamedTuple):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import re
 import sys
-import unittest
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -70,50 +68,29 @@ def launch(launcher: Launcher, work: Work) -> Ended:
 
 
 def as_in_its_own_process(
-    run: Callable[[], object],
-    base: Any,
-    ranks: int,
-    world_size: Callable[[], int],
-    *,
-    may_exit: bool = True,
-) -> None:
-    """Turns the exit codes, through which the harness reports, back into what they stand for."""
+    run: Callable[[], str | None], ranks: int, world_size: Callable[[], int]
+) -> str | None:
+    """Returns the reason for a skip, as `run` does."""
     __tracebackhide__ = True
-    module, own_size = sys.modules[base.__module__], ranks
+    own_size = ranks
     if LEASE_VARIABLE in os.environ:
         with suppress(Exception):
             own_size = world_size()
     if own_size != ranks:
-        pytest.skip(_OTHER_WORLD.format(own_size))
-    multiprocessing.set_start_method("spawn", force=True)
+        return _OTHER_WORLD.format(own_size)
     # The harness asks for C++ stacks in messages, which take seconds each. torch looks only once.
     with suppress(RuntimeError):
         sys.modules["torch"].empty(-1)
-    module.logger.addFilter(_is_news)
-    error: BaseException | None = None
-    try:
-        run()
-    except unittest.SkipTest as skip:
-        pytest.skip(str(skip))
-    except SystemExit as stop:
-        skips = {each.exit_code: each.message for each in module.TEST_SKIPS.values()}
-        if stop.code in skips:
-            is_own = isinstance(stop.__context__, unittest.SkipTest)
-            pytest.skip(str(stop.__context__) if is_own else skips[stop.code])
-        is_error = stop.code == getattr(base, "TEST_ERROR_EXIT_CODE", None) and stop.__context__
-        error = stop.__context__ if is_error else stop if stop.code or not may_exit else None
-    if error:
-        raise error
+    return run()
 
 
-def _is_news(record: Any) -> bool:
-    return not str(record.msg).startswith("Caught exception")
-
-
-@contextmanager
-def must_call_the_body(
-    base: type, wrapping_method: str, on_call: Callable[[], object] = lambda: None
-) -> Iterator[None]:
+def calling_the_body(
+    run: Callable[[], str | None],
+    base: type,
+    wrapping_method: str,
+    on_call: Callable[[], object] = lambda: None,
+) -> str | None:
+    """Fails if `run` neither skips nor calls the test, which the harness wraps in that method."""
     __tracebackhide__ = True
     wrap, calls = getattr(base, wrapping_method), []
 
@@ -128,6 +105,7 @@ def must_call_the_body(
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base, wrapping_method, noting_the_call)
-        yield
-    if not calls:
+        skip = run()
+    if skip is None and not calls:
         pytest.fail(NOT_RUN.format("the harness ended before it"), pytrace=False)
+    return skip

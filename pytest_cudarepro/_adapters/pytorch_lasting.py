@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 import unittest
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ import pytest
 
 from pytest_cudarepro._adapters.interface import (
     Launcher,
+    Process,
     Surroundings,
     Work,
 )
 from pytest_cudarepro._adapters.pytorch_common import (
     Harness,
     as_in_its_own_process,
+    calling_the_body,
     launch,
-    must_call_the_body,
 )
 
 
@@ -32,6 +34,7 @@ class _ProcessesForEachClass(Harness):
         self.methods = {
             "_spawn_processes": "world_size",
             "_init_pg": "rank world_size rdvz_file",
+            "_worker_loop": "rank world_size rdvz_file task_queue completion_queue",
             "_run_test_given_id": "test_id",
             "_worker_run_main_wait": "self fn",
         }
@@ -69,10 +72,15 @@ class _Queue:
     def get(self, timeout: float | None = None) -> str:
         """The harness would skip the rest of the class after a failure that this returned."""
         __tracebackhide__ = True
-        function = partial(_in_a_lasting_rank, self._cls, self._test_id)
-        seconds = self._module.get_timeout(self._test_id)
         work = Work(
-            function, self._ranks, self._ranks, seconds, self._surroundings, series=self._cls
+            function=partial(_in_a_lasting_rank, self._cls, self._test_id),
+            module=self._cls.__module__,
+            ranks=self._ranks,
+            gpus=self._ranks,
+            timeout=self._module.get_timeout(self._test_id),
+            surroundings=self._surroundings,
+            process=Process(name="process {}", is_daemon=True, start_method="spawn"),
+            series=self._cls,
         )
         if (skip := launch(self._launcher(), work).skip) is not None:
             raise unittest.SkipTest(skip)
@@ -82,24 +90,59 @@ class _Queue:
         pass
 
 
-def _in_a_lasting_rank(cls: Any, test_id: str, ranks: int, rank: int, file: Path, _: int) -> None:
+class _TestIsOver(BaseException):
+    """It leaves the worker's loop, which is entered again for the next test."""
+
+
+class _OneTest:
+    """Stands for both queues of a worker."""
+
+    def __init__(self, test_id: str) -> None:
+        self._test_id = test_id
+        self.results: list[object] = []
+
+    def get(self) -> str:
+        if self.results:
+            raise _TestIsOver
+        return self._test_id
+
+    def put(self, result: object) -> None:
+        self.results.append(result)
+
+
+def _in_a_lasting_rank(
+    cls: Any, test_id: str, ranks: int, rank: int, file: Path, _: int
+) -> str | None:
     __tracebackhide__ = True
-    is_new = "_cudarepro_has_group" not in vars(cls)
+    ending: Finalize | None = vars(cls).get("_cudarepro_ending")
 
     def world_size() -> int:
-        return int(cls._get_world_size("cuda")) if is_new else ranks
+        return ranks if ending else int(cls._get_world_size("cuda"))
 
-    def run() -> None:
+    def run() -> str | None:
+        """The harness's own loop decides what is a skip and what is a failure."""
         __tracebackhide__ = True
-        if is_new:
-            cls.rank, cls.world_size = rank, ranks
-            cls._init_pg(rank, ranks, str(file))
-            cls._cudarepro_has_group = True
-        cls._run_test_given_id(test_id)
+        queues = _OneTest(test_id)
+        with pytest.MonkeyPatch.context() as patch, suppress(_TestIsOver):
+            if ending:
+                patch.setattr(cls, "_init_pg", lambda *_: None)
+            cls._worker_loop(rank, ranks, str(file), queues, queues)
+        if not ending and sys.modules["torch.distributed"].is_initialized():
+            # What the loop does at its end, unless a test has failed.
+            destroy = sys.modules["torch.distributed"].destroy_process_group
+            cls._cudarepro_ending = Finalize(None, destroy, exitpriority=0)
+        [result] = queues.results
+        if isinstance(result, unittest.SkipTest):
+            return str(result)
+        if isinstance(result, BaseException):
+            if destroying := vars(cls).get("_cudarepro_ending"):
+                destroying.cancel()
+            raise result.__cause__ or result
+        return None
 
     base = _ProcessesForEachClass().base_of(cls)
-    with must_call_the_body(base, "_worker_run_main_wait"):
-        as_in_its_own_process(run, base, ranks, world_size, may_exit=False)
+    checked = partial(calling_the_body, run, base, "_worker_run_main_wait")
+    return as_in_its_own_process(checked, ranks, world_size)
 
 
 ADAPTERS = (_ProcessesForEachClass(),)

@@ -158,6 +158,64 @@ def _reports_the_run(plugin: object) -> bool:
     return module.partition(".")[0] in ("_pytest", "pytest_cov", "xdist")
 
 
+def on_unittest_failure(item: Any, tell: Callable[[BaseException], object]) -> None:
+    """`tell` is called as soon as unittest has caught the error, and not when the phase ends."""
+
+    def telling(add: Callable[[object, Any], None]) -> Callable[[object, Any], None]:
+        def add_and_tell(case: object, exc_info: Any) -> None:
+            add(case, exc_info)
+            if not isinstance(exc_info[1], pytest.skip.Exception | pytest.xfail.Exception):
+                tell(exc_info[1])
+
+        return add_and_tell
+
+    for name in ("addError", "addFailure"):
+        if hasattr(item, name):
+            setattr(item, name, telling(getattr(item, name)))
+
+
+def traceback_of(
+    excinfo: pytest.ExceptionInfo[BaseException], test_file: Path, style: Any, *, shows_locals: bool
+) -> Any:
+    """What pytest shows of an error in a test, for a process that has no session."""
+    if isinstance(excinfo.value, pytest.fail.Exception) and not excinfo.value.pytrace:
+        style = "value"
+    entries = excinfo.traceback.cut(path=test_file).filter(excinfo)
+    if style == "auto":
+        between = (entry.with_repr_style("short") for entry in entries[1:-1])
+        entries[1:-1] = list(between)
+    return excinfo.getrepr(
+        showlocals=shows_locals,
+        style="long" if style in ("auto", "line", "no") else style,
+        tbfilter=lambda _: entries,
+        funcargs=True,
+    )
+
+
+def serialized(report: pytest.TestReport) -> dict[str, Any]:
+    """As `pytest_report_to_serializable` gives it."""
+    return report._to_json() | {"$report_type": "TestReport"}
+
+
+def coverage_arguments(config: pytest.Config) -> dict[str, Any] | None:
+    """Those with which another process adds to what pytest-cov measures, if it is measuring."""
+    controller = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+    if controller is None:
+        return None
+    settings = controller.cov.config
+    sources = settings.source and [
+        os.path.join(controller.topdir, each) if os.path.isdir(each) else each
+        for each in settings.source
+    ]
+    return {
+        "source": sources,
+        "branch": settings.branch,
+        "config_file": settings.config_file or False,
+        "data_file": os.path.join(controller.topdir, settings.data_file),
+        "data_suffix": True,
+    }
+
+
 def label_subtest(report: Any, data: dict[str, Any], label: str | None) -> None:
     """Add to a subtest's message, and undo the second `repr` that reading it has applied."""
     if context := data.get(SUBTEST_CONTEXT):

@@ -251,6 +251,8 @@ class Executor:
             check_leaks=settings.check_leaks,
             post_mortem=debug and settings.post_mortem,
             errand=target.errand.pickled if target.errand else None,
+            line=target.line,
+            absent_from=target.absent_from,
         )
 
     def _end_ranks(self) -> None:

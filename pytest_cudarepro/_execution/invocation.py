@@ -12,10 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._compat import pytest_api, spawn_api
 from pytest_cudarepro._hardware.torchrun import STORE_VARIABLE
 from pytest_cudarepro._isolation.parent.pool import Pool, PoolSettings
-from pytest_cudarepro._isolation.protocol.messages import PytestInvocation
+from pytest_cudarepro._isolation.protocol.messages import (
+    Invocation,
+    PytestInvocation,
+    Spawn,
+    SpawnInvocation,
+)
 from pytest_cudarepro._isolation.protocol.relay import HAS_LOG_FILE
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import SEED_VARIABLE, TORCHRUN_VARIABLE
@@ -54,7 +59,22 @@ def choose_seed(environ: dict[str, str]) -> int:
     return int(chosen) if chosen else secrets.randbits(32)
 
 
-def _invocation(config: pytest.Config) -> PytestInvocation:
+def _invocation(config: pytest.Config, spawn: Spawn | None) -> Invocation:
+    return _as_spawned(config, spawn) if spawn else _as_pytest(config)
+
+
+def _as_spawned(config: pytest.Config, spawn: Spawn) -> SpawnInvocation:
+    return SpawnInvocation(
+        spawn=spawn,
+        sys_path=[str(entry) for entry in sys.path],
+        preparation=spawn_api.preparation(),
+        coverage=pytest_api.coverage_arguments(config),
+        traceback_style=config.getoption("tbstyle", "auto"),
+        shows_locals=config.getoption("showlocals", False),
+    )
+
+
+def _as_pytest(config: pytest.Config) -> PytestInvocation:
     given, seed = config.invocation_params, config.getoption("randomly_seed", None)
     log_file = pytest_api.log_handlers(config)[1]
     has_log_file = log_file is not None and getattr(log_file.stream, "name", None) != os.devnull

@@ -7,8 +7,9 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os import PathLike
 from types import CodeType, FunctionType
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import pytest
 
@@ -18,6 +19,15 @@ from pytest_cudarepro._util import exceptions
 from pytest_cudarepro._util.unpatched import gc, os, thread
 
 _PROBE_SECONDS = 2.0
+
+
+class Defined(Protocol):
+    """A test's name and place, as pytest's items give them."""
+
+    @property
+    def name(self) -> str: ...
+
+    def reportinfo(self) -> tuple[PathLike[str] | str, int | None, str]: ...
 
 
 class GpuWork:
@@ -32,17 +42,17 @@ class GpuWork:
         cuda_driver.load()
 
     @contextmanager
-    def finished(self, item: pytest.Item) -> Iterator[None]:
+    def finished(self, test: Defined) -> Iterator[None]:
         __tracebackhide__ = True
         try:
             yield
         except (KeyboardInterrupt, pytest.exit.Exception):
             raise
         except BaseException as error:
-            self._raise_if_news(item, self.context_error(), error)
+            self._raise_if_news(test, self.context_error(), error)
             raise
         # After a failure, a collective may be under way that will never end.
-        self._raise_if_news(item, self.context_error() if self.failures else self._late_error())
+        self._raise_if_news(test, self.context_error() if self.failures else self._late_error())
 
     def context_error(self) -> Exception | None:
         """The error that CUDA's context is stuck with, if that shows within a short time."""
@@ -81,9 +91,7 @@ class GpuWork:
             return error
         return None
 
-    def _raise_if_news(
-        self, item: pytest.Item, error: Exception | None, *known: BaseException
-    ) -> None:
+    def _raise_if_news(self, test: Defined, error: Exception | None, *known: BaseException) -> None:
         __tracebackhide__ = True
         if error is None:
             return
@@ -95,11 +103,11 @@ class GpuWork:
             if not isinstance(each, AssertionError | pytest.fail.Exception)
         )
         if not any(message in each for each in reported):
-            _raise_in(item, error)
+            _raise_in(test, error)
 
 
 @contextmanager
-def no_leak(item: pytest.Item) -> Iterator[None]:
+def no_leak(test: Defined) -> Iterator[None]:
     """Fail a block that succeeds but leaves GPU memory allocated."""
     __tracebackhide__ = True
     tensors_before, reserved_before = _memory_held()
@@ -114,7 +122,7 @@ def no_leak(item: pytest.Item) -> Iterator[None]:
         return
     message = f"the test left {tensors - tensors_before:,} bytes of GPU memory allocated"
     if reserved > reserved_before:
-        _raise_in(item, pytest.fail.Exception(f"{message} (--cuda-leaks)", pytrace=False))
+        _raise_in(test, pytest.fail.Exception(f"{message} (--cuda-leaks)", pytrace=False))
     _warn(f"{message}, but took no more from the driver")
 
 
@@ -128,15 +136,15 @@ def _memory_held() -> tuple[int, int]:
     return torch_api.memory_held()
 
 
-def _raise_in(item: pytest.Item, error: BaseException) -> NoReturn:
+def _raise_in(test: Defined, error: BaseException) -> NoReturn:
     """Raise an error that no single line has caused, as if from the test's `def` line."""
     __tracebackhide__ = True
-    path, first, _ = item.reportinfo()
+    path, first, _ = test.reportinfo()
     lines = enumerate(linecache.getlines(str(path))[first or 0 :], start=(first or 0) + 1)
     number = next((n for n, line in lines if line.lstrip().startswith(("def ", "async def "))), 1)
     module = ast.parse("def _(): raise error")
     for node in ast.walk(module):
         vars(node).update(lineno=number, end_lineno=number, col_offset=0, end_col_offset=0)
     [code] = [each for each in compile(module, path, "exec").co_consts if type(each) is CodeType]
-    FunctionType(code.replace(co_name=item.name), {"error": error.with_traceback(None)})()
+    FunctionType(code.replace(co_name=test.name), {"error": error.with_traceback(None)})()
     raise error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -18,11 +18,13 @@ from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
 from pytest_cudarepro._hardware.placement import place
 from pytest_cudarepro._hardware.requirements import choose
 from pytest_cudarepro._hooks import planning
-from pytest_cudarepro._isolation.parent.request import Errand, RunRequest
-from pytest_cudarepro._plan.markers import GpuNeeds
+from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, Errand, RunRequest
+from pytest_cudarepro._isolation.protocol.messages import Spawn
+from pytest_cudarepro._plan.markers import Env, GpuNeeds
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._reporting import merge
+from pytest_cudarepro._util.unpatched import pickle
 
 
 class RanksFailed(RuntimeError):
@@ -146,6 +148,7 @@ class Adoption:
             reuse=work.series is not None and asked.sanitize is None,
             sanitize=asked.sanitize,
             may_die=frozenset(range(work.ranks) if work.may_die else ()),
+            may_exit_with=work.may_exit_with,
             is_adopted=True,
         )
 
@@ -158,16 +161,37 @@ class Adoption:
     def _request(self, work: Work, spec: RankSpec, needs: GpuNeeds | None) -> RunRequest:
         item, plan = self._item, replace(self._plan, gpu=needs)
         request = planning.request_for(item, plan, spec, (item.path,), self._allocation)
-        environ = work.surroundings.environ
         ours = {LEASE_VARIABLE, *dict(request.devices.visibility)}
-        variables = {
-            name: environ.get(name)
+        place, process = work.surroundings, work.process
+        spawns = tuple(
+            Spawn(
+                name=process.name.format(rank),
+                is_daemon=process.is_daemon,
+                start_method=process.start_method,
+                module=work.module,
+                folder=place.folder,
+                import_path=place.import_path,
+            )
+            for rank in range(work.ranks)
+        )
+        # A module that asks whether pytest runs must not cost each test an import of its own.
+        on_import = self.environ_after_imports | {CURRENT_TEST: f"{item.path.name} (call)"}
+        errand = Errand(
+            pickled=pickle.dumps(work.function),
+            variables=self._changes_in(place.environ, ours),
+            on_import=self._changes_in(on_import, ours),
+            spawns=spawns,
+            reset=work.reset,
+        )
+        target = replace(
+            request.target, parameters={}, swept_function=None, errand=errand, line=item.location[1]
+        )
+        return replace(request, target=target)
+
+    def _changes_in(self, environ: Mapping[str, str], ours: set[str]) -> Env:
+        """Against the variables with which the run began."""
+        return tuple(
+            (name, environ.get(name))
             for name in sorted({*environ, *self._first_environ} - ours)
             if environ.get(name) != self._first_environ.get(name)
-        }
-        before = self.environ_after_imports
-        own = {name for name, value in variables.items() if value != before.get(name)}
-        own.discard("PYTEST_CURRENT_TEST")
-        errand = Errand(work.pickled(), tuple(variables.items()), frozenset(own), work.reset)
-        target = replace(request.target, parameters={}, swept_function=None, errand=errand)
-        return replace(request, target=target)
+        )

@@ -8,11 +8,9 @@ from typing import Any
 
 import pytest
 
-from pytest_cudarepro._adapters import interface
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._hooks import planning, usage
-from pytest_cudarepro._isolation.child.pytest_rank import PytestRank
-from pytest_cudarepro._plan import options
+from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner
 from pytest_cudarepro._plan.names import RANK_PLUGIN
 
 
@@ -21,26 +19,24 @@ class InRank:
         self._child: Any = config.pluginmanager.get_plugin(RANK_PLUGIN)
 
     @property
-    def _rank(self) -> PytestRank:
-        rank: PytestRank = self._child.rank
-        return rank
+    def _runner(self) -> PytestRunner:
+        runner: PytestRunner = self._child.runner
+        return runner
 
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
         for item in usage.users(config, items):
             planning.plan(item)
-        if options.flag(config, "--adopt-ranks"):  # once here, not in every fork
-            interface.adapters()
         if any(map(planning.is_given, items)):
             import pytest_cudarepro._isolation.child.sweep  # noqa: F401
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
         __tracebackhide__ = True
-        with self._sweeping(item) if self._rank.test.swept else nullcontext():
+        with self._sweeping(item) if self._runner.rank.test.swept else nullcontext():
             yield
-        if self._rank.identity.backend and torch_api.skipped_its_body(
+        if self._runner.rank.identity.backend and torch_api.skipped_its_body(
             getattr(item, "instance", None)
         ):
             pytest.fail(
@@ -64,11 +60,11 @@ class InRank:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        with self._serving(pyfuncitem) if self._rank.test.swept else nullcontext():
+        with self._serving(pyfuncitem) if self._runner.rank.test.swept else nullcontext():
             return (yield)
 
     def _serving(self, item: pytest.Function) -> AbstractContextManager[None]:
         from pytest_cudarepro._compat.hypothesis_api import Given
         from pytest_cudarepro._isolation.child.sweep import serving
 
-        return serving(Given(item.obj), self._rank)
+        return serving(Given(item.obj), self._runner)

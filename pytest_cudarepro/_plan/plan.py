@@ -30,6 +30,8 @@ class RankSpec:
     """Whether `process_group` connects NCCL during set-up."""
     may_die: frozenset[int] = frozenset()
     hosts: int = 1
+    may_exit_with: frozenset[int] = frozenset()
+    """The exit codes with which any rank of another harness may end at any time."""
     is_adopted: bool = False
     """Whether another harness's code runs in the ranks, and makes their group."""
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -30,17 +29,24 @@ def set_variables(variables: Variables) -> None:
 
 @contextmanager
 def noting_variables() -> Iterator[set[str]]:
-    """Gives the names that Python code looks up in the environment, whether they are set or not."""
+    """Gives the names that Python code sets or looks up in the environment, even in vain."""
     names: set[str] = set()
-    look_up = type(os.environ).__getitem__
 
-    def note(environ: Any, name: str) -> Any:
-        names.add(name)
-        return look_up(environ, name)
+    def noting(method: Callable[..., object]) -> Callable[..., object]:
+        def note(environ: object, name: str, *value: str) -> object:
+            names.add(name)
+            return method(environ, name, *value)
+
+        return note
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(os.environ), "__getitem__", note)
+        for method in ("__getitem__", "__setitem__", "__delitem__"):
+            patch.setattr(type(os.environ), method, noting(getattr(type(os.environ), method)))
         yield names
+
+
+def values_of(names: Iterable[object]) -> Variables:
+    return {name: os.environ.get(name) for name in names if isinstance(name, str)}
 
 
 def cuda_started() -> bool:

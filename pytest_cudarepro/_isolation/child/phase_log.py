@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 from warnings import WarningMessage
 
 import pytest
 
-from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._isolation.child import reaper
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._isolation.protocol.messages import Observations, Report
@@ -37,17 +38,25 @@ class PhaseLog:
             gone = tuple(rank for rank, pid in pids.items() if reaper.is_gone(pid))
             self._first_trouble = time.monotonic(), gone
 
-    def to_report(self, item: pytest.Item, report: pytest.TestReport, *, spent: bool) -> Report:
+    def to_report(
+        self,
+        report: pytest.TestReport,
+        serialize: Callable[[pytest.TestReport], dict[str, Any]],
+        test_file: Path,
+        *,
+        xfail: str | None = None,
+        spent: bool = False,
+    ) -> Report:
         failed_subtests = sum(subtest.failed for subtest in self.subtests)
         if failed_subtests and not report.failed:
             report.outcome = "failed"
             report.longrepr = f"{counted(failed_subtests, 'subtest')} failed"
             vars(report).pop("wasxfail", None)
         return Report(
-            convert.of_report(item.config, report),
-            convert.describe(self.errors, item.path),
-            tuple(convert.of_report(item.config, subtest) for subtest in self.subtests),
-            pytest_api.unconditional_xfail(item),
+            serialize(report),
+            convert.describe(self.errors, test_file),
+            tuple(map(serialize, self.subtests)),
+            xfail,
             tuple(map(convert.of_warning, self.warnings)),
             self.observations,
             spent,

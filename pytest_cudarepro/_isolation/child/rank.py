@@ -6,9 +6,9 @@ connections while a peer is still in the last collective.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import NoReturn, Protocol
 
 import pytest
 
@@ -34,6 +34,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     RankIdentity,
     Ready,
     Removed,
+    Report,
     SetUp,
 )
 from pytest_cudarepro._util.unpatched import faulthandler, fcntl, os, signal, thread, time
@@ -48,29 +49,45 @@ class _PermittedExit(BaseException):
         self.status = status
 
 
-class Rank(ABC):
-    """What every rank does, whether it runs pytest's tests or the work of another harness."""
+class Runner(Protocol):
+    """What a rank runs: pytest's tests, or the work of another harness."""
+
+    def run_test(self) -> None:
+        """Take the rank's `test` through its phases."""
+
+    def tear_down(self) -> None:
+        """Tear down whatever is still set up, with no report."""
+
+    def join_threads(self) -> None: ...
+
+    def wind_up(self) -> None:
+        """Join the threads, and report what goes wrong before the exit handlers."""
+
+
+class Rank:
+    """The process: its link to the parent, and its life from the fork to its end."""
 
     def __init__(self, descriptors: list[int], inheritance: fork_safety.Inheritance) -> None:
-        channel, side, stdout, stderr, self._stacks, self._relay = descriptors
+        channel, side, stdout, stderr, self._stacks, self.relay = descriptors
         for descriptor, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(descriptor, standard)
             os.close(descriptor)
         os.set_inheritable(self._stacks, False)
-        os.set_inheritable(self._relay, False)
+        os.set_inheritable(self.relay, False)
         snapshot.dump_stacks_to(self._stacks)
         os.register_at_fork(after_in_child=native_stack.withdraw)
         self._pid = os.getpid()
         self._channel, self._side = Channel(channel), Channel(_moved_up(side))
         self._temporaries, self._shutdown = inheritance.temporaries, inheritance.shutdown
-        self._own_group: object = None
+        self.own_group: object = None
+        """That of the `process_group` fixture."""
         self.gpu_work = cuda_checks.GpuWork()
         self.log = PhaseLog()
         self.test: SetUp
-        identity, _ = self._receive()
+        identity = self.receive()
         assert isinstance(identity, RankIdentity)
         self.identity = identity
-        fork_safety.set_variables(identity.variables)
+        fork_safety.set_variables(identity.inherited | identity.variables)
         inheritance.renew(identity.seed)
         if identity.session is None:
             exit_handlers.watch_inherited_handlers(self._report_removal)
@@ -78,56 +95,107 @@ class Rank(ABC):
         if identity.has_peers:
             self._store.install()
 
-    def _serve(self) -> NoReturn:
+    def serve(self, runner: Runner) -> NoReturn:
+        """Call this once the imports are done."""
+        fork_safety.set_variables(self.identity.variables)  # again, whatever the imports have set
+        snapshot.dump_stacks_to(self._stacks)  # pytest's own plugin has pointed them at stderr
         debugger.install(self._channel, self.identity.rank)
         if self.identity.has_peers:
             snapshot.answer_inspections(self._side)
         self._shutdown.frozen.thaw_when_needed()
         signal.signal(INTERRUPT_SIGNAL, signal.default_int_handler)
-        self._send(Ready(self._pid))
+        self.send(Ready(self._pid))
         try:
-            status = self._run_tests()
+            status = self._run_tests(runner)
         except KeyboardInterrupt:
-            self._die_of_interrupt()
+            self._die_of_interrupt(runner)
         self._leave(status)
 
-    @abstractmethod
-    def _run_test(self) -> None:
-        """Take `self.test` through its phases."""
+    @contextmanager
+    def checks(self, test: cuda_checks.Defined, *, of_body: bool = False) -> Iterator[None]:
+        """Goes around each phase, and around each example of a sweep."""
+        __tracebackhide__ = True
+        leaks = of_body and self.test.check_leaks
+        with cuda_checks.no_leak(test) if leaks else nullcontext(), self.gpu_work.finished(test):
+            try:
+                yield
+            except BaseException as error:
+                if type(error).__name__ != "UnsatisfiedAssumption":
+                    self.log.date_trouble(self.test.pids)
+                raise
 
-    @abstractmethod
-    def _tear_down(self) -> None:
-        """Tear down whatever is still set up, with no report."""
+    def report(self, report: pytest.TestReport, describe: Callable[[PhaseLog], Report]) -> None:
+        """End a phase. `describe` makes the message from its log."""
+        self._end_if_forked()
+        log, self.log = self.log, PhaseLog()
+        if self.identity.may_die and [type(each) for each in log.errors] == [SystemExit]:
+            raise _PermittedExit(shutdown.status_after(log.errors[0]))
+        self.gpu_work.failures += log.errors
+        message = describe(log)
+        if log.errors and report.failed and self.test.post_mortem:
+            debugger.post_mortem(
+                self._channel, self.identity.rank, log.errors[-1], report.longreprtext
+            )
+        self.send(message)
 
-    @abstractmethod
-    def _wind_up(self) -> None:
-        """Join the threads, and report what goes wrong before the exit handlers."""
+    def finish_late_work(self, test: cuda_checks.Defined) -> pytest.CallInfo[None]:
+        """Free what the test has dropped, and wait for the kernels that came after its teardown."""
 
-    @abstractmethod
-    def _join_threads(self) -> None: ...
+        def finish() -> None:
+            __tracebackhide__ = True
+            with self.gpu_work.finished(test):
+                pass
 
-    def _run_tests(self) -> int:
+        self._shutdown.frozen.collect_the_rest()
+        return pytest.CallInfo.from_call(finish, "teardown")
+
+    def watch_removals(self) -> None:
+        """Call this before code that may remove files which the next fork needs."""
+        if self.identity.session is None:
+            exit_handlers.watch_removals(self._report_removal)
+
+    def send(self, message: object) -> None:
+        self._end_if_forked()
+        self._channel.send(message)
+
+    def receive(self) -> object:
+        self._end_if_forked()
+        try:
+            while isinstance(message := self._channel.receive()[0], Join | HangUp):
+                if isinstance(message, HangUp):
+                    rendezvous.hang_up(self.identity.topology.port)
+                    continue
+                # In a thread, as the peers may yet fail before they get there.
+                thread.start_new_thread(rendezvous.make_group, (self.identity, self.test.timeout))
+        except EOFError:
+            os._exit(1)
+        return message
+
+    def put_back(self, order: object) -> None:
+        self._channel.inbox.appendleft((order, []))
+
+    @property
+    def has_an_order(self) -> bool:
+        return bool(self._channel.inbox)
+
+    def _run_tests(self, runner: Runner) -> int:
         """Returns the status with which the process is to end."""
         try:
-            while isinstance(order := self._receive()[0], SetUp):
-                self.test = order
-                self._run_test()
+            while isinstance(order := self.receive(), SetUp):
+                self.test, self.gpu_work.failures = order, []
+                runner.run_test()
                 self._store.end_test()
             assert isinstance(order, Leave)
         except _PermittedExit as stop:
             # Its peers are still in the test, so a teardown would meet the wrong collectives.
-            self._join_threads()
+            runner.join_threads()
             return stop.status
         except pytest.exit.Exception as request:
             self.log.last_raised = request
             signal.signal(INTERRUPT_SIGNAL, signal.SIG_IGN)
-            self._send(Quit(request.msg, request.returncode))
-        self._wind_up()
+            self.send(Quit(request.msg, request.returncode))
+        runner.wind_up()
         return 0
-
-    def _exit_if_permitted(self, errors: list[BaseException]) -> None:
-        if self.identity.may_die and [type(each) for each in errors] == [SystemExit]:
-            raise _PermittedExit(shutdown.status_after(errors[0]))
 
     def _leave(self, status: int) -> NoReturn:
         self._end_if_forked()
@@ -137,12 +205,12 @@ class Rank(ABC):
             shutdown.exit_at_once(status)
         try:
             may_skip = not self.identity.ends_whole
-            self._shutdown.leave(status, may_skip=may_skip, own_group=self._own_group)
+            self._shutdown.leave(status, may_skip=may_skip, own_group=self.own_group)
         finally:
             self._channel.keep_open()
             self._side.keep_open()
 
-    def _die_of_interrupt(self) -> NoReturn:
+    def _die_of_interrupt(self, runner: Runner) -> NoReturn:
         faulthandler.dump_traceback(self._stacks)
         signal.signal(INTERRUPT_SIGNAL, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -154,7 +222,7 @@ class Rank(ABC):
         if os.getpid() == self._pid:
             thread.start_new_thread(die_after, (INTERRUPT_SECONDS,))
             with suppress(BaseException):
-                self._tear_down()
+                runner.tear_down()
             shutdown.run_exit_handlers()
         die_after(0)
         shutdown.exit_at_once(128 + signal.SIGINT)  # the test has blocked the signal
@@ -166,23 +234,6 @@ class Rank(ABC):
     def _end_if_forked(self) -> None:
         if os.getpid() != self._pid:
             shutdown.exit_at_once(shutdown.status_after(self.log.last_raised))
-
-    def _send(self, message: object) -> None:
-        self._end_if_forked()
-        self._channel.send(message)
-
-    def _receive(self) -> tuple[object, list[int]]:
-        self._end_if_forked()
-        try:
-            while isinstance((message := self._channel.receive())[0], Join | HangUp):
-                if isinstance(message[0], HangUp):
-                    rendezvous.hang_up(self.identity.topology.port)
-                    continue
-                # In a thread, as the peers may yet fail before they get there.
-                thread.start_new_thread(rendezvous.make_group, (self.identity, self.test.timeout))
-        except EOFError:
-            os._exit(1)
-        return message
 
 
 def _moved_up(descriptor: int) -> int:

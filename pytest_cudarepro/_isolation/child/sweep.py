@@ -11,14 +11,15 @@ import pytest
 from hypothesis.errors import UnsatisfiedAssumption
 
 from pytest_cudarepro._compat.hypothesis_api import Given, observing
-from pytest_cudarepro._isolation.child.pytest_rank import PytestRank
+from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner
 from pytest_cudarepro._isolation.protocol.messages import Observations, Served
 from pytest_cudarepro._util.unpatched import pickle
 
 
 @contextmanager
-def serving(given: Given, rank: PytestRank) -> Iterator[None]:
+def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
     """While this lasts, calling the test serves examples, within all of its decorators."""
+    rank = runner.rank
 
     def record(notes: tuple[str, ...], events: dict[str, Any], targets: dict[str, float]) -> None:
         rank.log.observations = Observations(notes, events, targets)
@@ -26,13 +27,13 @@ def serving(given: Given, rank: PytestRank) -> Iterator[None]:
     def serve(arguments: inspect.BoundArguments) -> None:
         __tracebackhide__ = True
         served = Served()
-        while (pickled := rank.next_example(served)) is not None:
+        while (pickled := runner.next_example(served)) is not None:
             example = pickle.loads(pickled)
             named = {name: example.pop(name) for name in arguments.arguments if name in example}
             arguments.arguments.update(named)
             rejected = False
             try:
-                with observing(record), rank.checks(of_body=True):
+                with observing(record), runner.checks(of_body=True):
                     returned = given.inner(*arguments.args, **(arguments.kwargs | example))
                     if returned is not None:
                         raise TypeError(f"a test must return None, not {returned!r:.60}")

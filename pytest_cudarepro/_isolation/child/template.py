@@ -14,7 +14,7 @@ from typing import NoReturn
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._isolation.child import fork_safety, fork_server, native_stack, rendezvous
 from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
-from pytest_cudarepro._isolation.child.pytest_main import run_collector, run_rank
+from pytest_cudarepro._isolation.child.importing import run_collector, run_rank
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import RANK_VARIABLES, Exec, Ready
 from pytest_cudarepro._util.unpatched import gc
@@ -40,7 +40,9 @@ def run_template(descriptor: int, seed: str, folder: Path, modules: Sequence[str
         gc.freeze()
         gc.enable()
         temporary = inheritance.temporaries.latest
-        channel.send(Ready(os.getpid(), temporary=temporary, variables_read=frozenset(read)))
+        channel.send(
+            Ready(os.getpid(), temporary=temporary, variables_used=fork_safety.values_of(read))
+        )
         order, descriptors = fork_server.serve(channel)
         if isinstance(order, Exec):
             _exec(order, descriptors)

@@ -75,7 +75,8 @@ class Crew:
         spec, followers = request.spec, self.followers(request.spec.hosts)
         prefix = f"{self.mail.prefix}/ranks{next(self._runs)}"
         blocks = spec.with_variable(*_BLOCKING) == spec
-        self.mail.send(followers, start := Start(prefix, self._is_one_machine, request.run, blocks))
+        start = Start(prefix, self._is_one_machine, request.run, request.draw, blocks)
+        self.mail.send(followers, start)
         each = spec.ranks_per_host
         peers = {rank: followers[rank // each - 1] for rank in range(each, spec.ranks)}
         hosts = SeveralHosts(self.mail, peers, folder)
@@ -91,6 +92,7 @@ class Crew:
             request,
             spec=request.spec.with_variable(*_BLOCKING) if start.blocks_launches else request.spec,
             run=start.run,
+            draw=start.draw,
             share=Share(ours.host, ours.address, ours.port, start.prefix, start.is_one_machine),
         )
 

@@ -108,6 +108,7 @@ class Start:
     prefix: str
     is_one_machine: bool
     run: int
+    draw: int
     blocks_launches: bool
 
 

@@ -15,6 +15,7 @@ from pytest_cudarepro._util.privacy import looks_secret
 from pytest_cudarepro._util.seeds import number_from
 
 HASH_SEED = "PYTHONHASHSEED"
+MOST_HASH_SEEDS = 8
 # Nothing reads these while torch is imported, so setting them after the fork is the same.
 _READ_LATE_PREFIXES = ("NCCL_", "TORCH_NCCL_", "TORCH_FR_")
 _READ_LATE = (
@@ -106,6 +107,10 @@ def flight_recorder(folder: Path, torch: str) -> Variables:
     return {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE": prefix}
 
 
-def hash_seed(seed: int, rank: int) -> int:
-    """Neighbouring ranks differ. Each hash seed costs a template, so there are only two."""
-    return 1 + (number_from(seed) + rank % 2) % (2**32 - 1)
+def hash_seed(seed: int, draw: int, rank: int) -> int:
+    """Each costs a template, so beyond `MOST_HASH_SEEDS` ranks they come again.
+
+    They are shifted then, so that the ranks which have the same place on each host differ too.
+    """
+    place = (rank + rank // MOST_HASH_SEEDS) % MOST_HASH_SEEDS
+    return 1 + (number_from(seed, draw) + place) % (2**32 - 1)

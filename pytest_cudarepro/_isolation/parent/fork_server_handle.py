@@ -20,6 +20,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Exited,
     Fork,
     Forked,
+    Invocation,
     PytestInvocation,
     Ready,
     Signal,
@@ -211,7 +212,7 @@ class Template(ForkServer):
 
 
 class Collector(ForkServer):
-    def __init__(self, template: Template, session: PytestInvocation) -> None:
+    def __init__(self, template: Template, session: Invocation) -> None:
         channel, theirs = Channel.pair()
         super().__init__(channel, template)
         try:

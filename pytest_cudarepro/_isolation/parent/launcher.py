@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pytest_cudarepro._isolation.parent import environment
+from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.pool import Imports, Pool, Source
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
-from pytest_cudarepro._isolation.parent.request import RunRequest
+from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, Errand, RunRequest
 from pytest_cudarepro._isolation.parent.spawn import python_command
 from pytest_cudarepro._isolation.parent.store import Store
 from pytest_cudarepro._isolation.protocol.messages import Exec, Fork, RankIdentity, Variables
@@ -38,31 +39,34 @@ def start(
     sources = _sources(pool, request, ours, fresh=bool(wrappers))
     torch_version = request.interpreter.torch_version
     recorder = environment.flight_recorder(folder, torch_version) if spec.has_peers else {}
+    seed = f"{pool.settings.seed} {target.file.name} {target.key[1]} {request.run}"
     host = LocalHost()
     with ExitStack() as on_error:
         on_error.callback(host.close)
         for rank, (imports, source) in sources.items():
             env = dict(spec.envs[rank])
-            own = ours[rank] | recorder | dict(target.errand.variables if target.errand else ())
-            own = {k: v for k, v in own.items() if k not in env} | dict(devices.lease)
-            at_start = own | env | dict(imports.template)
+            changed = {k: v for k, v in _changed_by(target.errand).items() if k not in env}
+            own = {k: v for k, v in (ours[rank] | recorder).items() if k not in env | changed}
+            own |= dict(devices.lease)
+            at_start = changed | own | env | dict(imports.template.env)
             order: Fork | Exec = Fork("rank")
             if wrappers and source.session:
                 python = python_command(_TEMPLATE, "run_fresh_rank", source.session.sys_path)
                 order = Exec(wrappers[rank] + python, at_start)
             identity = RankIdentity(
-                rank,
-                topology,
-                spec.backend,
-                devices.gpus,
-                folder,
-                own,
-                source.session,
-                f"{pool.settings.seed} {target.file.name} {target.key[1]} {request.run} {rank}",
-                target.has_group,
-                spec.eager,
-                rank in spec.may_die,
-                spec.has_peers,
+                rank=rank,
+                topology=topology,
+                backend=spec.backend,
+                gpus=devices.gpus,
+                folder=folder,
+                variables=own,
+                inherited={k: v for k, v in changed.items() if (k, v) not in imports.variables},
+                session=source.session,
+                seed=f"{seed} {rank}",
+                has_group=target.has_group,
+                eager=spec.eager,
+                may_die=rank in spec.may_die,
+                has_peers=spec.has_peers,
                 ends_whole=bool(wrappers) or not pool.settings.fast_path,
             )
             handle = pool.preforked.take(source.server) or RankHandle(source.server, order)
@@ -83,23 +87,42 @@ def _sources(
     Such values often differ for each test, and each would otherwise cost a template.
     """
     errand = request.target.errand
-    changed = {k: v for k, v in errand.variables if k in errand.set_by_the_test} if errand else {}
-    early = {name for name in changed if environment.may_be_read_natively(name)}
+    changed = _changed_by(errand)
+    changed.pop(CURRENT_TEST, None)
+    for_template = {k: v for k, v in changed.items() if environment.may_be_read_natively(k)}
+    for_imports = dict(errand.on_import if errand else ())
     while True:
         wanted = []
         for rank, own in ours.items():
-            env = {name: changed[name] for name in sorted(early)} | dict(request.spec.envs[rank])
-            template = pool.template_env(tuple(env.items()), rank)
-            wanted.append(Imports(template, tuple((own | env).items()), request.target.files))
+            env = dict(request.spec.envs[rank])
+            start = pool.start_of(tuple((for_template | env).items()), rank, request.draw)
+            variables = tuple((own | for_imports | for_template | env).items())
+            spawn = errand.spawns[rank] if errand else None
+            wanted.append(Imports(start, variables, request.target.files, spawn))
         sources = (pool.fresh_sources if fresh else pool.sources)(wanted)
-        read = {
-            name
-            for name in changed.keys() - early
-            if any(name in s.variables_read for s in sources)
-        }
-        if not read:
+        given = for_imports | for_template
+        late = {k: v for k, v in changed.items() if (k, v) not in given.items()}
+        missed_by_imports = _missed(late, [source.server for source in sources])
+        late = {k: v for k, v in changed.items() if k not in for_template}
+        missed_by_template = _missed(late, [source.server.template for source in sources])
+        if not (missed_by_imports or missed_by_template):
             return dict(zip(ours, zip(wanted, sources, strict=True), strict=True))
-        early |= read
+        for_imports |= missed_by_imports
+        for_template |= missed_by_template
+
+
+def _changed_by(errand: Errand | None) -> Variables:
+    return dict(errand.variables if errand else ())
+
+
+def _missed(variables: Variables, servers: list[ForkServer]) -> Variables:
+    """Those of the variables that the servers' imports have used with another value."""
+    used = [server.ready.variables_used for server in servers if server.ready]
+    return {
+        name: value
+        for name, value in variables.items()
+        if any(each.get(name, value) != value for each in used)
+    }
 
 
 def _topology(pool: Pool, request: RunRequest, folder: Path) -> Topology:

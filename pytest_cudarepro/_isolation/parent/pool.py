@@ -19,7 +19,13 @@ from pytest_cudarepro._isolation.parent.fork_server_handle import (
 )
 from pytest_cudarepro._isolation.parent.port import Port
 from pytest_cudarepro._isolation.parent.preforked import PreforkedRanks
-from pytest_cudarepro._isolation.protocol.messages import RANK_VARIABLES, PytestInvocation
+from pytest_cudarepro._isolation.protocol.messages import (
+    RANK_VARIABLES,
+    Invocation,
+    PytestInvocation,
+    Spawn,
+    SpawnInvocation,
+)
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._plan.markers import Env
 from pytest_cudarepro._util.unpatched import os, select, time
@@ -34,13 +40,7 @@ class Source:
     """Where one rank is forked from, and the session that it must start, if any."""
 
     server: ForkServer
-    session: PytestInvocation | None
-
-    @property
-    def variables_read(self) -> set[str]:
-        """What the imports have looked at, before the fork."""
-        servers = (self.server, self.server.template)
-        return {name for each in servers if each.ready for name in each.ready.variables_read}
+    session: Invocation | None
 
 
 @dataclass(frozen=True)
@@ -57,19 +57,28 @@ class PoolSettings:
     """Decides every hash seed, and every random number that the user's code does not seed."""
 
 
-class Imports(NamedTuple):
-    """What a rank has imported, and how. Only adopted ranks can have the same."""
+class Start(NamedTuple):
+    """What tells one template from another."""
 
-    template: Env
+    env: Env
+    draw: int
+
+
+class Imports(NamedTuple):
+    """What a rank has imported, and how."""
+
+    template: Start
     variables: Env
     files: tuple[Path, ...]
+    spawn: Spawn | None = None
+    """Set for an adopted rank, which imports its module and starts no pytest."""
 
 
 class Pool:
     def __init__(
         self,
         settings: PoolSettings,
-        session: Callable[[], PytestInvocation],
+        session: Callable[[Spawn | None], Invocation],
         notify: Callable[[str], None],
     ) -> None:
         self.settings = settings
@@ -78,7 +87,7 @@ class Pool:
         self._session = session
         self._notify = notify
         self._preload = list(dict.fromkeys([*settings.own_preload, *settings.preload]))
-        self._templates: dict[Env | None, Template] = {}
+        self._templates: dict[Start | None, Template] = {}
         self._started: list[Template] = []
         self._collectors: dict[Imports, Collector] = {}
         self._plain: set[Imports] = set()
@@ -93,14 +102,14 @@ class Pool:
     def warm_up(self, ranks: int) -> None:
         with suppress(HarnessError):  # the test that needs it will be told
             for rank in range(ranks):
-                self._template(self.template_env((), rank))
+                self._template(self.start_of((), rank, 0))
 
-    def template_env(self, env: Env, rank: int) -> Env:
-        """The variables that a rank needs from the start of its interpreter."""
+    def start_of(self, env: Env, rank: int, draw: int) -> Start:
+        """With the variables that a rank needs from the start of its interpreter."""
         early = dict(read_at_import(env, preloading=bool(self.settings.preload)))
         if early.get(HASH_SEED, self.settings.environ.get(HASH_SEED)) in (None, "", "random"):
-            early[HASH_SEED] = str(hash_seed(self.settings.seed, rank))
-        return tuple(sorted(early.items()))
+            early[HASH_SEED] = str(hash_seed(self.settings.seed, draw, rank))
+        return Start(tuple(sorted(early.items())), draw)
 
     def sources(self, wanted: Sequence[Imports]) -> list[Source]:
         """A ready server for each rank. They are all started before any is waited for."""
@@ -124,7 +133,7 @@ class Pool:
         while self._templates:
             self._templates.popitem()[1].close()
 
-    def _ready_templates(self, keys: Sequence[Env | None]) -> list[Template]:
+    def _ready_templates(self, keys: Sequence[Start | None]) -> list[Template]:
         idle = [key for key in self._templates if key not in keys]
         for key in idle[: max(len(idle) + len(set(keys)) - MAX_TEMPLATES, 0)]:
             self._templates.pop(key).close()
@@ -139,19 +148,20 @@ class Pool:
             raise
         return self._ready_templates(keys)
 
-    def _template(self, env: Env | None) -> Template:
-        template = self._templates.pop(env, None)
+    def _template(self, start: Start | None) -> Template:
+        template = self._templates.pop(start, None)
         if template and (template.closed or template.has_died_blamelessly()):
             template.close()
             template = None
         if template is None:
-            settings = self.settings
-            inherited = {**settings.environ, **dict.fromkeys(RANK_VARIABLES), **dict(env or ())}
-            session = self._session_for(Imports(env or (), env or (), ()))
+            settings, own = self.settings, start or Start((), 0)
+            inherited = {**settings.environ, **dict.fromkeys(RANK_VARIABLES), **dict(own.env)}
+            session = self._session_for(Imports(own, own.env, ()))
+            assert isinstance(session, PytestInvocation)
             template = Template(
                 [
                     *(str(settings.lease_file or ""), session.seed, str(session.basetemp)),
-                    *(() if env is None else ("torch", *self._preload)),
+                    *(() if start is None else ("torch", *self._preload)),
                 ],
                 {name: value for name, value in inherited.items() if value is not None},
                 session,
@@ -159,7 +169,7 @@ class Pool:
                 min(ANSWER_SECONDS, max(settings.startup_timeout, 10)),
             )
             self._started.append(template)
-        self._templates[env] = template
+        self._templates[start] = template
         return template
 
     def _is_ready(self, template: Template) -> bool:
@@ -238,20 +248,17 @@ class Pool:
             if not events.poll(min(max(deadline - time.monotonic(), 0), 86400) * 1000):
                 return starting[0]
 
-    def _session_for(self, imports: Imports) -> PytestInvocation:
-        session = self._session()
+    def _session_for(self, imports: Imports) -> Invocation:
+        session = self._session(imports.spawn)
         # The user's processes choose their own hash seeds, as they would under torchrun.
         variables = {HASH_SEED: self.settings.environ.get(HASH_SEED), **dict(imports.variables)}
-        sys_path = session.sys_path
-        if "PYTHONPATH" in variables:
-            added = (variables["PYTHONPATH"] or "").split(os.pathsep)
-            sys_path = [*(os.path.abspath(entry) for entry in added if entry), *sys_path]
+        who = imports.spawn.name if imports.spawn else variables.get("RANK")
         names = [file.name for file in imports.files]
-        return replace(
-            session,
-            files=imports.files,
-            variables=variables,
-            sys_path=sys_path,
-            basetemp=self.settings.folder / f"collector-{next(self._numbers)}",
-            seed=f"{self.settings.seed} {variables[HASH_SEED]} {variables.get('RANK')} {names}",
-        )
+        seed = f"{self.settings.seed} {imports.template.draw} {variables[HASH_SEED]} {who} {names}"
+        basetemp = self.settings.folder / f"collector-{next(self._numbers)}"
+        session = replace(session, variables=variables, basetemp=basetemp, seed=seed)
+        if isinstance(session, SpawnInvocation):
+            return session
+        added = (variables.get("PYTHONPATH") or "").split(os.pathsep)
+        sys_path = [*(os.path.abspath(entry) for entry in added if entry), *session.sys_path]
+        return replace(session, files=imports.files, sys_path=sys_path)

@@ -24,10 +24,12 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Inspect,
     Leave,
     LiveText,
+    Provisional,
     Quit,
     RankIdentity,
     Ready,
     Removed,
+    Report,
     Snapshot,
     WantTerminal,
     settings_in,
@@ -54,6 +56,7 @@ class RankHandle:
         self.has_fixtures = False
         """From its first set-up until it is told to leave."""
         self._reply: object = None
+        self._provisional: Report | None = None
         self._variables: dict[str, str] = {}
         self._hash_seed = ""
         self._stream: Callable[[str], None] | None = None
@@ -118,7 +121,7 @@ class RankHandle:
         return self._outputs["stacks"].size
 
     def order(self, message: object) -> None:
-        self._reply = self.snapshot = None
+        self._reply = self._provisional = self.snapshot = None
         self.has_fixtures = not isinstance(message, Leave)
         if self.is_running:
             self.send(message)
@@ -140,6 +143,8 @@ class RankHandle:
                 case Connecting(done):
                     if self.state is not RankState.DISMISSED:
                         self.state = RankState.RUNNING if done else RankState.CONNECTING
+                case Provisional(report):
+                    self._provisional = report
                 case Removed():
                     assert isinstance(self.server, Collector)
                     self.server.is_spoiled = True
@@ -175,12 +180,15 @@ class RankHandle:
 
     def outcome(self, *, leaving: bool = False) -> RankOutcome:
         """Its outcome so far. Evidence such as stacks is added only where a step goes wrong."""
-        return self.vitals.outcome(self.index, self._reply, self._hash_seed, leaving=leaving)
+        vitals = self.vitals
+        reply = self._reply or (None if vitals.exit_status is None else self._provisional)
+        return vitals.outcome(self.index, reply, self._hash_seed, leaving=leaving)
 
     def with_evidence(self, outcome: RankOutcome) -> RankOutcome:
         has_stacks = outcome.stuck or outcome.status is not None
         return replace(
             outcome,
+            reply=outcome.reply or self._provisional,
             stacks=self._outputs["stacks"].text() if has_stacks else "",
             output=f"{self._outputs['stdout'].text()}\n{self._outputs['stderr'].text()}",
             snapshot=self.snapshot,

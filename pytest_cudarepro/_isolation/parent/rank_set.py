@@ -56,6 +56,7 @@ class RankSet:
         self._services = services
         self._is_group = spec.has_peers
         self._may_die = spec.may_die
+        self._may_exit_with = spec.may_exit_with
         self._has_started = False
         self._is_winding_up = False
         """Whether a launched rank that had finished this step would go on to its exit."""
@@ -69,7 +70,7 @@ class RankSet:
         if not self._closed:
             with suppress(HarnessError):
                 self._pump(0)
-                return all(rank.is_running or rank.index in self._may_die for rank in self.members)
+                return all(rank.is_running or self._may_have_ended(rank) for rank in self.members)
         return False
 
     @property
@@ -159,13 +160,16 @@ class RankSet:
     def _of_those_that_count(self, ranks: list[RankLink], leaving: bool) -> Iterator[RankOutcome]:
         for rank in ranks:
             outcome = rank.outcome(leaving=leaving)
-            if self._has_started and rank.index in self._may_die and outcome.status is not None:
+            if self._has_started and outcome.status is not None and self._may_have_ended(rank):
                 self.departed[rank.index] = outcome.status
                 rank.dismiss()
                 if outcome.report and outcome.report.failed:  # its death does not take that back
                     yield replace(outcome, status=None)
             else:
                 yield outcome
+
+    def _may_have_ended(self, rank: RankLink) -> bool:
+        return rank.index in self._may_die or rank.outcome().status in self._may_exit_with
 
     def _clock_stands(self, stuck: list[RankLink], elapsed: float) -> bool:
         """It does while a user thinks in the debugger, and while NCCL connects in set-up."""

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_cudarepro._hardware.inventory import Gpu
-from pytest_cudarepro._isolation.protocol.messages import TestKey
+from pytest_cudarepro._isolation.protocol.messages import Spawn, TestKey
 from pytest_cudarepro._plan.markers import Bug, Env
 from pytest_cudarepro._plan.plan import RankSpec
+
+CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,10 @@ class Errand:
     pickled: bytes
     variables: Env
     """Those that differ from the ones with which the run began."""
-    set_by_the_test: frozenset[str]
-    """The names of those that no import has set."""
+    on_import: Env
+    """Those that differed before the test began, and so are the same for every test of its file."""
+    spawns: tuple[Spawn, ...]
+    """For each rank."""
     reset: Callable[[], object] | None
 
 
@@ -39,6 +43,9 @@ class PytestTest:
     swept_function: object = None
     """The function under `@given`, if Hypothesis is to send its examples to the ranks."""
     errand: Errand | None = None
+    line: int | None = None
+    absent_from: frozenset[int] = frozenset()
+    """The ranks that do not collect it."""
 
     @property
     def file(self) -> Path:
@@ -100,6 +107,8 @@ class RunRequest:
     bug: Bug | None
     run: int = 1
     """A rerun gets other random numbers."""
+    draw: int = 0
+    """Runs with different draws share no interpreter: neither hash seeds nor imports."""
     example: dict[str, object] | None = None
     """The one example to run, in place of a whole sweep."""
     share: Share | None = None

@@ -40,7 +40,10 @@ def describe(errors: Iterable[BaseException | None], test_file: Path) -> tuple[C
 
 
 def of_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any]:
-    data = config.hook.pytest_report_to_serializable(config=config, report=report)
+    return of_serialized(config.hook.pytest_report_to_serializable(config=config, report=report))
+
+
+def of_serialized(data: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value if type(value) in _ATOMS else _plain(value)
         for name, value in data.items()

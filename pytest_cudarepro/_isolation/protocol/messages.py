@@ -93,8 +93,8 @@ class Ready:
     """Files and folders that its imports have made, to be removed once it is gone."""
     unfit_module: str | None = None
     """A module that it could do its job without preloading."""
-    variables_read: frozenset[str] = frozenset()
-    """The variables that its imports have looked at."""
+    variables_used: Variables = field(default_factory=dict)
+    """The variables that its imports have read or set, as they have left them."""
 
 
 # From the parent to a collector or a rank.
@@ -119,6 +119,39 @@ class PytestInvocation:
 
 
 @dataclass(frozen=True)
+class Spawn:
+    """How another harness would have started a process, and the module that it would import."""
+
+    name: str
+    is_daemon: bool
+    start_method: str
+    module: str
+    folder: Path
+    import_path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SpawnInvocation:
+    """How to start as such a process does, with no pytest session."""
+
+    spawn: Spawn
+    sys_path: list[str]
+    """The parent's, on which the plugin is found."""
+    preparation: dict[str, Any]
+    """What `multiprocessing` tells a new process about its parent."""
+    coverage: dict[str, Any] | None
+    """The arguments with which pytest-cov measures, if it does."""
+    traceback_style: str
+    shows_locals: bool
+    variables: Variables = field(default_factory=dict)
+    basetemp: Path | None = None
+    seed: str = ""
+
+
+Invocation = PytestInvocation | SpawnInvocation
+
+
+@dataclass(frozen=True, kw_only=True)
 class RankIdentity:
     rank: int
     topology: Topology
@@ -126,7 +159,10 @@ class RankIdentity:
     gpus: tuple[Gpu, ...]
     folder: Path
     variables: Variables
-    session: PytestInvocation | None
+    """The plugin's own, which no import can change."""
+    inherited: Variables
+    """Those that an adopted test has changed in the parent, unless its imports have had them."""
+    session: Invocation | None
     """`None` where the rank is forked from a collector, and so has one already."""
     seed: str
     has_group: bool
@@ -156,7 +192,11 @@ class SetUp:
     check_leaks: bool = False
     post_mortem: bool = False
     errand: bytes | None = None
-    """A pickled function, to call in place of the test's phases."""
+    """For an adopted test, the pickled function to call."""
+    line: int | None = None
+    """Where the test is defined, counted from 0."""
+    absent_from: frozenset[int] = frozenset()
+    """The ranks that do not collect the test, and stay out of it."""
 
 
 @dataclass(frozen=True)
@@ -283,6 +323,13 @@ class Report:
     @property
     def skipped(self) -> bool:
         return self.data["outcome"] == "skipped" and "wasxfail" not in self.data
+
+
+@dataclass(frozen=True)
+class Provisional:
+    """A failure in a phase that is not over. It stands if the rank dies or hangs before that."""
+
+    report: Report
 
 
 @dataclass(frozen=True)
