@@ -1,6 +1,11 @@
 """Tuples of sizes, and ranks that may die."""
 
+import pytest
 from harness import source
+
+BEFORE_A_DEATH = ["test_it_fails_before_it_dies"]
+if pytest.version_tuple >= (9,):
+    BEFORE_A_DEATH.append("test_a_subtest_fails_before_it_dies")
 
 
 @source("""
@@ -17,6 +22,8 @@ def test_each_size_is_a_test(run):
 
 
 DEATHS = source("""
+    import unittest
+
     pytestmark = pytest.mark.ranks(3, backend="gloo", may_die=(2,), timeout=20)
 
     def end(process_group, rank=2, how=lambda: os.kill(os.getpid(), signal.SIGKILL)):
@@ -63,6 +70,19 @@ DEATHS = source("""
     def test_another_rank_dies(process_group):
         end(process_group, rank=1)
 
+    class TestInUnittest(unittest.TestCase):
+        def tearDown(self):
+            if os.environ["RANK"] == "2":
+                os._exit(0)
+
+        def test_it_fails_before_it_dies(self):
+            assert os.environ["RANK"] != "2"
+
+        @pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest has no subtests")
+        def test_a_subtest_fails_before_it_dies(self):
+            with self.subTest():
+                assert os.environ["RANK"] != "2"
+
     def test_it_fails_without_dying(process_group):
         assert process_group.rank != 2
 
@@ -99,6 +119,7 @@ def test_an_allowed_death_covers_no_failure(run):
         "test_another_rank_dies": ("crash", 1),
         "test_it_fails_without_dying": ("wrong-result", 2),
         "test_a_survivor_hangs": ("hang", 1),
+        **{f"TestInUnittest::{name}": ("wrong-result", 2) for name in BEFORE_A_DEATH},
     }
     unhandled = run["test_survivors_do_not_cope"]
     assert (unhandled.outcome, unhandled.kind) == ("failed", "peer-lost")
