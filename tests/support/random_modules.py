@@ -7,10 +7,12 @@ one, and no rank leaves its peers in a collective unless it dies, or torchrun's 
 import random
 from dataclasses import dataclass
 
+import random_leftovers
+
 SCOPES = ("function", "class", "module", "session")
 HEADER = """\
-import atexit, ctypes, multiprocessing, os, pickle, random, socket, sys, tempfile, threading, time
-import numpy, pytest, torch
+import ctypes, multiprocessing, os, pickle, random, socket, tempfile, time
+import numpy, pytest
 import torch.distributed as dist
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -41,8 +43,7 @@ def status_of_fork(action):
 @atexit.register
 def note_what_ran():
     for name in RAN:
-        with open(os.environ["EXITS_FILE"], "a") as file:
-            print(__name__, name, RANK, file=file)
+        leftovers.note(f"{{__name__}} {{name}} {{RANK}}: ran")
     for action in AT_EXIT:
         action()
 """
@@ -102,15 +103,18 @@ def batch(seed, size):
 
 def _module(rng, name, ranks, seeding):
     own_seed = rng.choice(["", 7])
-    makers = rng.choices([_comparing, _patching, _faulty], [3, 1, 3], k=rng.randint(1, 3))
+    weights = {_comparing: 3, _patching: 1, _faulty: 3, _leaving: 4, _collecting: 1}
+    makers = rng.choices(list(weights), list(weights.values()), k=rng.randint(1, 3))
     is_fatal = rng.random() < 0.1
     makers[-1] = _fatal if is_fatal else makers[-1]
     # A timeout of its own ends a reused series with this module, as torchrun's job ends with it.
     timeout = 60 + is_fatal * (1 + rng.random())
     header = HEADER.format(ranks=ranks, seeding=seeding, own_seed=own_seed, timeout=timeout)
-    tests = [f"test_{number}" for number in range(len(makers))]
+    # A test's name is unique in its batch, because what it leaves in other modules is named after it.
+    tests = [f"{name}_{number}" for number in range(len(makers))]
     parts = [make(rng, test, ranks) for make, test in zip(makers, tests, strict=True)]
-    return Module(name, "\n".join([header, *parts]), tuple(tests), is_fatal)
+    source = "\n".join([random_leftovers.HEADER, header, *parts])
+    return Module(name, source, tuple(tests), is_fatal)
 
 
 def _test(rng, name, body, *, marks=(), up="pass", down="pass", scopes=SCOPES):
@@ -125,6 +129,10 @@ def _test(rng, name, body, *, marks=(), up="pass", down="pass", scopes=SCOPES):
         *(f"    {line}" for line in body),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _test_of(rng, name, code):
+    return "\n".join([*code.on_import, _test(rng, name, code.in_test)])
 
 
 def _comparing(rng, name, ranks):
@@ -153,8 +161,26 @@ def _faulty(rng, name, ranks):
     return _test(rng, name, body, marks=marks, up=fault(0.3), down=down, scopes=scopes)
 
 
+def _leaving(rng, name, ranks):
+    subject = f"{{__name__}} {name} {{RANK}}"
+    stages = [stage for stage in random_leftovers.STAGES if rng.random() < 0.7]
+    code = random_leftovers.noting(rng, f"left_by_{name}", subject, stages)
+    if rng.random() < 0.2:
+        code += random_leftovers.noting_in_a_child(rng, name, subject)
+    return _test_of(rng, name, code)
+
+
+def _collecting(rng, name, ranks):
+    code = random_leftovers.asking_the_collector(rng, name)
+    code.in_test.append(rng.choice(["assert answer", "assert not answer"]))
+    return _test_of(rng, name, code)
+
+
 def _fatal(rng, name, ranks):
-    on_one_rank, death = f"if RANK == {rng.randrange(ranks)}: ", rng.choice(DEATHS)
+    is_the_rank = f"RANK == {rng.randrange(ranks)}"
+    if rng.random() < 0.6:
+        return _test_of(rng, name, random_leftovers.aborting(rng, f"left_by_{name}", is_the_rank))
+    on_one_rank, death = f"if {is_the_rank}: ", rng.choice(DEATHS)
     match rng.choice(["up", "body", "down", "exit", "thread"]):
         case "body":
             return _test(rng, name, [on_one_rank + death, "dist.barrier()"])
