@@ -98,14 +98,17 @@ def batch(seed, size):
     """The number of ranks, and modules that can be imported into one process."""
     rng = random.Random(seed)
     ranks, seeding = rng.choice([2, 2, 2, 3]), rng.choice(["", SEEDING])
-    return ranks, [_module(rng, f"test_m{number}", ranks, seeding) for number in range(size)]
+    # The fatal ones have fixed places, so that a small sample has one and no sample has too many.
+    return ranks, [
+        _module(rng, f"test_m{number}", ranks, seeding, is_fatal=number % 8 == 3)
+        for number in range(size)
+    ]
 
 
-def _module(rng, name, ranks, seeding):
+def _module(rng, name, ranks, seeding, *, is_fatal):
     own_seed = rng.choice(["", 7])
     weights = {_comparing: 3, _patching: 1, _faulty: 3, _leaving: 4, _collecting: 1}
     makers = rng.choices(list(weights), list(weights.values()), k=rng.randint(1, 3))
-    is_fatal = rng.random() < 0.1
     makers[-1] = _fatal if is_fatal else makers[-1]
     # A timeout of its own ends a reused series with this module, as torchrun's job ends with it.
     timeout = 60 + is_fatal * (1 + rng.random())
