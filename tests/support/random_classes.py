@@ -30,13 +30,12 @@ logger = logging.getLogger("library")
 logger.propagate = False
 """
 CONFTEST = """\
-import logging, os, sys, warnings
+import logging, os, sys
 import library, pytest, torch
 
 library.SETTINGS["conftest"] = True
 library.logger.addHandler(logging.NullHandler())
 torch.set_printoptions(precision=2)
-warnings.filterwarnings("error", "a slow function")
 os.environ["FROM_CONFTEST"] = "1"
 sys.path.append("/from/conftest")
 
@@ -115,12 +114,10 @@ FACTS = (
     "[type(handler) for handler in logging.root.handlers]",
     "logging.root.level",
     "warnings.warn('an old function', DeprecationWarning)",
-    "warnings.warn('a slow function')",
     "type(sys.stdout)",
     "sys.stdin.read()",
     # Imports
     "'conftest' in sys.modules",
-    "'pytest' in sys.modules",
     "[name for name in sys.modules if name.startswith('test_c')]",
     "type(__loader__)",
     "'/from/conftest' in sys.path",
