@@ -87,6 +87,13 @@ def run_phase(item: pytest.Item, when: Phase, **arguments: object) -> pytest.Tes
     return _runner.call_and_report(item, when, log=False, **arguments)
 
 
+def run_unlogged(item: pytest.Item) -> list[pytest.TestReport]:
+    """All three phases. The scopes above the test stay set up, so that it can run again."""
+    above: Any = item.parent
+    item._report_sections.clear()
+    return _runner.runtestprotocol(item, log=False, nextitem=above)
+
+
 @contextmanager
 def fixture_request(item: Any) -> Iterator[None]:
     """What pytest does around the three phases, so that an item can run again."""

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 _DOUBT = 0.05
+_LEAST_DRAWS = 10
+
+
+def draws_for(runs: int) -> int:
+    """Over how many fresh interpreters the runs are spread. Each costs an import of torch."""
+    return min(runs, max(_LEAST_DRAWS, math.ceil(math.sqrt(runs))))
 
 
 class Rate(NamedTuple):
@@ -22,10 +29,20 @@ class Rate(NamedTuple):
     def in_words(self) -> str:
         if self.failed:
             return f"failed {self.failed} of {self.runs}"
-        # The highest rate at which this many clean runs in a row are still likelier than 5%.
-        highest = 1 - _DOUBT ** (1 / self.runs)
-        return (
-            f"failed 0 of {self.runs}, which rules out a rate above"
-            f" {float(f'{100 * highest:.2g}'):g}%"
+        draws = draws_for(self.runs)
+        bound = (
+            f"failed 0 of {self.runs}, which rules out a rate above {_highest_rate(draws)}"
             " with 95% confidence"
         )
+        if draws == self.runs:
+            return bound
+        return (
+            f"{bound}, as the runs had {draws} hash seeds and imports; a failure that rests on"
+            f" neither is rarer than {_highest_rate(self.runs)}"
+        )
+
+
+def _highest_rate(samples: int) -> str:
+    """That at which so many clean, independent samples in a row are still likelier than 5%."""
+    highest = 1 - _DOUBT ** (1 / samples)
+    return f"{float(f'{100 * highest:.2g}'):g}%"

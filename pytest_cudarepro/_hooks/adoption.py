@@ -12,6 +12,7 @@ from pytest_cudarepro._adapters.interface import Adapter, Ended, Work
 from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._execution.executor import Executor
+from pytest_cudarepro._execution.repeats import Turn
 from pytest_cudarepro._execution.result import RunResult
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
@@ -43,6 +44,9 @@ class Adoption:
         self._first_environ = environ
         self._item: pytest.Item
         self._plan: Plan
+        self.failed_to_start = False
+        """Whether the ranks of the last launch never came to the test."""
+        self._turn: Turn | None = None
         self._is_continued = False
         self._series: object = None
         """What the ranks that are being kept have been started for."""
@@ -72,6 +76,15 @@ class Adoption:
         if not self._is_continued:
             self.end_series()
 
+    @contextmanager
+    def taking(self, turn: Turn) -> Iterator[None]:
+        """Goes around one of a test's repeats, which shares its ranks with no other."""
+        self._turn, self.failed_to_start = turn, False
+        try:
+            yield
+        finally:
+            self._turn = None
+
     def end_series(self) -> None:
         if self.keeps_ranks:
             self._series = None
@@ -91,6 +104,7 @@ class Adoption:
             self._executor.end_series()
             raise
         self._results.append(result)
+        self.failed_to_start = result.failed_to_start or result.phases["setup"].error is not None
         reports = {when: merge.merge(self._item, result, when) for when in result.phases}
         for when, report in reports.items():
             if report.failed:
@@ -145,7 +159,7 @@ class Adoption:
         return RankSpec(
             asked.envs[:1] * work.ranks,
             timeout=asked.timeout or pytest_api.timeout_plugin_limit(self._item) or work.timeout,
-            reuse=work.series is not None and asked.sanitize is None,
+            reuse=work.series is not None and asked.sanitize is None and self._turn is None,
             sanitize=asked.sanitize,
             may_die=frozenset(range(work.ranks) if work.may_die else ()),
             may_exit_with=work.may_exit_with,
@@ -186,7 +200,8 @@ class Adoption:
         target = replace(
             request.target, parameters={}, swept_function=None, errand=errand, line=item.location[1]
         )
-        return replace(request, target=target)
+        turn = self._turn or Turn(run=1, draw=0)
+        return replace(request, target=target, run=turn.run, draw=turn.draw)
 
     def _changes_in(self, environ: Mapping[str, str], ours: set[str]) -> Env:
         """Against the variables with which the run began."""

@@ -13,13 +13,14 @@ import pytest
 
 from pytest_cudarepro._compat import pytest_api, torch_api
 from pytest_cudarepro._execution.executor import Executor
-from pytest_cudarepro._execution.repeats import repeated
+from pytest_cudarepro._execution.repeats import Repeats, repeated, sample
 from pytest_cudarepro._execution.result import RunResult, Section
 from pytest_cudarepro._execution.series import Series
 from pytest_cudarepro._hardware import cuda_checks, torchrun
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hooks import admission, lost_context, planning
 from pytest_cudarepro._hooks.admission import NO_PLAN, Admitted, NotRunnable
+from pytest_cudarepro._hooks.adopted_repeats import AdoptedRepeats
 from pytest_cudarepro._hooks.adoption import Adoption
 from pytest_cudarepro._isolation.parent.environment import shares_gpus
 from pytest_cudarepro._isolation.parent.request import RunRequest
@@ -27,6 +28,7 @@ from pytest_cudarepro._isolation.protocol.convert import key_of
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._reporting import merge, publish
+from pytest_cudarepro._reporting.facts import Adopted, ReportFacts
 from pytest_cudarepro._reporting.judge import ReportJudge
 from pytest_cudarepro._util.unpatched import os, time
 
@@ -37,6 +39,7 @@ _SHARING = (
     "NCCL ranks shared GPUs and talked over sockets: P2P, NVLink, shared memory and NVLS were"
     " not tested. --share-gpus has not yet been tried on a GPU"
 )
+_ONLY_ONCE = "--repro-repeat ran {} only once, because it has a hazard"
 _SURVIVOR = (
     "a process of {} has outlived SIGKILL, so it is probably stuck in the driver and still holds"
     " its GPUs. No other test will get those GPUs until it is gone"
@@ -47,6 +50,9 @@ _SURVIVOR = (
 class _Current:
     admitted: Admitted
     judge: ReportJudge
+    first_facts: ReportFacts
+    """What was known before the test ran, and so holds for each of its reruns."""
+    repeats: AdoptedRepeats | None = None
 
 
 class Runner:
@@ -57,8 +63,8 @@ class Runner:
         self._allocation = allocation
         self._executor = Executor(config, allocation, environ)
         self._adoption = Adoption(self._executor, allocation, environ)
-        self._isolate_all = options.flag(config, "--cuda-isolate")
         self._repeats = options.repeats(config)
+        self._isolate_all = options.flag(config, "--cuda-isolate") or bool(self._repeats)
         self._context_lost = False
         self._gpu_work = cuda_checks.GpuWork()
         self._current: _Current | None = None
@@ -104,7 +110,12 @@ class Runner:
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
         current = self._current
-        if current is None or not (current.admitted.obstacle or current.admitted.spec):
+        if current is None:
+            return None
+        if current.admitted.adapter and (repeats := self._repeats_of(current.admitted.plan)):
+            self._repeat_adopted(item, current, repeats, nextitem)
+            return True
+        if not (current.admitted.obstacle or current.admitted.spec):
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         plan, member = current.admitted.plan, self._member
@@ -162,8 +173,11 @@ class Runner:
                 failure = lost_context.failure_in_parent(item, call)
             if current.admitted.adapter:
                 _add_notices(current.judge, self._executor.take_notices())
-            current.judge.apply(report, failure)
-            current.judge.stamp(report)
+            if current.repeats:
+                current.repeats.hold_back(report, failure)
+            else:
+                current.judge.apply(report, failure)
+                current.judge.stamp(report)
         return report
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -208,18 +222,26 @@ class Runner:
         if not (isinstance(adopted, Admitted) and adopted.adapter):
             self._adoption.end_series()
         if isinstance(adopted, Admitted):
-            return self._begin(item, adopted)
-        if self._member and self._member.spans(item):
-            return self._begin(item, self._member.admit(item))
-        isolate = self._isolate_all or self._context_lost
-        admitted = admission.admit(item, self._executor, self._allocation, isolate=isolate)
+            admitted = adopted
+        elif self._member and self._member.spans(item):
+            admitted = self._member.admit(item)
+        else:
+            isolate = self._isolate_all or self._context_lost
+            admitted = admission.admit(item, self._executor, self._allocation, isolate=isolate)
         current = self._begin(item, admitted)
-        _add_notices(current.judge, [adopted] if adopted else [])
+        judge, bug = current.judge, admitted.plan.bug
+        if isinstance(adopted, str):
+            _add_notices(judge, [adopted])
+        if self._repeats and bug and bug.hazard and not admitted.obstacle:
+            _add_notices(judge, [_ONLY_ONCE.format(item.nodeid)])
+        if options.flag(self._config, "--adopt-ranks"):
+            judge.facts = replace(judge.facts, adoption=_adoption_of(adopted))
+        current.first_facts = judge.facts
         return current
 
     def _begin(self, item: pytest.Item, admitted: Admitted) -> _Current:
         judge = ReportJudge(item, admitted.plan, self._allocation.machine)
-        self._current = _Current(admitted, judge)
+        self._current = _Current(admitted, judge, judge.facts)
         return self._current
 
     def _finishing_gpu_work(self, item: pytest.Item) -> AbstractContextManager[None]:
@@ -235,13 +257,12 @@ class Runner:
         executor, plan, spec = self._executor, current.admitted.plan, current.admitted.spec
         assert spec is not None
         request = executor.ahead.request if executor.ahead else self._request(item, plan, spec)
-        times = self._repeats or (plan.bug.repeat if plan.bug else 1)
-        is_repeated = bool(self._repeats or times > 1) and not (plan.bug and plan.bug.hazard)
-        may_go_on = nextitem and not (is_repeated or self._repeats)
+        repeats = self._repeats_of(plan)
+        may_go_on = nextitem and not (repeats or self._repeats)
         next_plan = self._plan_if_next_in_series(item, nextitem) if nextitem and may_go_on else None
         for runs in count(1):
-            if is_repeated:
-                result = repeated(executor, request, times, all_of_them=bool(self._repeats))
+            if repeats:
+                result = repeated(executor, request, repeats)
             else:
                 result = executor.run(request, key_of(nextitem) if nextitem and next_plan else None)
             if result.failed_to_start and len(request.target.files) > 1:
@@ -249,7 +270,7 @@ class Runner:
                 return self._run_in_ranks(item, current, nextitem)
             if nextitem and next_plan:
                 executor.set_up_ahead(nextitem, self._request(nextitem, next_plan, spec))
-            current.judge = self._judge_of(item, plan, request, result)
+            current.judge = self._judge_of(item, current, request, result)
             item.stash[publish.EXAMPLE] = result.example
             reports = publish.reports(item, result, current.judge)
             publish.relay_warnings(item, result)
@@ -265,15 +286,41 @@ class Runner:
             request = replace(request, run=runs + 1)
         return reports
 
+    def _repeats_of(self, plan: Plan) -> Repeats | None:
+        if plan.bug and plan.bug.hazard:
+            return None
+        if self._repeats:
+            return Repeats(self._repeats, all_of_them=True)
+        if plan.bug and plan.bug.repeat > 1:
+            return Repeats(plan.bug.repeat, all_of_them=False)
+        return None
+
+    def _repeat_adopted(
+        self, item: pytest.Item, current: _Current, repeats: Repeats, nextitem: pytest.Item | None
+    ) -> None:
+        def say(progress: str) -> None:
+            self._executor.progress.say(f"{item.nodeid}: {progress}")
+
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        current.repeats = AdoptedRepeats(item, current.admitted.plan.bug, self._adoption)
+        gravest, rate = sample(current.repeats.run, repeats, say)
+        judge = current.judge
+        if rate:
+            judge.facts = replace(judge.facts, rate=str(rate))
+        for report, failure in gravest:
+            judge.apply(report, failure)
+        publish.log(item, [each.report for each in gravest], judge, nextitem)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
     def _judge_of(
-        self, item: pytest.Item, plan: Plan, request: RunRequest, result: RunResult
+        self, item: pytest.Item, current: _Current, request: RunRequest, result: RunResult
     ) -> ReportJudge:
         notices = self._executor.take_notices()
         if shares_gpus(request.spec, request.devices.gpus):
             notices.append(_SHARING)
             result.output.append(Section("cudarepro", _SHARING))
-        judge = ReportJudge(item, plan, self._allocation.machine)
-        judge.log_folder = result.folder
+        judge = ReportJudge(item, current.admitted.plan, self._allocation.machine)
+        judge.facts, judge.log_folder = current.first_facts, result.folder
         _add_notices(judge, notices)
         if result.rate:
             judge.facts = replace(judge.facts, rate=str(result.rate))
@@ -296,6 +343,12 @@ class Runner:
             and not self._allocation.is_contended()
         )
         return plan if continues else None
+
+
+def _adoption_of(adopted: Admitted | str | None) -> Adopted:
+    if adopted is None:
+        return "no harness"
+    return "left" if isinstance(adopted, str) else "adopted"
 
 
 def _add_notices(judge: ReportJudge, notices: list[str]) -> None:

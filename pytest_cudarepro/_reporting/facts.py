@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pytest_cudarepro._plan.names import REPORT_ATTRIBUTE
+
+Adopted = Literal["adopted", "left", "no harness"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class ReportFacts:
     """The version of each distribution that the test rests on, if it has run."""
     symptom: str | None = None
     """What stays the same while the test fails in the same way."""
+    adoption: Adopted | None = None
+    """What `--adopt-ranks` has done with it."""
 
     def to_dict(self) -> dict[str, Any]:
         """Only what differs from the defaults."""

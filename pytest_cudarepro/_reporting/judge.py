@@ -78,7 +78,9 @@ class ReportJudge:
     def stamp(self, report: pytest.TestReport) -> None:
         facts = self.facts.to_dict()
         ours = [(PREFIX + name, facts[name]) for name in _PROPERTIES if name in facts]
-        names = {PREFIX + name for name in _PROPERTIES}
+        if self.facts.adoption == "adopted":
+            ours.append((PREFIX + "adopted", True))
+        names = {PREFIX + name for name in (*_PROPERTIES, "adopted")}
         for properties in (report.user_properties, self._item.user_properties):
             properties[:] = [each for each in properties if each[0] not in names] + ours
         if report.when == "teardown" and facts:

@@ -73,6 +73,7 @@ def closing_lines(tests: Mapping[str, ReportFacts]) -> Iterator[tuple[str, str |
             {nodeid: facts.rate for nodeid, facts in tests.items() if facts.rate and not facts.url}
         ),
         *_lack_of_hardware(list(tests.values())),
+        *_adoption(list(tests.values())),
     ]
     if controls := [nodeid for nodeid, facts in tests.items() if facts.control and facts.failed]:
         remarks += _wrapped("The verdicts of a bug mean little while its control fails:")
@@ -146,6 +147,16 @@ def _lack_of_hardware(tests: list[ReportFacts]) -> Iterator[str]:
     for needs in sorted(counts, key=lambda needs: (-counts[needs], in_natural_order(needs))):
         start = f"{counts[needs]:5} {'needs' if counts[needs] == 1 else 'need'} "
         yield from _wrapped(needs, start, " " * 8)
+
+
+def _adoption(tests: list[ReportFacts]) -> Iterator[str]:
+    counts = Counter(facts.adoption for facts in tests if facts.adoption)
+    if not counts:
+        return
+    line = f"--adopt-ranks: {counts['adopted']} adopted, {counts['left']} left to their own harness"
+    if others := counts["no harness"]:
+        line += f", {counted(others, 'other test')} left as usual"
+    yield line
 
 
 def _wrapped(text: str, first: str = "", later: str = "  ") -> list[str]:
