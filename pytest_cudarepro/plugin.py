@@ -126,6 +126,15 @@ class _Parent:
         if users or self._pinned or usage.applies_to_all(self._config):
             self._parts.runner.plan(items if usage.ranks_for_all(self._config) else users)
 
+    # Last, as each rank has made its own selection.
+    @pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
+    def pytest_collection_modifyitems_of_other_ranks(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> None:
+        ranks = usage.ranks_for_all(self._config) or 1
+        if ranks > 1 and sys.platform == "linux":
+            self._parts.runner.add_tests_of_other_ranks(session, items, ranks)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]

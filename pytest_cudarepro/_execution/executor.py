@@ -26,7 +26,7 @@ from pytest_cudarepro._isolation.parent.pool import Pool
 from pytest_cudarepro._isolation.parent.rank_set import ParentServices, RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import parameters
-from pytest_cudarepro._isolation.protocol.messages import SetUp, TestKey
+from pytest_cudarepro._isolation.protocol.messages import Selected, SetUp, TestKey
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import counted
@@ -98,6 +98,9 @@ class Executor:
 
     def warm_up(self, ranks: int) -> None:
         self._pool.warm_up(ranks)
+
+    def survey(self, ranks: int) -> list[Selected]:
+        return self._pool.survey(ranks)
 
     def take_notices(self) -> list[str]:
         notices, self._notices[:] = list(self._notices), []

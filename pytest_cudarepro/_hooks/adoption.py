@@ -197,9 +197,7 @@ class Adoption:
             spawns=spawns,
             reset=work.reset,
         )
-        target = replace(
-            request.target, parameters={}, swept_function=None, errand=errand, line=item.location[1]
-        )
+        target = replace(request.target, parameters={}, swept_function=None, errand=errand)
         turn = self._turn or Turn(run=1, draw=0)
         return replace(request, target=target, run=turn.run, draw=turn.draw)
 

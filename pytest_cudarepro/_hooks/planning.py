@@ -29,6 +29,8 @@ from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.unpatched import os
 
 PLAN: pytest.StashKey[Plan | BadInput] = pytest.StashKey()
+ABSENT_FROM: pytest.StashKey[frozenset[int]] = pytest.StashKey()
+"""Under `--ranks`, the ranks that do not select a test."""
 
 
 def marks_of(item: pytest.Item) -> dict[str, Mark]:
@@ -110,6 +112,8 @@ def request_for(
             values_of(item),
             "process_group" in plan.fixtures,
             getattr(item, "obj", None) if swept else None,
+            line=item.location[1],
+            absent_from=item.stash.get(ABSENT_FROM, frozenset()),
         ),
         spec,
         Devices(

@@ -18,7 +18,7 @@ from pytest_cudarepro._execution.result import RunResult, Section
 from pytest_cudarepro._execution.series import Series
 from pytest_cudarepro._hardware import cuda_checks, torchrun
 from pytest_cudarepro._hardware.allocation import GpuAllocation
-from pytest_cudarepro._hooks import admission, lost_context, planning
+from pytest_cudarepro._hooks import admission, lost_context, other_ranks, planning
 from pytest_cudarepro._hooks.admission import NO_PLAN, Admitted, NotRunnable
 from pytest_cudarepro._hooks.adopted_repeats import AdoptedRepeats
 from pytest_cudarepro._hooks.adoption import Adoption
@@ -71,14 +71,24 @@ class Runner:
         self._torchrun = torchrun.find(environ)
         self._member = self._join_other_hosts()
 
-    def warm_up(self, ranks: int) -> None:
+    @property
+    def _may_start_ranks_early(self) -> bool:
         # Several hosts first agree on a seed, and only the first pytest on a host starts ranks.
-        if not (self._member or (self._torchrun and self._torchrun.local_rank)):
+        return not (self._member or (self._torchrun and self._torchrun.local_rank))
+
+    def warm_up(self, ranks: int) -> None:
+        if self._may_start_ranks_early:
             self._executor.warm_up(ranks)
 
     def plan(self, items: list[pytest.Item]) -> None:
         for item in items:
             planning.plan(item)
+
+    def add_tests_of_other_ranks(
+        self, session: pytest.Session, items: list[pytest.Item], ranks: int
+    ) -> None:
+        if self._may_start_ranks_early:
+            other_ranks.add(session, items, self._executor, ranks)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         planned = ((item, item.stash.get(planning.PLAN, None)) for item in session.items)

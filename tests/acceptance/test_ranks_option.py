@@ -111,3 +111,53 @@ def test_a_projects_own_option_wins(project):
         """
     )
     project.run("--ranks=own", "--cudarepro-ranks=2", "--ranks-backend=gloo").assert_all_passed(1)
+
+
+def test_what_only_other_ranks_collect_is_run(project):
+    project.write("""
+        RANK = int(os.environ["RANK"])
+
+        def test_everywhere(): pass
+
+        if RANK == 0:
+            def test_first_stage(): pass
+        else:
+            class TestLastStage:
+                def test_fails(self): assert False
+                def test_passes(self): Path("ran").touch()
+                def test_deselected(self): assert False
+
+            @pytest.mark.cuda_isolated
+            def test_with_a_marker(): pass
+
+        @pytest.mark.parametrize("layer", range(1 + RANK))
+        def test_layers(layer): assert layer == 0
+
+        @pytest.mark.parametrize("device", [f"cpu{RANK}"])
+        def test_other_id(device): pass
+    """)
+    project.write(
+        """
+        if os.environ["RANK"] == "0":
+            pytest.skip("not here", allow_module_level=True)
+
+        def test_in_a_skipped_module(): assert False
+        """,
+        "test_skipped.py",
+    )
+    project.write('assert os.environ["RANK"] == "0", "broken here"', "test_broken.py")
+    run = project.run("--ranks=2", "--ranks-backend=gloo", "-k", "not deselected")
+    assert {name: (test.outcome, test.rank) for name, test in run.tests.items()} == {
+        "test_everywhere": ("passed", None),
+        "test_first_stage": ("skipped", None),
+        "TestLastStage::test_fails": ("failed", 1),
+        "TestLastStage::test_passes": ("skipped", None),
+        "test_with_a_marker": ("error", None),
+        "test_layers[0]": ("passed", None),
+        "test_layers[1]": ("failed", 1),
+        "test_other_id[cpu0]": ("error", 1),
+        "test_other_id[cpu1]": ("error", 0),
+        "test_in_a_skipped_module": ("failed", 1),
+        "collection": ("error", None),
+    }, run.output
+    assert (project.folder / "ran").exists() and "broken here" in run["collection"].text

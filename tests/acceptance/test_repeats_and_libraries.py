@@ -82,9 +82,12 @@ def test_strict(): assert run_number("strict") % 3
 def test_strict_passes_then_skips():
     if run_number("then") == 2: pytest.skip("no more")
 
-def test_in_the_parent(): run_number("parent")
+def test_unmarked(): run_number("unmarked")
+
+@bug(hazard="it can hang the GPU")
+def test_hazard(): run_number("hazard")
 """
-    run = project.write(COUNTING + source).run("--repro-repeat=6")
+    run = project.write(COUNTING + source).run("--repro-repeat=6", "--repro-hazards")
     assert run["test_plain"].outcome == "failed" and "failed 2 of 6" in run["test_plain"].text
     assert run["test_clean"].properties["cudarepro_rate"] == "0/6"
     assert len(set(project.lines("clean") + project.lines("plain"))) == 12
@@ -94,5 +97,6 @@ def test_in_the_parent(): run_number("parent")
     )
     assert run["test_strict"].properties["cudarepro_rate"] == "2/6"
     assert run["test_strict"].outcome == run["test_strict_passes_then_skips"].outcome == "failed"
-    assert len(project.lines("parent")) == 1
+    assert len(set(project.lines("unmarked"))) == 6 and len(project.lines("hazard")) == 1
+    assert "ran test_it.py::test_hazard only once" in run.output
     assert "test_it.py::test_plain: failed 2 of 6\n" in run.output

@@ -17,6 +17,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Invocation,
     PytestInvocation,
     Ready,
+    Selected,
     SpawnInvocation,
 )
 from pytest_cudarepro._util.unpatched import os
@@ -72,6 +73,26 @@ def run_collector(descriptor: int, inheritance: fork_safety.Inheritance) -> NoRe
         torch_api.on_rendezvous(lambda: give_up("makes a process group", "make it in a fixture"))
     )
     _run(session, fork_rank)
+
+
+def run_survey(descriptor: int, inheritance: fork_safety.Inheritance) -> NoReturn:
+    """Collect all that the command line selects, say what that is, and run nothing."""
+    channel = Channel(descriptor)
+    session, _ = channel.receive()
+    assert isinstance(session, PytestInvocation)
+    fork_safety.set_variables(session.variables)
+    watches = ExitStack()
+    watches.enter_context(inheritance.importing(session.seed, Path(f"{session.basetemp}-imports")))
+
+    def answer(selected: Selected | None) -> NoReturn:
+        watches.close()
+        problem = None if selected else "makes a process group"
+        channel.send(Ready(os.getpid(), problem, temporary=inheritance.temporaries.latest))
+        channel.send(selected)
+        os._exit(0)
+
+    watches.enter_context(torch_api.on_any_group(lambda: answer(None)))
+    pytest_main.survey(session, answer)
 
 
 def _run(session: Invocation, become_rank: Callable[[bool], Rank]) -> NoReturn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
 import pytest
@@ -14,7 +14,12 @@ from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
 from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner, Troubles
 from pytest_cudarepro._isolation.child.rank import Rank
 from pytest_cudarepro._isolation.protocol.convert import key_of
-from pytest_cudarepro._isolation.protocol.messages import PytestInvocation, TestKey
+from pytest_cudarepro._isolation.protocol.messages import (
+    PytestInvocation,
+    Selected,
+    SelectedTest,
+    TestKey,
+)
 from pytest_cudarepro._plan.names import RANK_PLUGIN
 from pytest_cudarepro._util.unpatched import os
 
@@ -51,25 +56,29 @@ def run(session: PytestInvocation, become_rank: Callable[[bool], Rank]) -> NoRet
     _Child(session, become_rank).run()
 
 
-class _Child:
-    """The plugin that replaces collection and the main loop in a child."""
+def survey(session: PytestInvocation, answer: Callable[[Selected], NoReturn]) -> NoReturn:
+    _Survey(session, answer).run()
 
-    def __init__(self, session: PytestInvocation, become_rank: Callable[[bool], Rank]) -> None:
+
+class _Session:
+    """The plugin that keeps a child's pytest from doing the parent's work."""
+
+    def __init__(self, session: PytestInvocation) -> None:
         self.__name__ = RANK_PLUGIN
         self._session = session
-        self._become_rank = become_rank
-        self._items: dict[TestKey, pytest.Item] = {}
+        self._parent_only = dict(_PARENT_ONLY)
         self._troubles: Troubles = []
         self._status: int | str | None = None
         """Set once the rank is on its way to the interpreter's shutdown."""
-        self.runner: PytestRunner | None = None
 
     def run(self) -> NoReturn:
         session = self._session
         os.chdir(session.directory)
         sys.path[:], sys.argv[:] = session.sys_path, session.argv
         config = pytest_api.prepare_config(session.args, [*session.plugins, self])
-        vars(config.option).update(_PARENT_ONLY, **session.options, basetemp=str(session.basetemp))
+        vars(config.option).update(
+            self._parent_only, **session.options, basetemp=str(session.basetemp)
+        )
         for name in _PARENT_ONLY_PLUGINS:
             if config.pluginmanager.has_plugin(name):
                 config.pluginmanager.unregister(name=name)
@@ -80,7 +89,7 @@ class _Child:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
-        vars(early_config.known_args_namespace).update(_PARENT_ONLY)
+        vars(early_config.known_args_namespace).update(self._parent_only)
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -89,17 +98,6 @@ class _Child:
         pytest_api.redirect_terminal(config, open(os.devnull, "w"))  # noqa: SIM115
         for line in set(self._session.markers).difference(config.getini("markers")):
             config.addinivalue_line("markers", line)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> bool:
-        # Relative, as pytest would take brackets in the folders above for a parameter.
-        directory = self._session.directory
-        session.perform_collect([os.path.relpath(file, directory) for file in self._session.files])
-        return True
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        # Not `session.items`: a sharding plugin would deselect from this shorter list anew.
-        self._items[key_of(item)] = item
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(
@@ -113,6 +111,59 @@ class _Child:
     def pytest_internalerror(self, excrepr: object) -> None:
         print(excrepr, file=sys.stderr)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None]:
+        """Report writers must not run in a child."""
+        if self._status is not None:
+            raise WholeShutdown(self._status)
+        print(sys.exc_info()[1] or "pytest stopped before it ran the test", file=sys.stderr)
+        os._exit(1)
+        yield
+
+
+class _Survey(_Session):
+    def __init__(self, session: PytestInvocation, answer: Callable[[Selected], NoReturn]) -> None:
+        super().__init__(session)
+        self._answer = answer
+        del self._parent_only["deselect"], self._parent_only["pyargs"]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        with suppress(pytest.UsageError):  # this rank lacks a test that the command line names
+            yield
+        tests = tuple(
+            SelectedTest(
+                key_of(item),
+                item.location[1],
+                tuple(getattr(item, "fixturenames", ())),
+                frozenset(mark.name for mark in item.iter_markers()),
+            )
+            for item in session.items
+        )
+        errors = {path: report.longreprtext for path, report in self._troubles if report.failed}
+        self._answer(Selected(tests, errors))
+
+
+class _Child(_Session):
+    """It replaces collection and the main loop."""
+
+    def __init__(self, session: PytestInvocation, become_rank: Callable[[bool], Rank]) -> None:
+        super().__init__(session)
+        self._become_rank = become_rank
+        self._items: dict[TestKey, pytest.Item] = {}
+        self.runner: PytestRunner | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        # Relative, as pytest would take brackets in the folders above for a parameter.
+        directory = self._session.directory
+        session.perform_collect([os.path.relpath(file, directory) for file in self._session.files])
+        return True
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        # Not `session.items`: a sharding plugin would deselect from this shorter list anew.
+        self._items[key_of(item)] = item
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
         rank = self._become_rank(bool(self._troubles))
@@ -122,15 +173,6 @@ class _Child:
         except WholeShutdown as shutdown:
             self._status = shutdown.code
         raise session.Failed  # the one way out of pytest's loop that it does not report
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self) -> Generator[None]:
-        """Report writers must not run in a child."""
-        if self._status is not None:
-            raise WholeShutdown(self._status)
-        print(sys.exc_info()[1] or "pytest stopped before it ran the test", file=sys.stderr)
-        os._exit(1)
-        yield
 
     # Registering a plugin in each fork would cost milliseconds, so the rank's hooks are here.
 

@@ -61,12 +61,20 @@ class PytestRunner:
 
     def run_test(self) -> None:
         order = self.rank.test
-        if self.rank.identity.rank in order.absent_from:
-            self._pass_over((order.test[0], 1, _NOT_COLLECTED))
-        elif named := self._items.get(order.test):
-            self._run(parameters.matching(named, self._items.values(), order.parameters))
+        named = self._items.get(order.test)
+        troubles = [
+            each for path, each in self._troubles if Path(order.test[0]).is_relative_to(path)
+        ]
+        if named is None and troubles and all(report.skipped for report in troubles):
+            assert isinstance(troubles[0].longrepr, tuple)
+            path, line, reason = troubles[0].longrepr
+            self._pass_over((path, line, f"{reason} ({_SKIPPED_HERE})"))
+        elif self.rank.identity.rank in order.absent_from:
+            self._pass_over((order.test[0], (order.line or 0) + 1, _NOT_COLLECTED))
+        elif named is None:
+            self.rank.send(Refused(self._not_found([each.longreprtext for each in troubles])))
         else:
-            self._do_without_item()
+            self._run(named)
 
     def run_phases(self, item: pytest.Item) -> None:
         rank = self.rank
@@ -153,8 +161,9 @@ class PytestRunner:
         # What goes wrong from now on is printed, as it is once pytest has ended.
         sys.unraisablehook = sys.__unraisablehook__
 
-    def _run(self, item: pytest.Item) -> None:
-        if item.name != self.rank.test.name:
+    def _run(self, named: pytest.Item) -> None:
+        item = parameters.matching(named, self._items.values(), self.rank.test.parameters)
+        if item is not named:
             pytest_api.rename(item, self.rank.test.name)
         self.item = item
         if self.rank.identity.may_die:
@@ -186,16 +195,6 @@ class PytestRunner:
         """Let the peers run one example. False if there are no more."""
         reason = skipped.longrepr[2] if isinstance(skipped.longrepr, tuple) else "xfail in set-up"
         return self.next_example(Served(skip=reason.removeprefix("Skipped: "))) is not None
-
-    def _do_without_item(self) -> None:
-        file = Path(self.rank.test.test[0])
-        own = [report for path, report in self._troubles if file.is_relative_to(path)]
-        if own and all(report.skipped for report in own):
-            assert isinstance(own[0].longrepr, tuple)
-            path, line, reason = own[0].longrepr
-            self._pass_over((path, line, f"{reason} ({_SKIPPED_HERE})"))
-        else:
-            self.rank.send(Refused(self._not_found([report.longreprtext for report in own])))
 
     def _pass_over(self, skip: tuple[str, int, str]) -> None:
         """Stay out of a test that this rank does not have."""

@@ -14,7 +14,7 @@ from typing import NoReturn
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._isolation.child import fork_safety, fork_server, native_stack, rendezvous
 from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
-from pytest_cudarepro._isolation.child.importing import run_collector, run_rank
+from pytest_cudarepro._isolation.child.importing import run_collector, run_rank, run_survey
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import RANK_VARIABLES, Exec, Ready
 from pytest_cudarepro._util.unpatched import gc
@@ -48,6 +48,8 @@ def run_template(descriptor: int, seed: str, folder: Path, modules: Sequence[str
             _exec(order, descriptors)
         if order.role == "store":
             rendezvous.host_store(descriptors[0])
+        if order.role == "survey":
+            run_survey(descriptors[0], inheritance)
         if order.role == "collector":
             run_collector(descriptors[0], inheritance)
         run_rank(descriptors, inheritance)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pytest_cudarepro._isolation.parent.output import tail
 from pytest_cudarepro._isolation.parent.spawn import python_command
@@ -23,6 +23,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Invocation,
     PytestInvocation,
     Ready,
+    Selected,
     Signal,
 )
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
@@ -212,11 +213,16 @@ class Template(ForkServer):
 
 
 class Collector(ForkServer):
-    def __init__(self, template: Template, session: Invocation) -> None:
+    def __init__(
+        self,
+        template: Template,
+        session: Invocation,
+        role: Literal["collector", "survey"] = "collector",
+    ) -> None:
         channel, theirs = Channel.pair()
         super().__init__(channel, template)
         try:
-            self.pid = template.pid_of(template.order_fork(Fork("collector"), [theirs]))
+            self.pid = template.pid_of(template.order_fork(Fork(role), [theirs]))
         except BaseException:
             channel.close()
             raise
@@ -227,6 +233,10 @@ class Collector(ForkServer):
         template.collectors.append(self)
         with suppress(OSError):
             channel.send(session)
+
+    def selection(self, seconds: float) -> Selected | None:
+        """The answer of a survey. Raises `EOFError` or `TimeoutError`."""
+        return None if self.wait_until_ready(seconds).problem else self._answer(Selected, seconds)
 
     @property
     def closed(self) -> bool:

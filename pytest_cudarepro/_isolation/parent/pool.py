@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -23,16 +23,22 @@ from pytest_cudarepro._isolation.protocol.messages import (
     RANK_VARIABLES,
     Invocation,
     PytestInvocation,
+    Selected,
     Spawn,
     SpawnInvocation,
 )
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
+from pytest_cudarepro._isolation.protocol.topology import Topology
 from pytest_cudarepro._plan.markers import Env
 from pytest_cudarepro._util.unpatched import os, select, time
 
 MAX_TEMPLATES = 4
 MAX_COLLECTORS = 16
 """A test with more ranks than this takes the plain path."""
+_NO_SURVEY = (
+    "--ranks ran only the tests that rank 0 collects, because a rank cannot collect without making"
+    " a process group; make it in a fixture"
+)
 
 
 @dataclass(frozen=True)
@@ -126,6 +132,32 @@ class Pool:
         """For ranks that exec a fresh interpreter, and need a template only to watch over them."""
         [template] = self._ready_templates([None])
         return [Source(template, self._session_for(each)) for each in wanted]
+
+    def survey(self, ranks: int) -> list[Selected]:
+        """What the command line selects for each rank. All have one hash seed, so one order."""
+        start = self.start_of((), 0, 0)
+        [template] = self._ready_templates([start])
+        topology = Topology.on_this_host(ranks, ranks, self.port.number, Path())
+        with ExitStack() as cleanup:
+            surveys = []
+            for rank in range(ranks):
+                imports = Imports(start, tuple(topology.variables_of(rank).items()), ())
+                surveys.append(Collector(template, self._session_for(imports), "survey"))
+                cleanup.callback(surveys[-1].close)
+            selections: list[Selected] = []
+            try:
+                for survey in surveys:
+                    if (selected := survey.selection(self.settings.startup_timeout)) is None:
+                        self._notify(_NO_SURVEY)
+                        return []
+                    selections.append(selected)
+            except (EOFError, TimeoutError) as error:
+                what = "died" if isinstance(error, EOFError) else "hung"
+                raise HarnessError(
+                    f"rank {len(selections)} {what} while it collected the tests."
+                    f" The output:\n{template.output()}"
+                ) from None
+            return selections
 
     def close(self) -> None:
         self.preforked.discard()

@@ -39,7 +39,7 @@ def settings_in(environ: Mapping[str, str]) -> dict[str, str]:
 class Fork:
     """Comes with the new process's descriptors, its channel first. A store gets its listener."""
 
-    role: Literal["collector", "rank", "store"]
+    role: Literal["collector", "rank", "store", "survey"]
     in_huge_pages: bool = False
     """The server first moves its memory into huge pages, which makes its forks cheaper."""
 
@@ -97,6 +97,23 @@ class Ready:
     """The variables that its imports have read or set, as they have left them."""
 
 
+@dataclass(frozen=True)
+class SelectedTest:
+    key: TestKey
+    line: int | None
+    fixtures: tuple[str, ...]
+    markers: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Selected:
+    """What pytest would run in a process that has one rank's variables."""
+
+    tests: tuple[SelectedTest, ...]
+    errors: dict[Path, str]
+    """Of each file or folder that could not be collected."""
+
+
 # From the parent to a collector or a rank.
 
 
@@ -113,6 +130,7 @@ class PytestInvocation:
     options: dict[str, Any]
     workerinput: dict[str, Any] | None
     files: tuple[Path, ...] = ()
+    """With none, it collects what the command line selects."""
     variables: Variables = field(default_factory=dict)
     basetemp: Path | None = None
     seed: str = ""
