@@ -81,6 +81,28 @@ class TestFresh(Base):
     def test_skip_covers_no_exit(self):
         self.skipTest("not here") if self.rank else os._exit(8)
 
+class TestAsSpawned(Base):
+    def test_state(self):
+        import logging, multiprocessing, warnings
+        assert "conftest" not in sys.modules and not logging.getLogger().handlers
+        assert multiprocessing.current_process().name == f"process {self.rank}"
+        assert multiprocessing.parent_process().is_alive()
+        warnings.warn("an error only under pytest's filters", SyntaxWarning)
+
+    def test_clean_exit(self):
+        if self.rank == 1:
+            os._exit(0)
+
+    def test_exit_with_the_code_of_a_skip(self):
+        os._exit(harness.TEST_SKIPS["small_worldsize"].exit_code)
+
+    def test_destructor(self):
+        class Aborts:
+            def __del__(self, abort=os.abort):
+                abort()
+
+        harness.kept = Aborts() if self.rank == 1 else None
+
 class TestElsewhere(Base):
     def setUp(self):
         harness.MultiProcessTestCase.setUp(self)
@@ -169,10 +191,11 @@ class TestDerived(TestLasting):
     test_lasting_1 = test_lasting_2 = test_lasting_3 = None
 
     def test_lasting_4(self): self.assertEqual(self.rank, 1)
+    def test_skips(self): self.skipTest("the harness takes this for an error")
     def test_exits(self): sys.exit(0) if self.rank else None
 
 class TestHollow(TestDerived):
-    test_lasting_4 = test_exits = None
+    test_lasting_4 = test_exits = test_skips = None
 
     @classmethod
     def _run_test_given_id(cls, test_id): pass
@@ -226,7 +249,7 @@ def adopted(new_project):
     project.write("pytest_plugins = ['pool_harness']", "conftest.py")
     if torch_is(">=2.9"):
         project.write(LASTING, "test_lasting.py").write(DTENSOR, "test_dtensor.py")
-    return project.run("--adopt-ranks")
+    return project.run("--adopt-ranks", "-Werror::SyntaxWarning")
 
 
 def named(run, name):
@@ -239,6 +262,10 @@ def named(run, name):
     [
         ("test_passes", "passed", None, None, ""),
         ("test_inherits", "passed", None, None, ""),
+        ("test_state", "passed", None, None, ""),
+        ("test_clean_exit", "passed", None, None, ""),
+        ("test_exit_with_the_code_of_a_skip", "skipped", None, None, "small world size"),
+        ("test_destructor", "failed", "crash", 1, "SIGABRT"),
         ("test_wrong", "failed", "wrong-result", 2, ""),
         ("test_crashes", "failed", "crash", 1, "SIGSEGV"),
         ("test_hangs", "failed", "hang", 1, "ranks 0, 2" + " wait in" * torch_is(">=2.9")),
@@ -291,6 +318,12 @@ def test_an_unknown_shape_is_mentioned_once(adopted):
     assert len(re.findall("left tests of .* has its own _start_processes", adopted.output)) == 1
 
 
+def test_the_run_counts_what_it_has_adopted(adopted):
+    count = sum("cudarepro_adopted" in test.properties for test in adopted.tests.values())
+    assert count == len(adopted.tests) - 3
+    assert f"{count} adopted, 2 left to their own harness, 1 other test left" in adopted.output
+
+
 def test_every_size_and_fixture_gets_its_ranks(adopted):
     assert sorted(adopted.lines("of_sizes")) == ["0/1", "0/2", "1/2"]
     assert sorted(adopted.lines("of_fixture")) == ["0/3", "1/3", "2/3"]
@@ -322,6 +355,46 @@ def test_a_lasting_test_passes_only_if_its_own_body_returns(adopted):
         1,
     )
     assert hollow.outcome == "failed" and "body never ran" in hollow.text
+
+
+@pytest.mark.skipif(not torch_is("==2.13"), reason="the outcome is that version's own")
+def test_a_lasting_worker_cannot_skip_by_an_exception(adopted):
+    assert named(adopted, "test_skips").outcome == "failed"
+
+
+@pytest.mark.slow
+def test_each_repeat_has_its_own_set_up(project):
+    project.write(
+        f"""{BASE}
+class TestIt(Base):
+    def setUp(self):
+        os.environ["FOLDER"] = str(len(list(Path().glob("folder*"))))
+        Path("folder" + os.environ["FOLDER"]).mkdir()
+        super().setUp()
+
+    def test_it(self):
+        Path("folder" + os.environ["FOLDER"], str(self.rank)).mkdir()
+        self.assertNotEqual((os.environ["FOLDER"], self.rank), ("1", 1))
+"""
+    )
+    test = project.run("--adopt-ranks", "--repro-repeat=3")["TestIt::test_it"]
+    assert (test.outcome, test.rank, test.properties["cudarepro_rate"]) == ("failed", 1, "1/3")
+    assert len(list(project.folder.glob("folder?/?"))) == 6
+
+
+@pytest.mark.slow
+@beside("pytest_cov")
+def test_lines_of_an_adopted_rank_are_covered(project):
+    project.write("def used():\n    return 1\n", "library/code.py", "")
+    project.write(f"""{BASE}
+from library import code
+
+class TestIt(Base):
+    def test_it(self):
+        code.used()
+""")
+    run = project.run("--adopt-ranks", "--cov=library", plugins=["pytest_cov"])
+    assert re.search(r"code.py +2 +0 +100%", run.output), run.output
 
 
 @pytest.mark.slow

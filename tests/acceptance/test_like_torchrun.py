@@ -54,7 +54,7 @@ def test_draws(process_group, again, record_property):
     assert SEEDED.random() == numpy.random.default_rng(2**127 + 5).random()
     assert all(len(set(values)) == 3 for values in zip(*gathered(draws)))
     hashes = gathered(hash("text"))
-    assert hashes[0] != hashes[1] != hashes[2]
+    assert len(set(hashes)) == 3
     record_property("draws", gathered(draws[3:]))
 
 def test_no_store_is_started_unless_needed(process_group):
@@ -203,7 +203,7 @@ def test_each_test_draws_anew(ran):
 
 def test_the_report_has_what_repeats_a_failure(ran):
     failure = ran[1]["test_report_of_a_failure"]
-    seed = re.search(r"CUDAREPRO_SEED=(\d+) .*PYTHONHASHSEED=\d+ on ranks 0, 2;", failure.text)[1]
+    seed = re.search(r"CUDAREPRO_SEED=(\d+) .*PYTHONHASHSEED=\d+ on rank 0;", failure.text)[1]
     again = ran[2]("-k", "report_of", CUDAREPRO_SEED=seed)["test_report_of_a_failure"]
     assert again.properties["seen"] == failure.properties["seen"]
 
@@ -298,7 +298,7 @@ def test_the_collectors_are_few(project):
         def test_count():
             guardians = psutil.Process().children()
             collectors = [c for g in guardians for t in g.children() for c in t.children()]
-            assert (len(guardians), len(collectors)) == (2, 16)
+            assert (len(guardians), len(collectors)) == (8, 16)
     """
     project.write(source, prelude="").run(env=TWO_HASH_SEEDS).assert_all_passed(4)
 

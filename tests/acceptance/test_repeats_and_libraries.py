@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+from harness import TWO_HASH_SEEDS
+
 COUNTING = """
 def run_number(name):
     with open(name, "a") as file:
@@ -100,3 +103,19 @@ def test_hazard(): run_number("hazard")
     assert len(set(project.lines("unmarked"))) == 6 and len(project.lines("hazard")) == 1
     assert "ran test_it.py::test_hazard only once" in run.output
     assert "test_it.py::test_plain: failed 2 of 6\n" in run.output
+
+
+@pytest.mark.slow
+def test_repeats_are_spread_over_hash_seeds_and_imports(project):
+    project.write("""
+        DRAWN = torch.rand(1).item()
+
+        @pytest.mark.cuda_isolated
+        def test_it():
+            with open("draws", "a") as file:
+                print(hash("text"), DRAWN, file=file)
+    """)
+    run = project.run("--repro-repeat=40", env=TWO_HASH_SEEDS)
+    hashes, drawn = zip(*map(str.split, project.lines("draws")), strict=True)
+    assert (len(hashes), len(set(hashes)), len(set(drawn))) == (40, 10, 10)
+    assert "failed 0 of 40, which rules out a rate above 26%" in " ".join(run.output.split())
