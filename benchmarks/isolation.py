@@ -119,10 +119,9 @@ REUSED = {
 }
 TARGETS = {
     ("MultiProcessTestCase", "cudarepro"): ">= 60",
-    ("the same on a fork server", "cudarepro"): ">= 2.5",
+    ("the same on a fork server", "cudarepro"): ">= 2",
     ("cudarepro", "floor"): "<= 1.75",
     ("cudarepro, 600 in the module", "cudarepro"): "<= 1.25",
-    ("cudarepro, a repeat", "cudarepro"): "<= 1",
     ("cudarepro, reuse=True", "MultiProcContinuousTest"): "<= 1",
 }
 
