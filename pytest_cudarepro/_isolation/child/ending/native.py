@@ -7,8 +7,10 @@ import sys
 from typing import NoReturn
 
 from pytest_cudarepro._util import places
-from pytest_cudarepro._util.unpatched import ctypes, os
+from pytest_cudarepro._util.unpatched import ctypes, os, signal
 
+_DETOUR = signal.SIGURG
+"""It is ignored by default."""
 _LIBRARY = re.compile(rb" r.x. .* (/.*)")
 _OF_THE_STANDARD_LIBRARY = re.compile(
     r"/lib(bz2|crypto|edit|expat|ffi|gcc_s|lzma|mpdec|ncurses|nss_\w+|readline|resolv|sqlite3|ssl"
@@ -25,19 +27,30 @@ class NativeExit:
 
     def __init__(self) -> None:
         self._libc = libc = ctypes.CDLL(None)
-        self._exit, self._at_exit = libc.exit, libc["__cxa_atexit"]
+        self._exit, self._finalize, at_exit = (
+            libc.exit,
+            libc["__cxa_finalize"],
+            libc["__cxa_atexit"],
+        )
         self._known_libraries = _libraries()
-        # Handlers run in reverse: first the later ones, then the flushing of C's files, then this.
+        # `exit` runs the later handlers first, and then these from the bottom up. So it comes to
+        # `_exit` and no further, and only `skip_nothing` leads to the first of them.
+        at_exit(self._finalize, None, ctypes.c_void_p(_DETOUR))
         libc.on_exit(libc["_exit"], None)
-        self._at_exit(libc.fcloseall, None, None)
+        libc.on_exit(libc.fcloseall, None)
+        at_exit(libc["raise"], ctypes.c_void_p(_DETOUR), None)
 
     def has_other_libraries(self) -> bool:
         """Whether the user's code has loaded native code, of whose shutdown nothing is known."""
         return not all(map(_is_inert, _libraries() - self._known_libraries))
 
     def skip_nothing(self) -> None:
-        # Given no library, this runs the handlers of all, and the loader's own.
-        self._at_exit(self._libc["__cxa_finalize"], None, None)
+        """A handler cannot be taken back, so the older ones are reached by a detour.
+
+        `__cxa_finalize` runs the handlers of the library that it is given. As the signal's handler
+        it is given the signal's number, under which it finds itself with no library, and so all.
+        """
+        self._libc.signal(_DETOUR, self._finalize)
 
     def exit(self, status: int) -> NoReturn:
         self._exit(status)
