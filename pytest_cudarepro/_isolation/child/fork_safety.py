@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -15,8 +18,9 @@ from pytest_cudarepro._isolation.child import reaper
 from pytest_cudarepro._isolation.child.ending.shutdown import Shutdown
 from pytest_cudarepro._isolation.child.inherited.randomness import Generators
 from pytest_cudarepro._isolation.child.inherited.temporaries import Temporaries
-from pytest_cudarepro._isolation.protocol.messages import Variables
-from pytest_cudarepro._util.unpatched import fcntl, os
+from pytest_cudarepro._isolation.protocol.messages import EVERY_VARIABLE, Variables
+from pytest_cudarepro._util import places
+from pytest_cudarepro._util.unpatched import fcntl, os, traceback
 
 
 def set_variables(variables: Variables) -> None:
@@ -29,7 +33,10 @@ def set_variables(variables: Variables) -> None:
 
 @contextmanager
 def noting_variables() -> Iterator[set[str]]:
-    """Gives the names that Python code sets or looks up in the environment, even in vain."""
+    """Gives the names that Python code sets or looks up in the environment, even in vain.
+
+    `EVERY_VARIABLE` is among them if the user's code has gone through all.
+    """
     names: set[str] = set()
 
     def noting(method: Callable[..., object]) -> Callable[..., object]:
@@ -39,10 +46,24 @@ def noting_variables() -> Iterator[set[str]]:
 
         return note
 
+    list_names = type(os.environ).__iter__
+
+    def note_all(environ: Any) -> Iterator[str]:
+        callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        caller = next(filterfalse(_is_of_python, callers), "<none>")
+        if places.distance_from_user(caller) != places.FRAMEWORK:
+            names.add(EVERY_VARIABLE)
+        return list_names(environ)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(os.environ), "__iter__", note_all)
         for method in ("__getitem__", "__setitem__", "__delitem__"):
             patch.setattr(type(os.environ), method, noting(getattr(type(os.environ), method)))
         yield names
+
+
+def _is_of_python(file: str) -> bool:
+    return file.startswith("<frozen") or places.is_standard_library(file)
 
 
 def values_of(names: Iterable[object]) -> Variables:

@@ -14,7 +14,13 @@ from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, Errand, RunRequest
 from pytest_cudarepro._isolation.parent.spawn import python_command
 from pytest_cudarepro._isolation.parent.store import Store
-from pytest_cudarepro._isolation.protocol.messages import Exec, Fork, RankIdentity, Variables
+from pytest_cudarepro._isolation.protocol.messages import (
+    EVERY_VARIABLE,
+    Exec,
+    Fork,
+    RankIdentity,
+    Variables,
+)
 from pytest_cudarepro._isolation.protocol.topology import Topology
 
 _TEMPLATE = "pytest_cudarepro._isolation.child.template"
@@ -121,7 +127,9 @@ def _missed(variables: Variables, servers: list[ForkServer]) -> Variables:
     return {
         name: value
         for name, value in variables.items()
-        if any(each.get(name, value) != value for each in used)
+        if any(
+            (name in each or EVERY_VARIABLE in each) and each.get(name) != value for each in used
+        )
     }
 
 

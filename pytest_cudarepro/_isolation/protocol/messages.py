@@ -20,6 +20,8 @@ RANK_VARIABLES = (
     *("TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_RUN_ID"),
 )
 """Those of torchrun's variables that a rank gets, and that a template must not have."""
+EVERY_VARIABLE = "="
+"""Stands among the names that an import has used, if it has listed them all."""
 INTERRUPT_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 8
 """It raises `KeyboardInterrupt` in a rank, whatever the test has done about SIGINT."""
 INTERRUPT_SECONDS = 3.0
