@@ -8,7 +8,7 @@ from dataclasses import replace
 from enum import Enum
 
 from pytest_cudarepro._diagnosis.failure import Failure
-from pytest_cudarepro._hardware.versions import holds, release
+from pytest_cudarepro._hardware.versions import is_at_least
 from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._util.text import one_line
 
@@ -55,13 +55,13 @@ def is_fixed_here(bug: Bug, version_of: Callable[[str], str | None]) -> bool:
     """Each entry of `fixed_in` names a version that has the fix, so one is enough."""
     if isinstance(bug.fixed_in, bool):
         return bug.fixed_in
-    return any(holds(version_of(name), f">={release(first)}") for name, first in bug.fixed_in)
+    return any(is_at_least(version_of(name), first) for name, first in bug.fixed_in)
 
 
 def is_too_old(bug: Bug, version_of: Callable[[str], str | None]) -> bool:
     """Whether all that `introduced_in` names, and that is installed, is from before the bug."""
     known = [(version_of(name), first) for name, first in bug.introduced_in if version_of(name)]
-    return bool(known) and all(holds(version, f"<{release(first)}") for version, first in known)
+    return bool(known) and not any(is_at_least(version, first) for version, first in known)
 
 
 def judge(

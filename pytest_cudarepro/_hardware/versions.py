@@ -11,7 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import Specifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+_PLAIN_RELEASE = re.compile(r"v?\d+(\.\d+)*(\.\*)?")
+_BUILD_NUMBER = re.compile(r"(?<=\d)-\d+$")
 
 
 def release(version: str | None) -> str | None:
@@ -21,8 +25,34 @@ def release(version: str | None) -> str | None:
 
 
 def holds(version: str | None, specifier: str) -> bool:
+    """A bound that is a plain release sees only the leading numbers, so a nightly counts as its
+    release. A bound such as `>=0.6.3.post1` or `<2.0rc1` sees the whole version.
+    """
     numbers = release(version)
-    return numbers is not None and SpecifierSet(specifier).contains(numbers)
+    if version is None or numbers is None:
+        return False
+    whole = _parse(version) or Version(numbers)
+
+    def fits(bound: Specifier) -> bool:
+        if _PLAIN_RELEASE.fullmatch(bound.version):
+            return bound.contains(numbers)
+        return bound.contains(whole, prereleases=True)
+
+    return all(map(fits, SpecifierSet(specifier)))
+
+
+def is_at_least(version: str | None, first: str) -> bool:
+    """`first` may be written as its maker prints it, such as `2.13.0+cu130` or `2.29.7-1`."""
+    # To Python, the build number of NCCL or Linux would be a post-release.
+    parsed = _parse(_BUILD_NUMBER.sub("", first))
+    return holds(version, f">={parsed.public if parsed else release(first)}")
+
+
+def _parse(version: str) -> Version | None:
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return None
 
 
 def of_distribution(name: str) -> str | None:

@@ -89,3 +89,24 @@ def test_whether_the_fix_is_here(fixed_in, is_fixed):
 )
 def test_no_later_report_takes_back_a_failure(earlier, later, outweighs):
     assert verdicts.outweighs(Verdict(later), earlier and Verdict(earlier)) is outweighs
+
+
+@pytest.mark.parametrize(
+    ("installed", "first", "has_it"),
+    [
+        ("0.6.3", "0.6.3.post1", False),
+        ("0.6.3.post1", "0.6.3.post1", True),
+        ("2.0.0.dev1", "2.0.0.dev5", False),
+        ("2.0.0rc1", "2.0.0.dev5", True),
+        ("2.0.0rc1", "2.0.0rc2", False),
+        ("2.14.0.dev20260601+cu130", "2.14", True),
+        ("2.14.0.dev20260601+cu130", "2.14.0.dev20260602+cu130", False),
+        ("2.13.0+cpu", "2.13.0+cu130", True),
+        ("2.29.7", "2.29.7-1", True),
+        ("6.11.0-19-generic", "6.11.0-19-generic", True),
+    ],
+)
+def test_the_first_version_may_lie_between_releases(installed, first, has_it):
+    known = bug(f"expect='hang', fixed_in={{'a': {first!r}}}, introduced_in={{'a': {first!r}}}")
+    assert verdicts.is_fixed_here(known, {"a": installed}.get) is has_it
+    assert verdicts.is_too_old(known, {"a": installed}.get) is not has_it
