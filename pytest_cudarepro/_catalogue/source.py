@@ -43,7 +43,7 @@ def read_folder(folder: Path) -> tuple[list[ReproFile], list[str]]:
     for path in sorted(folder.rglob("test_*.py")):
         try:
             module = _parse(path)
-            tests = dict(_Reader(module).tests(module, {}))
+            tests = dict(_Reader(module).tests(module, []))
         except (MemoryError, RecursionError):  # how Python's parser gives up, too
             problems.append(f"{path.relative_to(folder)} cannot be listed: it is nested too deeply")
         except (
@@ -77,20 +77,22 @@ class _Reader:
         self._constants = Constants(self._assigned)
 
     def tests(
-        self, scope: ast.Module | ast.ClassDef, outer: dict[str, Mark], prefix: str = ""
+        self, scope: ast.Module | ast.ClassDef, outer: list[Mark], prefix: str = ""
     ) -> Iterator[tuple[str, Plan]]:
         pytestmark = _assignments(scope).get("pytestmark")
-        inherited = outer | self._marks([pytestmark] if pytestmark else [])
+        inherited = self._marks([pytestmark] if pytestmark else []) + outer
         for node in scope.body:
             if isinstance(node, ast.ClassDef) and node.name.startswith("Test"):
-                marks = inherited | self._marks(node.decorator_list)
-                yield from self.tests(node, marks, f"{prefix}{node.name}::")
+                of_class = self._marks(node.decorator_list[::-1]) + inherited
+                yield from self.tests(node, of_class, f"{prefix}{node.name}::")
             elif isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
-                marks = inherited | self._marks(node.decorator_list)
+                marks: dict[str, list[Mark]] = {}
+                for mark in self._marks(node.decorator_list[::-1]) + inherited:
+                    marks.setdefault(_SPELLINGS[mark.name], []).append(mark)
                 arguments = {each.arg.removeprefix(names.PREFIX) for each in node.args.args}
                 # Of several backends and sizes, list those that need least.
                 size = (
-                    min(markers.read(marks["ranks"], markers.ranks).sizes)
+                    min(markers.read(marks["ranks"][0], markers.ranks).sizes)
                     if "ranks" in marks
                     else None
                 )
@@ -98,24 +100,24 @@ class _Reader:
                 plan = make_plan(marks, fixtures, backend="gloo", size=size)
                 yield prefix + node.name, plan
 
-    def _marks(self, nodes: list[ast.expr]) -> dict[str, Mark]:
-        marks: dict[str, Mark] = {}
+    def _marks(self, nodes: list[ast.expr]) -> list[Mark]:
+        marks: list[Mark] = []
         for node in nodes:
             self._constants.spend()
             call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
             is_named = isinstance(call.func, ast.Attribute | ast.Name)
             *owner, name = ast.unparse(call.func).split(".") if is_named else [""]
             if isinstance(node, ast.List | ast.Tuple):
-                marks |= self._marks(node.elts)
+                marks += self._marks(node.elts)
             elif isinstance(node, ast.Name) and name in self._assigned:
-                marks |= self._marks([self._assigned[name]])
+                marks += self._marks([self._assigned[name]])
             elif owner[-1:] == ["mark"] and name in _SPELLINGS:
                 keywords: dict[str, Any] = {}
                 for each in call.keywords:
                     value = self._constants.value(each.value)
                     keywords |= {each.arg: value} if each.arg else value
                 arguments = tuple(map(self._constants.value, call.args))
-                marks[_SPELLINGS[name]] = Mark(name, arguments, keywords)
+                marks.append(Mark(name, arguments, keywords))
         return marks
 
 

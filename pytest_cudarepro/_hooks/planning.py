@@ -33,19 +33,20 @@ ABSENT_FROM: pytest.StashKey[frozenset[int]] = pytest.StashKey()
 """Under `--ranks`, the ranks that do not select a test."""
 
 
-def marks_of(item: pytest.Item) -> dict[str, Mark]:
-    """The closest mark of each of our names. pytest puts a function's before its parameter's."""
+def marks_of(item: pytest.Item) -> dict[str, list[Mark]]:
+    """The marks of each of our names, the closest first."""
     ours = usage.spellings(item.config)
     of_parameter = (
         item.callspec.marks
         if isinstance(item, pytest.Function) and hasattr(item, "callspec")
         else []
     )
-    return {
-        ours[mark.name]: Mark(mark.name, mark.args, mark.kwargs)
-        for mark in reversed([*of_parameter, *item.iter_markers()])
-        if mark.name in ours
-    }
+    marks: dict[str, list[Mark]] = {}
+    # pytest puts a function's marks before its parameter's.
+    for mark in [*of_parameter, *item.iter_markers()]:
+        if mark.name in ours:
+            marks.setdefault(ours[mark.name], []).append(Mark(mark.name, mark.args, mark.kwargs))
+    return marks
 
 
 def plan(item: pytest.Item) -> Plan | BadInput:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -92,7 +92,7 @@ class Plan:
 
 
 def make_plan(
-    marks: Mapping[str, Mark],
+    marks: Mapping[str, Sequence[Mark]],
     fixtures: Collection[str],
     *,
     backend: str | None = None,
@@ -100,14 +100,15 @@ def make_plan(
     sanitize_all: Sanitize | None = None,
     rank_all: Processes | None = None,
 ) -> Plan:
-    """`marks` has the closest mark of each name. `backend` and `size` are the test's parameters.
+    """`marks` has the marks of each name, the closest first.
 
+    `backend` and `size` are the test's parameters.
     `sanitize_all` and `rank_all` are what options ask of every test that has no such marker.
     """
 
     def read(reader: Callable[..., _T]) -> _T | None:
-        mark = marks.get(reader.__name__)
-        return None if mark is None else markers.read(mark, reader)
+        found = marks.get(reader.__name__)
+        return markers.read(found[0], reader) if found else None
 
     ranked, isolated = read(markers.ranks) or rank_all, read(markers.cuda_isolated)
     if ranked is None and "process_group" in fixtures:
@@ -137,12 +138,22 @@ def make_plan(
         spec,
         gpu,
         min_gpus,
-        read(markers.versions) or (),
+        _all_versions(marks.get("versions", ())),
         # A module's `repro` mark does not make a bug of the control beside it.
         None if control else bug,
         control,
         frozenset(fixtures),
     )
+
+
+def _all_versions(marks: Sequence[Mark]) -> tuple[tuple[str, str], ...]:
+    """One specifier for each name, which holds where those of all the marks do."""
+    specifiers: dict[str, list[str]] = {}
+    for mark in marks:
+        for name, specifier in markers.read(mark, markers.versions):
+            if specifier not in specifiers.setdefault(name, []):
+                specifiers[name].append(specifier)
+    return tuple((name, ",".join(parts)) for name, parts in specifiers.items())
 
 
 def _rank_spec(

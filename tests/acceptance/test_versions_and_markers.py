@@ -10,6 +10,19 @@ def test_fixed_in_a_later_post_release(): assert False
 
 @pytest.mark.versions(widgets=">=0.6.3.post1")
 def test_needs_this_post_release(): pass
+
+@pytest.mark.versions(absent=">=1")
+@pytest.mark.versions(widgets=">=0.1")
+def test_stacked(): import absent
+
+@pytest.mark.versions(widgets=">=1")
+class TestClass:
+    @pytest.mark.versions(widgets="<2")
+    def test_method(self): assert False
+
+@pytest.mark.versions(absent=">=1")
+@pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.versions(widgets=">=0.1"))])
+def test_parameter(n): import absent
 """
 
 
@@ -23,3 +36,15 @@ def run(new_project):
 def test_post_releases_are_told_apart(run):
     assert run["test_fixed_in_a_later_post_release"].verdict == "reproduced"
     assert run["test_needs_this_post_release"].outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("test_stacked", "needs absent>=1"),
+        ("TestClass::test_method", "needs widgets<2,>=1"),
+        ("test_parameter[1]", "needs absent>=1"),
+    ],
+)
+def test_every_versions_marker_must_hold(run, name, reason):
+    assert run[name].outcome == "skipped" and reason in run[name].text, run[name].text

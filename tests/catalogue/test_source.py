@@ -38,3 +38,17 @@ def test_a_file_beyond_the_limits_gets_a_warning_and_the_rest_is_listed(project)
     assert bug["tests"][0]["match"] == "0341|{'a': 1}abab-1"
     unlisted = re.findall(r"p/test_(\w+).py cannot be listed: ", result.stderr)
     assert unlisted == sorted(BEYOND_THE_LIMIT) and len(result.stderr) < 10_000
+
+
+def test_every_versions_marker_is_listed(project):
+    source = """
+        pytestmark = pytest.mark.versions(widgets=">=1")
+
+        @pytest.mark.versions(gadgets=">=3")
+        @pytest.mark.versions(widgets="<2")
+        @pytest.mark.repro("url", expect="crash")
+        def test_it(): pass
+    """
+    project.write(source, "repros/p/test_it.py", "")
+    [bug] = json.loads(project.cli("list", "--json").stdout)
+    assert bug["tests"][0]["versions"] == {"widgets": "<2,>=1", "gadgets": ">=3"}

@@ -6,7 +6,8 @@ from pytest_cudarepro._plan.plan import make_plan
 
 def plan_of(*marks, fixtures=(), **options):
     read = {}
-    for mark in marks:
+    for mark in reversed(marks):  # as with decorators, the last is the closest
         name = mark.partition("(")[0]
-        read[name] = Mark(name, *eval(mark, {name: lambda *args, **kwargs: (args, kwargs)}))
+        arguments = eval(mark, {name: lambda *args, **kwargs: (args, kwargs)})
+        read.setdefault(name, []).append(Mark(name, *arguments))
     return make_plan(read, fixtures, **options)
