@@ -43,7 +43,7 @@ def marks_of(item: pytest.Item) -> dict[str, list[Mark]]:
     )
     marks: dict[str, list[Mark]] = {}
     # pytest puts a function's marks before its parameter's.
-    for mark in [*of_parameter, *item.iter_markers()]:
+    for mark in [*of_parameter, *usage.closest_marks_first(item)]:
         if mark.name in ours:
             marks.setdefault(ours[mark.name], []).append(Mark(mark.name, mark.args, mark.kwargs))
     return marks

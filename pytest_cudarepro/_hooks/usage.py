@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pytest
@@ -56,6 +57,27 @@ def users(config: pytest.Config, items: Iterable[pytest.Item]) -> list[pytest.It
     ]
 
 
+def closest_marks_first(item: pytest.Item) -> list[pytest.Mark]:
+    """Like `iter_markers`, which however puts a base class's marks before its subclass's."""
+    marks: list[pytest.Mark] = []
+    for node in reversed(item.listchain()):
+        if isinstance(node, pytest.Class):
+            marks += sorted(node.own_markers, key=partial(_depth_of_owner, node.obj))
+        else:
+            marks += node.own_markers
+    return marks
+
+
+def _depth_of_owner(test_class: type, mark: pytest.Mark) -> int:
+    """How many classes up the mark was written. One that a hook has added is the class's own."""
+    for depth, owner in enumerate(test_class.__mro__):
+        written = vars(owner).get("pytestmark", [])
+        for entry in written if isinstance(written, list) else [written]:
+            if getattr(entry, "mark", entry) is mark:
+                return depth
+    return 0
+
+
 def isolates_all(config: pytest.Config) -> bool:
     return bool(
         options.flag(config, "--cuda-isolate")
@@ -99,8 +121,9 @@ def templates_wanted(collector: pytest.Collector) -> int:
 def parametrize_ranks(metafunc: pytest.Metafunc) -> None:
     """Over the sizes and the backends. A wrong value is left for the plan to report, once."""
     ours = spellings(metafunc.config)
-    marks = (mark for mark in metafunc.definition.iter_markers() if ours.get(mark.name) == "ranks")
-    if (mark := next(marks, None)) is None:
+    marks = closest_marks_first(metafunc.definition)
+    mark = next((mark for mark in marks if ours.get(mark.name) == "ranks"), None)
+    if mark is None:
         return
     sizes = mark.args[0] if mark.args else mark.kwargs.get("n")
     for parameter, values, valid in (

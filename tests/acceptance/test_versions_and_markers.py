@@ -23,6 +23,21 @@ class TestClass:
 @pytest.mark.versions(absent=">=1")
 @pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.versions(widgets=">=0.1"))])
 def test_parameter(n): import absent
+
+@pytest.mark.ranks((2, 3), backend="gloo")
+class Base:
+    def test_inherited(self): pass
+
+@pytest.mark.gpu(64)
+@pytest.mark.ranks((4, 5), backend="gloo")
+class TestSizes(Base): pass
+
+class TestKnownBug:
+    pytestmark = pytest.mark.repro("url", expect="crash")
+    def test_inherited(self): assert False
+
+@pytest.mark.repro("url", expect="wrong-result")
+class TestOtherBug(TestKnownBug): pass
 """
 
 
@@ -48,3 +63,10 @@ def test_post_releases_are_told_apart(run):
 )
 def test_every_versions_marker_must_hold(run, name, reason):
     assert run[name].outcome == "skipped" and reason in run[name].text, run[name].text
+
+
+def test_a_class_is_closer_than_its_base(run):
+    assert run["TestKnownBug::test_inherited"].verdict == "different-failure"
+    assert run["TestOtherBug::test_inherited"].verdict == "reproduced"
+    sizes = [name[-2] for name in run.tests if name.startswith("TestSizes")]
+    assert sizes == ["4", "5"], run
