@@ -10,7 +10,6 @@ import pytest
 from hypothesis.errors import HypothesisException
 
 from pytest_cudarepro._compat.hypothesis_api import Example, Given
-from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._execution.phases import PhaseRunner
 from pytest_cudarepro._execution.progress import Progress
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
@@ -37,7 +36,7 @@ class SweptTest:
     ) -> None:
         """`set_up` starts ranks. Its argument says whether `--pdb` applies to them."""
         self._request = request
-        self._bug = bug = request.bug
+        self._bug = request.bug
         self._set_up = set_up
         self._progress = progress
         self._runner: PhaseRunner | None = None
@@ -50,7 +49,7 @@ class SweptTest:
             self._given,
             self._run_example,
             key=request.target.nodeid,
-            is_expected=lambda failure: bug is None or is_expected(bug, failure),
+            bug=request.bug,
             shrink_seconds=request.settings.shrink_timeout,
         )
 

@@ -11,7 +11,9 @@ from hypothesis import Phase
 
 from pytest_cudarepro._compat.hypothesis_api import Choices, Example, Given, neighbouring_choices
 from pytest_cudarepro._diagnosis.failure import Boundary, Failure
+from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._sweeps import boundary
 from pytest_cudarepro._sweeps.trial import Trial, as_code, pack
 from pytest_cudarepro._util.unpatched import time
@@ -55,7 +57,7 @@ class Sweep:
         run_example: RunExample,
         *,
         key: str,
-        is_expected: Callable[[Failure], bool],
+        bug: Bug | None,
         shrink_seconds: float,
     ) -> None:
         self.smallest: Trial | None = None
@@ -63,11 +65,13 @@ class Sweep:
         self._given = given
         self._run_example = run_example
         self._key = key
-        self._is_expected = is_expected
+        self._bug = bug
         self._shrink_seconds = shrink_seconds
         self._history: dict[bytes, Trial] = {}
         self._kind: Kind | None = None
         self._others: list[Trial] = []
+        self._first_unexpected: Trial | None = None
+        """An example of a repro that has failed, but not with its bug."""
         self._deadline: float | None = None
 
     @property
@@ -91,6 +95,8 @@ class Sweep:
             pinned = self._drive(self._try_pinned, phases=[Phase.explicit])
             if pinned and not self._counts(pinned.trial):
                 pinned = None
+            if pinned and self._bug:
+                self._try_every_pinned()
             if not {Phase.reuse, Phase.generate}.intersection(wanted):
                 return self._settle(pinned)
         phases = [phase for phase in wanted if phase not in (Phase.explicit, Phase.explain)]
@@ -107,6 +113,9 @@ class Sweep:
         if Phase.shrink not in phases or self._given.replays or self._given.gave_up_shrinking:
             return self._conclude(failed, unfinished="shrinking is off or did not finish")
         return self._conclude(failed)
+
+    def _is_expected(self, failure: Failure) -> bool:
+        return self._bug is None or is_expected(self._bug, failure)
 
     def _settle(self, pinned: _Failed | None) -> Found | None:
         if pinned:
@@ -127,10 +136,22 @@ class Sweep:
 
     def _try_pinned(self, example: Example) -> None:
         trial = self._trial(example, remembered=True)
-        if failure := trial.failure:
-            name = failure.report.raised[-1][-1].type if failure.report else None
-            raise self._given.expected_error(example, name) or _Failed(trial)
+        if trial.failure:
+            raise self._error_of_xfail(trial) or _Failed(trial)
         self._relay(trial)
+
+    def _try_every_pinned(self) -> None:
+        """Hypothesis stops at the first that fails, and a verdict must not rest on their order."""
+        for example in self._given.pinned:
+            self._note_if_unexpected(self._trial(example, remembered=True))
+
+    def _error_of_xfail(self, trial: Trial) -> BaseException | None:
+        """What Hypothesis must see, if the example has failed as its `xfail()` says."""
+        if trial.failure is None:
+            return None
+        report = trial.failure.report
+        name = report.raised[-1][-1].type if report and report.raised else None
+        return self._given.expected_error(trial.example, name)
 
     def _try_generated(self, example: Example) -> None:
         if self._deadline is not None and time.monotonic() >= self._deadline:
@@ -152,6 +173,7 @@ class Sweep:
         """Whether a failure is the one being shrunk. Any other must not take its place."""
         assert trial.failure is not None
         expected = self._is_expected(trial.failure)
+        self._note_if_unexpected(trial)
         if self._kind is None and (expected or len(self._others) >= _UNEXPECTED_LIMIT):
             self._kind = trial.failure.kind
         had_expected = bool(
@@ -163,6 +185,10 @@ class Sweep:
         self._others.append(trial)
         return False
 
+    def _note_if_unexpected(self, trial: Trial) -> None:
+        if trial.failure and not self._is_expected(trial.failure):
+            self._first_unexpected = self._first_unexpected or trial
+
     @staticmethod
     def _relay(trial: Trial) -> None:
         for name, payload in trial.observations.events.items():
@@ -172,6 +198,24 @@ class Sweep:
         hypothesis.assume(trial.passed)
 
     def _conclude(self, failed: _Failed, unfinished: str | None = None) -> Found:
+        """A repro's bug in one example must not cover another failure in another."""
+        found = self._confirm(failed, unfinished)
+        failure = found.trial.failure
+        assert failure is not None
+        other_ways = {each.failure.kind: each for each in reversed(self._others) if each.failure}
+        other_ways.pop(failure.kind, None)
+        unexpected = self._first_unexpected
+        if unexpected and unexpected.failure and self._is_expected(failure):
+            other_ways[unexpected.failure.kind] = unexpected
+            failure = replace(failure, others=(*failure.others, unexpected.failure))
+        notes = [
+            f"also fails in another way ({kind}) at {as_code(other.example)}"
+            for kind, other in other_ways.items()
+        ]
+        return Found(replace(found.trial, failure=failure), found.boundary, (*notes, *found.notes))
+
+    def _confirm(self, failed: _Failed, unfinished: str | None) -> Found:
+        """Run the example again in fresh ranks, and find its boundary."""
         trial, example = failed.trial, failed.trial.example
         assert trial.failure is not None
         notes = [
@@ -179,14 +223,9 @@ class Sweep:
             for note in getattr(failed, "__notes__", ())
             if "@reproduce_failure" in note
         ]
-        first_of_kind = {each.failure.kind: each for each in reversed(self._others) if each.failure}
-        notes += [
-            f"also fails in another way ({kind}) at {as_code(other.example)}"
-            for kind, other in first_of_kind.items()
-            if kind is not trial.failure.kind
-        ]
         again = self._run_example(example, fresh=True)
         if again.failure is None or again.failure.kind is not trial.failure.kind:
+            self._note_if_unexpected(again)
             then = again.failure.kind if again.failure else "no failure"
             flaky = (
                 f"flaky: {as_code(example)} failed, but alone in fresh ranks it gave {then}."
@@ -222,12 +261,15 @@ class Sweep:
     def _probe(self, failing: Example, neighbours: list[Choices]) -> list[Example]:
         # Built by the test's own strategies, so that each is a valid input.
         examples = [each for choices in neighbours if (each := self._given.build(choices))]
-        return [
-            example
-            for example in examples
-            if boundary.is_step_away(failing, example)
-            and self._trial(example, remembered=True).passed
-        ]
+        passing = []
+        for example in examples:
+            if boundary.is_step_away(failing, example):
+                trial = self._trial(example, remembered=True)
+                if trial.passed:
+                    passing.append(example)
+                elif self._error_of_xfail(trial) is None:
+                    self._note_if_unexpected(trial)
+        return passing
 
     def _nearest(self, example: Example, direction: int) -> list[Example]:
         passing = (trial.example for trial in self._history.values() if trial.passed)

@@ -79,6 +79,51 @@ def test_pinned(process_group, n):
 def test_hazard(process_group, n):
     log("hazard", n)
     assert n < 10
+
+def the_bug(test):
+    test = settings(database=None, max_examples=10)(test)
+    test = pytest.mark.ranks(1, backend="gloo")(test)
+    return pytest.mark.repro("url", expect="wrong-result", match="Error: the bug")(test)
+
+def fail(n, crash_at):
+    if n == crash_at:
+        ctypes.string_at(0)
+    assert n < 5, "the bug"
+
+@the_bug
+@example(n=5)
+@given(n=st.integers(0, 5))
+def test_bug_and_a_generated_crash(n): fail(n, crash_at=0)
+
+@the_bug
+@example(n=5)
+@example(n=-1)
+@example(n=6)
+@given(n=st.just(5))
+def test_bug_and_a_pinned_crash(n): fail(n, crash_at=-1)
+
+@the_bug
+@example(n=5)
+@given(n=st.integers(4, 5))
+def test_bug_and_another_assertion(n):
+    fail(n, crash_at=None)
+    pytest.fail("something else")
+
+@the_bug
+@example(n=5)
+@given(n=st.just(5))
+def test_bug_and_then_a_crash(n):
+    log("runs", n)
+    fail(n, crash_at=5 if Path("runs").read_text() != "5\\n" else None)
+
+@the_bug
+@example(n=4).xfail(raises=KeyError)
+@example(n=5)
+@given(n=st.integers(5, 6))
+def test_bug_and_an_xfail_example(n):
+    if n == 4:
+        raise KeyError(n)
+    fail(n, crash_at=None)
 """
 
 
@@ -134,6 +179,25 @@ def test_a_pinned_size_settles_the_verdict(boundaries):
     test = boundaries[1]["test_pinned"]
     assert test.verdict == "reproduced" and test.boundary.startswith("fails at n=777")
     assert re.search(r"b#1 test_pinned +reproduced [^#]*fails\s+at\s+n=777", boundaries[1].output)
+
+
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        ("test_bug_and_a_generated_crash", "(crash) at n=0"),
+        ("test_bug_and_a_pinned_crash", "(crash) at n=-1"),
+        ("test_bug_and_another_assertion", "(wrong-result) at n=4"),
+        ("test_bug_and_then_a_crash", "(crash) at n=5"),
+    ],
+)
+def test_the_bug_covers_no_other_examples_failure(boundaries, name, note):
+    test = boundaries[1][name]
+    assert (test.outcome, test.verdict) == ("failed", "different-failure"), test.text
+    assert f"also fails in another way {note}" in test.text
+
+
+def test_an_example_marked_xfail_is_no_other_failure(boundaries):
+    assert boundaries[1]["test_bug_and_an_xfail_example"].verdict == "reproduced"
 
 
 def test_a_hazard_runs_once(boundaries):
