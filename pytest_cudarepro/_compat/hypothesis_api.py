@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import hypothesis
@@ -27,6 +28,7 @@ Choices = tuple[Any, ...]
 LIVE_OBJECTS = (ConjectureData, BuildContext, st.DataObject)
 """What an example holds if it draws while the test runs."""
 STATISTICS_ATTRIBUTE = "_hypothesis_stats"
+_BUILT_IN_DEADLINE = timedelta(milliseconds=200)
 
 
 class Given:
@@ -53,6 +55,14 @@ class Given:
     @property
     def has_examples(self) -> bool:
         return bool(self._explicit())
+
+    @property
+    def chosen_deadline(self) -> timedelta | None:
+        """The deadline, if the test's settings or the user's profile have set one."""
+        deadline: timedelta | None = self.settings.deadline
+        # Settings that inherit the built-in deadline share its object, which tells it from a 200.
+        built_in = hypothesis.settings.get_profile("default").deadline
+        return None if deadline is built_in and deadline == _BUILT_IN_DEADLINE else deadline
 
     def expected_error(self, example: Example, name: str | None) -> BaseException | None:
         """A stand-in for a rank's exception of this name, if `example(...).xfail()` expects it."""

@@ -51,6 +51,8 @@ class RunResult:
     example: dict[str, object] | None = None
     """A sweep's failing example, else the last that passed."""
     statistics: str | None = None
+    notices: list[str] = field(default_factory=list)
+    """What the end of the run must tell the user, even if the test has passed."""
     failed_to_start: bool = False
     """A rank died or hung while it imported, before any test was named to it."""
     last_reports: list[Report] = field(default_factory=list)

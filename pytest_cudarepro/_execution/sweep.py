@@ -67,6 +67,13 @@ class SweptTest:
         finally:
             self._progress.show_progress(None)
         result.statistics = self._given.describe_statistics(self._request.target.nodeid)
+        if deadline := self._given.chosen_deadline:
+            # It is not enforced: after each restart, an example's time includes starting CUDA.
+            result.notices.append(
+                f"Hypothesis's deadline of {deadline.total_seconds() * 1000:g} ms was not applied"
+                f" to the sweeps in {self._request.target.file.name}. Limit each example with"
+                " timeout= of ranks or cuda_isolated, and set deadline=None"
+            )
         if self._sweep.messages:
             result.output.append(Section("Hypothesis", "\n".join(map(str, self._sweep.messages))))
         return result

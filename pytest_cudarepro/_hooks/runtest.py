@@ -325,7 +325,7 @@ class Runner:
     def _judge_of(
         self, item: pytest.Item, current: _Current, request: RunRequest, result: RunResult
     ) -> ReportJudge:
-        notices = self._executor.take_notices()
+        notices = [*self._executor.take_notices(), *result.notices]
         if shares_gpus(request.spec, request.devices.gpus):
             notices.append(_SHARING)
             result.output.append(Section("cudarepro", _SHARING))

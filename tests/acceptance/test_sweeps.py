@@ -125,11 +125,18 @@ def test_bug_and_an_xfail_example(n):
         raise KeyError(n)
     fail(n, crash_at=None)
 """
+DEADLINE = """
+@pytest.mark.ranks(1, backend="gloo")
+@settings(deadline=200)
+@given(n=st.just(1))
+def test_deadline(n): pass
+"""
 
 
 @pytest.fixture(scope="module")
 def boundaries(new_project):
     project = new_project().write(IMPORTS + BOUNDARIES)
+    project.write(IMPORTS + DEADLINE, "test_deadline.py")
     return project, project.run("--repro-hazards")
 
 
@@ -198,6 +205,11 @@ def test_the_bug_covers_no_other_examples_failure(boundaries, name, note):
 
 def test_an_example_marked_xfail_is_no_other_failure(boundaries):
     assert boundaries[1]["test_bug_and_an_xfail_example"].verdict == "reproduced"
+
+
+def test_a_deadline_that_the_user_has_set_is_said_not_to_apply(boundaries):
+    notice = "deadline of 200 ms was not applied to the sweeps in "
+    assert re.findall(notice + r"(\w+)", boundaries[1].output) == ["test_deadline"]
 
 
 def test_a_hazard_runs_once(boundaries):
