@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_cudarepro._diagnosis import evidence, waits
 from pytest_cudarepro._diagnosis.failure import Failure
-from pytest_cudarepro._isolation.protocol import stacks
+from pytest_cudarepro._isolation.protocol import excuses, stacks
 from pytest_cudarepro._isolation.protocol.messages import WATCHDOG_ALARM
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome, Step
 from pytest_cudarepro._plan.kinds import Kind
@@ -16,9 +16,7 @@ from pytest_cudarepro._plan.kinds import Kind
 
 def of_step(step: Step, test_file: Path) -> Failure:
     stuck = [each for each in step.ranks if each.stuck]
-    # A rank that has skipped or failed is not what keeps the others.
-    excused = [each for each in step.ranks if each.broke or each.skipped or each.rejected]
-    blamed = culprit(stuck if excused else step.ranks)
+    blamed = culprit(_suspects(step.ranks))
     shown = blamed or _furthest_behind(stuck, test_file)
     if not shown.stuck and stacks.is_finishing_gpu_work(stuck[0].stacks):
         location = waits.location(stuck[0], test_file)  # no stack has a line to show
@@ -54,6 +52,22 @@ def culprit(outcomes: Sequence[RankOutcome]) -> RankOutcome | None:
         finished = {each.rank for each in outcomes if not each.stuck}
         rank = evidence.absent_rank(ranks, waiting or finished)
     return None if rank is None else ranks[rank]
+
+
+def _suspects(outcomes: Sequence[RankOutcome]) -> Sequence[RankOutcome]:
+    """A rank that has skipped or failed is not what keeps the others."""
+    if not any(outcome.left_early for outcome in outcomes):
+        return outcomes
+    stuck = [outcome for outcome in outcomes if outcome.stuck]
+    suspects = {outcome.rank for outcome in stuck}
+    if all(map(stacks.is_waiting, stuck)):
+        for outcome in stuck:
+            suspects |= excuses.awaited_ranks(outcome) or set()
+    return [
+        outcome
+        for outcome in outcomes
+        if outcome.stuck or (outcome.rank in suspects and not outcome.left_early)
+    ]
 
 
 def _odd_caller(outcomes: Sequence[RankOutcome]) -> int | None:

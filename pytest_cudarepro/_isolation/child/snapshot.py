@@ -6,12 +6,14 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._isolation.child import native_stack
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import (
+    BlockingCall,
     Collective,
     Group,
     Inspect,
@@ -45,10 +47,20 @@ def answer_inspections(channel: Channel) -> None:
         with suppress(EOFError, OSError):
             while isinstance(request := channel.receive()[0], Inspect):
                 collectives = _collectives(request.with_frames)
-                channel.send(Snapshot(settings_in(os.environ.copy()), collectives, stack()))
+                variables = settings_in(os.environ.copy())
+                blocked_in = _blocking_call(current_frames()[main])
+                channel.send(Snapshot(variables, collectives, stack(), blocked_in))
 
     # Below `threading`, so that a test which checks for leaked threads does not see it.
     thread.start_new_thread(answer, ())
+
+
+def _blocking_call(innermost: FrameType) -> BlockingCall | None:
+    try:
+        found = torch_api.ranks_of_call(innermost)
+    except Exception:  # private names, read while the main thread may move on
+        return None
+    return BlockingCall(*found) if found else None
 
 
 def _collectives(with_frames: bool) -> tuple[Collective, ...] | None:

@@ -428,9 +428,19 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class BlockingCall:
+    """The call of `torch.distributed` that a rank's main thread is in, read from its arguments."""
+
+    ranks: tuple[int, ...]
+    """The peer if the call names one, and otherwise the members of its group."""
+    is_p2p: bool
+
+
+@dataclass(frozen=True)
 class Snapshot:
     variables: dict[str, str]
     collectives: tuple[Collective, ...] | None
     """`None` where torch has no flight recorder."""
     stack: str = ""
     """Of the main thread, as `faulthandler` would write it."""
+    blocked_in: BlockingCall | None = None

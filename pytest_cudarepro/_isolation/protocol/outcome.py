@@ -53,6 +53,11 @@ class RankOutcome:
     def rejected(self) -> bool:
         return isinstance(self.reply, Served) and self.reply.rejected
 
+    @property
+    def left_early(self) -> bool:
+        """Whether it has given the step up, and so will not make the calls that peers wait for."""
+        return self.broke or self.skipped or self.rejected
+
 
 @dataclass(frozen=True)
 class Vitals:

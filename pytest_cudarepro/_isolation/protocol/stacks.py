@@ -132,6 +132,10 @@ def waits_for_a_peer(outcome: RankOutcome) -> bool:
     return is_waiting(outcome) or (outcome.stuck and bool(is_native_wait))
 
 
+def waits_in_a_store(dump: str) -> bool:
+    return bool(re.search(r"store\.(get|wait)\(", _innermost_line(dump)[1]))
+
+
 def _waits_for_something_else(dump: str) -> bool:
     """As a rank can do after it has started a collective that it has not yet waited for."""
     file, code = _innermost_line(dump)
