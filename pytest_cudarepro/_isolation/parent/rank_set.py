@@ -12,7 +12,7 @@ import pytest
 
 from pytest_cudarepro._isolation.parent.patience import GRACE_SECONDS, Patience, Trouble, Weigh
 from pytest_cudarepro._isolation.parent.rank_link import Hosts, RankLink, RankState
-from pytest_cudarepro._isolation.protocol import stacks
+from pytest_cudarepro._isolation.protocol import excuses, stacks
 from pytest_cudarepro._isolation.protocol.messages import (
     Call,
     HangUp,
@@ -140,6 +140,8 @@ class RankSet:
                 if now >= patience.next_look:
                     look = self._look_at(stuck)
                     is_settled = patience.only_wait(look, time.monotonic())
+                    if is_settled and patience.is_excusing:
+                        is_settled = excuses.cover(look, outcomes)
                     if not joined and self._offer_to_join(outcomes, look):
                         joined = True
                     elif is_settled and all(rank.outcome().stuck for rank in stuck):
@@ -152,8 +154,8 @@ class RankSet:
         step = self._conclude(
             Step(tuple(outcomes), seconds=patience.seconds_used(now), departed=dict(self.departed))
         )
-        unfinished = (each for each in step.ranks if each.stuck)
-        if patience.is_excusing and all(map(stacks.waits_for_a_peer, unfinished)):
+        unfinished = [each for each in step.ranks if each.stuck]
+        if patience.is_excusing and excuses.cover(unfinished, step.ranks):
             return step
         return replace(step, timed_out_after=seconds) if timed_out else step
 
