@@ -80,50 +80,14 @@ def test_hazard(process_group, n):
     log("hazard", n)
     assert n < 10
 
-def the_bug(test):
-    test = settings(database=None, max_examples=10)(test)
-    test = pytest.mark.ranks(1, backend="gloo")(test)
-    return pytest.mark.repro("url", expect="wrong-result", match="Error: the bug")(test)
-
-def fail(n, crash_at):
-    if n == crash_at:
-        ctypes.string_at(0)
-    assert n < 5, "the bug"
-
-@the_bug
-@example(n=5)
-@given(n=st.integers(0, 5))
-def test_bug_and_a_generated_crash(n): fail(n, crash_at=0)
-
-@the_bug
-@example(n=5)
-@example(n=-1)
-@example(n=6)
-@given(n=st.just(5))
-def test_bug_and_a_pinned_crash(n): fail(n, crash_at=-1)
-
-@the_bug
-@example(n=5)
-@given(n=st.integers(4, 5))
-def test_bug_and_another_assertion(n):
-    fail(n, crash_at=None)
-    pytest.fail("something else")
-
-@the_bug
-@example(n=5)
-@given(n=st.just(5))
-def test_bug_and_then_a_crash(n):
-    log("runs", n)
-    fail(n, crash_at=5 if Path("runs").read_text() != "5\\n" else None)
-
-@the_bug
-@example(n=4).xfail(raises=KeyError)
-@example(n=5)
-@given(n=st.integers(5, 6))
-def test_bug_and_an_xfail_example(n):
-    if n == 4:
-        raise KeyError(n)
-    fail(n, crash_at=None)
+@pytest.mark.ranks(1, backend="gloo")
+@pytest.mark.repro("url", expect="wrong-result")
+@settings(phases=[Phase.explicit])
+@example(n=1)
+@example(n=0)
+@given(n=st.just(1))
+def test_bug_and_an_error(n):
+    assert 1 / n == 0
 """
 DEADLINE = """
 @pytest.mark.ranks(1, backend="gloo")
@@ -188,23 +152,10 @@ def test_a_pinned_size_settles_the_verdict(boundaries):
     assert re.search(r"b#1 test_pinned +reproduced [^#]*fails\s+at\s+n=777", boundaries[1].output)
 
 
-@pytest.mark.parametrize(
-    ("name", "note"),
-    [
-        ("test_bug_and_a_generated_crash", "(crash) at n=0"),
-        ("test_bug_and_a_pinned_crash", "(crash) at n=-1"),
-        ("test_bug_and_another_assertion", "(wrong-result) at n=4"),
-        ("test_bug_and_then_a_crash", "(crash) at n=5"),
-    ],
-)
-def test_the_bug_covers_no_other_examples_failure(boundaries, name, note):
-    test = boundaries[1][name]
-    assert (test.outcome, test.verdict) == ("failed", "different-failure"), test.text
-    assert f"also fails in another way {note}" in test.text
-
-
-def test_an_example_marked_xfail_is_no_other_failure(boundaries):
-    assert boundaries[1]["test_bug_and_an_xfail_example"].verdict == "reproduced"
+def test_the_bug_does_not_cover_a_later_examples_error(boundaries):
+    test = boundaries[1]["test_bug_and_an_error"]
+    assert test.verdict == "different-failure", test.text
+    assert "also fails in another way (exception) at n=0" in test.text
 
 
 def test_a_deadline_that_the_user_has_set_is_said_not_to_apply(boundaries):
@@ -215,6 +166,80 @@ def test_a_deadline_that_the_user_has_set_is_said_not_to_apply(boundaries):
 def test_a_hazard_runs_once(boundaries):
     project, run = boundaries
     assert (run["test_hazard"].verdict, project.lines("hazard")) == ("reproduced", ["99", "99"])
+
+
+MIXED_FAILURES = """
+def the_bug(test):
+    test = settings(database=None, max_examples=10)(test)
+    test = pytest.mark.ranks(1, backend="gloo")(test)
+    return pytest.mark.repro("url", expect="wrong-result", match="Error: the bug")(test)
+
+def fail(n, crash_at):
+    if n == crash_at:
+        ctypes.string_at(0)
+    assert n < 5, "the bug"
+
+@the_bug
+@example(n=5)
+@given(n=st.integers(0, 5))
+def test_bug_and_a_generated_crash(n): fail(n, crash_at=0)
+
+@the_bug
+@example(n=5)
+@example(n=-1)
+@example(n=6)
+@given(n=st.just(5))
+def test_bug_and_a_pinned_crash(n): fail(n, crash_at=-1)
+
+@the_bug
+@example(n=5)
+@given(n=st.integers(4, 5))
+def test_bug_and_another_assertion(n):
+    fail(n, crash_at=None)
+    pytest.fail("something else")
+
+@the_bug
+@example(n=5)
+@given(n=st.just(5))
+def test_bug_and_then_a_crash(n):
+    log("runs", n)
+    fail(n, crash_at=5 if Path("runs").read_text() != "5\\n" else None)
+
+@the_bug
+@example(n=4).xfail(raises=KeyError)
+@example(n=5)
+@given(n=st.integers(5, 6))
+def test_bug_and_an_xfail_example(n):
+    if n == 4:
+        raise KeyError(n)
+    fail(n, crash_at=None)
+"""
+
+
+@pytest.fixture(scope="module")
+def mixed_failures(new_project):
+    return new_project().write(IMPORTS + MIXED_FAILURES).run()
+
+
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        ("test_bug_and_a_generated_crash", "(crash) at n=0"),
+        ("test_bug_and_a_pinned_crash", "(crash) at n=-1"),
+        ("test_bug_and_another_assertion", "(wrong-result) at n=4"),
+        ("test_bug_and_then_a_crash", "(crash) at n=5"),
+    ],
+)
+@pytest.mark.slow
+def test_the_bug_covers_no_other_examples_failure(mixed_failures, name, note):
+    test = mixed_failures[name]
+    assert (test.outcome, test.verdict) == ("failed", "different-failure"), test.text
+    assert f"also fails in another way {note}" in test.text
+
+
+@pytest.mark.slow
+def test_an_example_marked_xfail_is_no_other_failure(mixed_failures):
+    assert mixed_failures["test_bug_and_an_xfail_example"].verdict == "reproduced"
 
 
 FEATURES = """
