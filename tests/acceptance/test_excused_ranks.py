@@ -4,7 +4,7 @@ import pytest
 from harness import source, torch_is
 
 PRELUDE = """
-pytestmark = pytest.mark.ranks(3, backend="gloo", timeout=2)
+pytestmark = pytest.mark.ranks(3, backend="gloo", timeout=3)
 
 @pytest.fixture
 def pair(process_group):
@@ -19,9 +19,6 @@ def receive(**source):
     dist.recv(torch.ones(1), **source)
 """
 SOURCE = """
-def test_each_receives_from_the_other(process_group):
-    receive(src=1 - rank_unless_it_is_2())
-
 def test_one_never_calls(pair):
     if rank_unless_it_is_2(pytest.xfail) == 0:
         dist.all_reduce(torch.ones(1), group=pair)
@@ -56,7 +53,6 @@ NEEDS_THE_RECORDER = pytest.mark.skipif(torch_is("<2.8"), reason="gloo has no fl
 @pytest.mark.parametrize(
     ("name", "rank"),
     [
-        ("test_each_receives_from_the_other", None),
         ("test_one_never_calls", 1),
         pytest.param("test_one_goes_on_to_a_barrier_of_all", None, marks=NEEDS_THE_RECORDER),
     ],

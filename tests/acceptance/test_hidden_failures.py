@@ -59,6 +59,12 @@ def test_xfail_of_another_rank(process_group):
 def test_skip_beside_a_hang(process_group):
     time.sleep(60) if process_group.rank else pytest.skip()
 
+@pytest.mark.ranks(3, backend="gloo", timeout=2)
+def test_skip_beside_a_deadlock(process_group):
+    if process_group.rank == 2:
+        pytest.skip()
+    dist.recv(torch.ones(1), src=1 - process_group.rank)
+
 @pytest.mark.xfail(raises=ValueError)
 def test_xfail_beside_a_waiting_rank(process_group):
     dist.all_reduce(torch.ones(1)) if process_group.rank else int("a")
@@ -183,6 +189,7 @@ BLAMED = {
     "test_xfail_beside_a_crash": ("crash", 1, "SIGSEGV"),
     "test_xfail_of_another_rank": ("crash", 1, "SIGSEGV"),
     "test_skip_beside_a_hang": ("hang", 1, "still running"),
+    "test_skip_beside_a_deadlock": ("hang", None, "ranks 0, 1: waiting in recv"),
     "test_xfail_in_set_up": ("wrong-result", 1, "rank 1: wrong-result"),
     "test_rejection_beside_a_crash": ("crash", 1, "failing example: n=9"),
 }
