@@ -105,12 +105,16 @@ class Capture:
     problems: list[str] = field(default_factory=list)
 
 
+def is_named_like_a_host(path: Path) -> bool:
+    return path.is_dir() and bool(re.fullmatch(rf"{names.HOST_PREFIX}\d+", path.name))
+
+
 def host_folders(folder: Path) -> list[Path]:
     """Empty unless it is a capture, or one host's folder of a capture."""
     found = [
         each
         for each in [folder, *folder.glob(f"{names.HOST_PREFIX}*")]
-        if re.fullmatch(rf"{names.HOST_PREFIX}\d+", each.name) or each is folder
+        if is_named_like_a_host(each) or each is folder
         if any((each / name).exists() for name in (names.MAY_WARN, names.HAS_WARNED))
         or any(each.glob(f"*-*-*{names.NOTES}"))
     ]

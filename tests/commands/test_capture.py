@@ -125,6 +125,7 @@ def test_another_host_may_join_while_the_job_runs(project):
     [
         (["-o", "old", "--", "true"], "old already holds a capture"),
         (["-o", ".", "--", "true"], "already holds other files"),
+        (["-o", "notes", "--", "true"], "notes already holds other files"),
         (["--"], "give the job's command after --"),
         (["--stall", "0", "--", "true"], "expected a positive number"),
         (["--", "no-such-program"], "no-such-program is not a program"),
@@ -133,6 +134,7 @@ def test_another_host_may_join_while_the_job_runs(project):
 )
 def test_bad_input(project, args, message):
     made_up(project.folder / "old", ["barrier"])
+    project.write("mine", "notes/host-names.txt")
     before = sorted(project.folder.rglob("*"))
     result = project.cli("capture", *args)
     assert result.returncode == 2 and message in result.stderr

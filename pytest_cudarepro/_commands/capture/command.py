@@ -71,7 +71,7 @@ def _new_name() -> Path:
 def _claim(folder: Path, command: list[str]) -> Path:
     """This command's own folder. It may stand beside those of other hosts of a running job."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    if any(not each.name.startswith(names.HOST_PREFIX) for each in folder.iterdir()):
+    if not all(map(folders.is_named_like_a_host, folder.iterdir())):
         holds = "a capture" if folders.host_folders(folder) else "other files"
         raise BadInput(f"{folder} already holds {holds}; give -o a new folder")
     capture = folders.read([folder])
