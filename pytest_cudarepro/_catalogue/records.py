@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from pytest_cudarepro._diagnosis.verdicts import Verdict
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.json_files import optional, read_versioned, required
+from pytest_cudarepro._util.own_files import OwnFile
 
 FORMAT = 1
 
@@ -48,17 +48,7 @@ class Record:
 
 
 def write(record: Record, path: Path) -> None:
-    """The file appears whole, or stays as it was."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, **asdict(record)}, file, indent=1)
-            file.write("\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    FILE.write(path, json.dumps({"format": FORMAT, **asdict(record)}, indent=1) + "\n")
 
 
 def read(path: Path) -> Record:
@@ -90,6 +80,17 @@ def read_all(paths: Iterable[Path]) -> tuple[list[Record], list[str]]:
         except BadInput as error:
             problems.append(str(error))
     return records, problems
+
+
+def _is_a_record(path: Path) -> bool:
+    try:
+        read(path)
+    except BadInput:
+        return False
+    return True
+
+
+FILE = OwnFile("a run record that this release can read", _is_a_record)
 
 
 def _test(entry: object) -> RecordedTest:

@@ -28,7 +28,7 @@ def run(options: Namespace) -> int:
     if options.runs_here:
         entries = _running_here(entries)
     if options.html:
-        html.save(options.html, matrix.as_html(entries))
+        html.PAGE.write(options.html, matrix.as_html(entries))
     elif options.json:
         print_json([listing.to_json(entry) for entry in entries])
     else:

@@ -90,7 +90,7 @@ def _run_on_a_capture(paths: Sequence[Path], logs: Sequence[str], options: Names
     await_a_sign_of_life(paths)
     inquiry, document = examine_capture(paths, logs, options)
     if options.html:
-        html.save(options.html, page(inquiry, document))
+        html.PAGE.write(options.html, page(inquiry, document))
     if options.json:
         print_json(document)
     else:

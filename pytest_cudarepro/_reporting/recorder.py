@@ -17,6 +17,7 @@ from pytest_cudarepro._hardware.allocation import GpuAllocation, is_remote
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import STAND_IN_VARIABLE
 from pytest_cudarepro._reporting.facts import ReportFacts
+from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import without_paths, without_secrets
 from pytest_cudarepro._util.text import printable
 
@@ -42,11 +43,16 @@ class Recorder:
                 f"--repro-record: {STAND_IN_VARIABLE} is set, and a run over a stand-in is no"
                 " evidence about a GPU or a bug"
             )
-        if self._path.is_dir() or not os.access(self._path.parent / ".", os.W_OK | os.X_OK):
+        # pytest takes the next word for the option's value, and would leave that test out.
+        if self._given.partition("::")[0].endswith(".py"):
             raise pytest.UsageError(
-                f"--repro-record={self._given}: expected a file in a folder that exists and is"
-                " writable"
+                f"--repro-record: {self._given} names Python code and is not a run record; give"
+                " the record's file first, as in --repro-record=run.json"
             )
+        try:
+            records.FILE.check(self._path)
+        except (BadInput, OSError) as error:
+            raise pytest.UsageError(f"--repro-record: {error}") from None
         if any(map(is_remote, config.getoption("tx", None) or ())):
             raise pytest.UsageError(
                 "--repro-record describes one machine, so it cannot be used with remote workers"
@@ -84,8 +90,8 @@ class Recorder:
             partial = self._missed_files or not whole
             try:
                 records.write(self._record(partial), self._path)
-            except OSError as error:
-                self._remark = f"could not write the run record {self._given}: {error.strerror}"
+            except (BadInput, OSError) as error:
+                self._remark = f"could not write the run record: {error}"
                 session.exitstatus = exitstatus or pytest.ExitCode.INTERNAL_ERROR
             else:
                 self._remark = f"wrote a {'partial ' * partial}run record to {self._given}"

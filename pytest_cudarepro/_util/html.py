@@ -5,7 +5,7 @@ from __future__ import annotations
 from html import escape
 from pathlib import Path
 
-from pytest_cudarepro._util.errors import BadInput
+from pytest_cudarepro._util.own_files import OwnFile, start_of
 from pytest_cudarepro._util.text import printable
 
 _STYLE = """
@@ -18,6 +18,12 @@ small { display: block; opacity: .8; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_HEAD = (
+    '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+    f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+)
+"""Our pages are known by it, so after a change the pages that users have could not be replaced."""
 
 
 class Markup(str):
@@ -37,16 +43,13 @@ def element(name: str, /, *children: str, **attributes: str) -> Markup:
 def document(title: str, style: str, *body: Markup) -> str:
     """It runs no script, and its policy lets it load nothing."""
     return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"{element('title', title)}<style>{_STYLE}{style}</style></head>\n"
+        f"{_HEAD}{element('title', title)}<style>{_STYLE}{style}</style></head>\n"
         f"{element('body', *body)}</html>\n"
     )
 
 
-def save(path: Path, page: str) -> None:
-    earlier = path.read_bytes()[:100].lstrip().lower() if path.is_file() else b""
-    if earlier and not earlier.startswith(b"<!doctype html") and path.suffix.lower() != ".html":
-        raise BadInput(f"{path} exists and is not a page; choose another file")
-    path.write_text(page, encoding="utf-8")
+def _is_our_page(path: Path) -> bool:
+    return start_of(path).startswith(_HEAD)
+
+
+PAGE = OwnFile("a page that cudarepro wrote", _is_our_page)

@@ -5,7 +5,7 @@ import signal
 import socket
 
 import pytest
-from harness import wait_until
+from harness import ROOT, wait_until
 from machines import ONE_4090, simulate
 
 from pytest_cudarepro._catalogue import records
@@ -57,7 +57,7 @@ def test_a_record(project, options):
     for private in (str(project.folder), f"{getpass.getuser()}@", f"@{socket.gethostname()}"):
         assert private not in text
     assert len(records.read(project.folder / "run.json").tests) == 4
-    assert not list(project.folder.glob(".run.json*"))
+    assert not list(project.folder.glob(".cudarepro-*"))
 
 
 def test_an_interrupted_run_is_partial_and_a_killed_one_changes_nothing(project):
@@ -92,3 +92,35 @@ def test_no_record_of_a_simulated_machine(project):
 def test_a_path_that_cannot_be_written_is_refused_at_once(project, path):
     run = project.write("def test_a(): pass", prelude="").run(f"--repro-record={path}")
     assert (run.status, run.tests) == (pytest.ExitCode.USAGE_ERROR, {})
+
+
+@pytest.mark.parametrize("word", ["test_it.py", "test_it.py::test_a", "pytest.ini"])
+def test_a_forgotten_file_name_loses_no_file_and_no_test(project, word):
+    project.write("def test_a(): pass", prelude="").write("def test_b(): pass", "test_b.py", "")
+    file = project.folder / word.partition("::")[0]
+    before = file.read_bytes()
+    run = project.run("--repro-record", word, "test_b.py")
+    assert (run.status, run.tests) == (pytest.ExitCode.USAGE_ERROR, {})
+    assert word in run.output and "is not a run record" in run.output
+    assert file.read_bytes() == before
+
+
+def test_a_file_that_appears_during_the_run_is_kept(project):
+    project.write("def test_a(): Path('run.json').write_text('mine')")
+    run = project.run("--repro-record=run.json")
+    assert run.status != 0 and "could not write the run record" in run.output
+    assert project.lines("run.json") == ["mine"]
+
+
+def test_only_a_record_may_be_replaced(tmp_path):
+    stored = (ROOT / "repros/records/cpu-torch-2.13.json").read_bytes()
+    contents = {
+        stored: True,
+        b"\xef\xbb\xbf" + stored.replace(b"\n", b"\r\n"): True,
+        stored.replace(b'"format": 1', b'"format": 2', 1): False,
+        json.dumps(json.loads(stored)["inventory"]).encode(): False,
+        b'{"format": 1, "tests": []}': False,
+    }
+    for content, is_a_record in contents.items():
+        (tmp_path / "run.json").write_bytes(content)
+        assert records.FILE.recognises(tmp_path / "run.json") == is_a_record

@@ -207,7 +207,22 @@ def test_what_cannot_be_exported_is_named(project, name, message):
 
 
 def test_only_an_earlier_export_is_overwritten(project):
-    assert project.cli("export", "test_it.py::test_own_group", "-o", "test_it.py").returncode == 2
+    def export_to(name):
+        return project.cli("export", "test_it.py::test_cannot_run_here", "-o", name)
+
+    assert export_to("out.py").returncode == 0
+    script = (project.folder / "out.py").read_bytes()
+    (project.folder / "out.py").write_bytes(b"\xef\xbb\xbf" + script.replace(b"\n", b"\r\n"))
+    assert export_to("out.py").returncode == 0
+    assert (project.folder / "out.py").read_bytes() == script
+
+    (project.folder / "report.md").write_bytes(b"My report has this script:\n" + script)
+    (project.folder / "quotes.py").write_bytes(b'"""Mine."""\n' + script)
+    for name in ("test_it.py", "report.md", "quotes.py"):
+        before = (project.folder / name).read_bytes()
+        refusal = export_to(name)
+        assert refusal.returncode == 2 and "is not an exported script" in refusal.stderr
+        assert (project.folder / name).read_bytes() == before
 
 
 CPU_REPROS = [

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pytest_cudarepro._commands.console import warn
 from pytest_cudarepro._commands.export.probe import Probe, examine
-from pytest_cudarepro._commands.export.script import SIGNATURE, script
+from pytest_cudarepro._commands.export.script import SCRIPT, script
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import without_secrets
 from pytest_cudarepro._util.text import one_line
@@ -36,18 +36,19 @@ _OF_A_BROKEN_SCRIPT = (
 
 def run(options: Namespace) -> int:
     output: Path = options.output
-    earlier = output.read_bytes() if output.is_file() else b""
-    if earlier and SIGNATURE.encode() not in earlier:
-        raise BadInput(f"{output} exists and is not an exported script; choose another file")
+    SCRIPT.check(output)
     environ = dict(os.environ)  # before the test's module changes it
     try:
         test, probe = examine(options.nodeid)
         text = script(test, output.parent)
     except BadInput as error:
         raise BadInput(f"cannot export {options.nodeid}: {error}") from None
-    output.write_text(text, encoding="utf-8")
+    SCRIPT.write(output, text)
     if probe.not_run or (test.plan.bug and test.plan.bug.hazard):
         warn(f"the script was not run, as the test cannot be: {probe.not_run or 'it has a hazard'}")
+        return 0
+    if not output.is_file():
+        warn(f"the script was not run, as {output} is not a file")
         return 0
     seconds = _STARTUP_SECONDS + test.timeout * len(test.cases)
     printed = _output_if_failed(output, environ, seconds)

@@ -21,6 +21,7 @@ from pytest_cudarepro._isolation.protocol.topology import Topology
 from pytest_cudarepro._plan.markers import Env
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._util.errors import BadInput
+from pytest_cudarepro._util.own_files import OwnFile, start_of
 from pytest_cudarepro._util.privacy import is_shareable
 
 SIGNATURE = "Exported by pytest-cudarepro. It exits with 0 if the test passes, else with 1."
@@ -168,6 +169,16 @@ def script(test: Exportable, folder: Path) -> str:
     imports = _imports(extract.imports, "\n".join([*extract.definitions, runner]), folder)
     header = f"{_docstring(test.plan, extract.docstring)}\n\n{imports}"
     return "\n\n\n".join([header, *extract.definitions, runner])
+
+
+def _is_an_export(path: Path) -> bool:
+    """Its docstring ends with the signature. Other files may quote a script, as a report does."""
+    text = start_of(path)
+    docstring = text.removeprefix('"""').partition('\n"""')[0]
+    return text.startswith('"""') and '"""' not in docstring and docstring.endswith(SIGNATURE)
+
+
+SCRIPT = OwnFile("an exported script", _is_an_export)
 
 
 def _source_of(file: Path) -> str:

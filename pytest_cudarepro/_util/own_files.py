@@ -1,0 +1,84 @@
+"""Writing a file that the user has named, without losing one that we did not write."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_cudarepro._util.errors import BadInput
+
+_READ_CHARACTERS = 2**20
+
+
+@dataclass(frozen=True)
+class OwnFile:
+    """A sort of file that we write, and may therefore replace."""
+
+    description: str
+    """Such as `a run record`."""
+    recognises: Callable[[Path], bool]
+
+    def check(self, path: Path) -> None:
+        """Refuse a path that `write` would refuse. Call it before the work that fills the file."""
+        if path.is_dir():
+            raise BadInput(f"{path} is a folder; give the name of a file")
+        if _is_a_stream(path):
+            return
+        folder = _target(path).parent
+        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+            raise BadInput(f"{path} is not in a folder that exists and is writable")
+        if not path.exists():
+            return
+        # An empty file, such as mktemp makes, has nothing to lose.
+        is_replaceable = path.is_file() and (path.stat().st_size == 0 or self.recognises(path))
+        if not is_replaceable:
+            raise BadInput(f"{path} exists and is not {self.description}; choose another file")
+        if not os.access(path, os.W_OK):
+            raise BadInput(f"{path} is read-only; choose another file")
+
+    def write(self, path: Path, text: str) -> None:
+        """The file appears whole, or stays as it was."""
+        self.check(path)
+        try:
+            if _is_a_stream(path):
+                path.write_text(text, encoding="utf-8")
+            else:
+                _replace(_target(path), text)
+        except BrokenPipeError:  # the reader has had enough, as with `| head`
+            raise
+        except OSError as error:
+            raise BadInput(f"{path} could not be written: {error.strerror}") from None
+
+
+def start_of(path: Path) -> str:
+    """The first part of a text, whichever line ends or byte-order mark an editor has given it."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(_READ_CHARACTERS)
+
+
+def _is_a_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a named pipe, which must be written to and never replaced."""
+    return path.is_char_device() or path.is_fifo()
+
+
+def _target(path: Path) -> Path:
+    """A symbolic link stays, and the file behind it is written."""
+    return Path(os.path.realpath(path))
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".cudarepro-{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
