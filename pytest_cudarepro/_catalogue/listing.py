@@ -16,6 +16,7 @@ from pytest_cudarepro._hardware.versions import release
 from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._plan.markers import VERSION_KEYS, Bug
 from pytest_cudarepro._plan.plan import Plan
+from pytest_cudarepro._util.privacy import without_credentials
 from pytest_cudarepro._util.text import counted, in_natural_order, one_line
 
 _TOO_COMMON_TO_LOOK_ALIKE = (Kind.CRASH, Kind.EXCEPTION, Kind.HANG, Kind.WRONG_RESULT)
@@ -189,11 +190,12 @@ def _repro_to_json(repro: Repro) -> dict[str, Any]:
 def _runs(url: str, libraries: Sequence[str], on_record: Sequence[Record]) -> list[Run]:
     """Records of one machine and commit add up to one run, unless they hold the same test."""
     runs: list[tuple[object, Run]] = []
+    addresses = (url, without_credentials(url))  # a record is written with the second
     for record in on_record:
         verdicts = {
             test.id.partition("::")[2]: test.verdict
             for test in record.tests
-            if test.url == url and test.verdict and test.verdict != Verdict.NOT_RUN.value
+            if test.url in addresses and test.verdict and test.verdict != Verdict.NOT_RUN.value
         }
         own = {name: version for name in libraries if (version := record.versions.get(name))}
         setting = (

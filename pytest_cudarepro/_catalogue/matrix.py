@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pytest_cudarepro._catalogue.listing import Entry, Run
 from pytest_cudarepro._catalogue.page import totals
 from pytest_cudarepro._util.html import Markup, document, element
+from pytest_cudarepro._util.privacy import without_credentials
 from pytest_cudarepro._util.text import in_natural_order
 
 _STYLE = """
@@ -71,8 +72,9 @@ def as_html(entries: Sequence[Entry]) -> str:
 
 
 def _cells(entry: Entry, machines: Sequence[str]) -> Iterator[Markup]:
-    is_a_link = entry.url.startswith(("https://", "http://"))
-    name = element("a", entry.name, href=entry.url) if is_a_link else element("b", entry.name)
+    url, title = without_credentials(entry.url), without_credentials(entry.name)
+    is_a_link = url.startswith(("https://", "http://"))
+    name = element("a", title, href=url) if is_a_link else element("b", title)
     yield element("th", name, element("small", entry.symptom), scope="row")
     yield element("td", " or ".join(entry.kinds))
     if not entry.runs:

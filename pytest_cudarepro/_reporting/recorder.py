@@ -18,7 +18,9 @@ from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import STAND_IN_VARIABLE
 from pytest_cudarepro._reporting.facts import ReportFacts
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.privacy import without_paths, without_secrets
+from pytest_cudarepro._util.privacy import secrets_in, without_credentials, without_paths
+from pytest_cudarepro._util.project_words import project_words
+from pytest_cudarepro._util.secrets import Secrets
 from pytest_cudarepro._util.text import printable
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Recorder:
         self._libraries: dict[str, str] = {}
         self._missed_files = False
         self._remark = ""
+        self._first_environ = dict(os.environ)  # a module may remove a secret once it has read it
         if os.environ.get(STAND_IN_VARIABLE):
             raise pytest.UsageError(
                 f"--repro-record: {STAND_IN_VARIABLE} is set, and a run over a stand-in is no"
@@ -68,14 +71,14 @@ class Recorder:
         if report.when not in ("setup", "call"):  # teardown, or xdist's word of a dead worker
             facts = ReportFacts.of(report)
             self._tests[report.nodeid] = RecordedTest(
-                _public(report.nodeid),
+                report.nodeid,
                 self._outcomes.get(report.nodeid, outcome),
                 facts.url,
                 facts.control,
                 facts.verdict,
                 facts.kind,
                 facts.rank,
-                facts.boundary and _public(facts.boundary),
+                facts.boundary,
                 facts.rate,
             )
             self._libraries |= facts.libraries or {}
@@ -101,6 +104,9 @@ class Recorder:
 
     def _record(self, partial: bool) -> Record:
         machine = self._allocation.machine
+        # Under xdist this process has imported none of the tests' files.
+        files = {self._config.rootpath / nodeid.partition("::")[0] for nodeid in self._tests}
+        secrets = secrets_in({**self._first_environ, **os.environ}, project_words(files))
         return Record(
             datetime.now(timezone.utc).date().isoformat(),
             self._git("rev-parse", "HEAD"),
@@ -109,7 +115,7 @@ class Recorder:
             options.flag(self._config, "--share-gpus"),
             machine.public_versions() | dict(sorted(self._libraries.items())),
             inventory.to_json(replace(machine.inventory, gpus=self._allocation.usable)),
-            tuple(test for _, test in sorted(self._tests.items())),
+            tuple(_public(test, secrets) for _, test in sorted(self._tests.items())),
         )
 
     def _git(self, *arguments: str) -> str | None:
@@ -128,5 +134,15 @@ def _outcome(report: pytest.TestReport) -> str:
     return "error" if report.failed and report.when != "call" else report.outcome
 
 
-def _public(text: str) -> str:
-    return without_secrets(without_paths(printable(text)), os.environ)
+def _public(test: RecordedTest, secrets: Secrets) -> RecordedTest:
+    # Secrets go first, as one that has lost a path or a user's name would no longer be known.
+    def public(text: str) -> str:
+        return without_paths(secrets.hide(printable(text)))
+
+    file, separator, name = test.id.partition("::")
+    return replace(
+        test,
+        id=without_paths(printable(file)) + separator + public(name),
+        url=test.url and without_credentials(test.url),
+        boundary=test.boundary and public(test.boundary),
+    )

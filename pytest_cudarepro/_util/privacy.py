@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import getpass
+import os
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from pytest_cudarepro._util import secrets
+from pytest_cudarepro._util.secrets import Secrets
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./>~])(?:/[\w.@+~-]+)+/?")
 _SECRET_NAME = re.compile(
@@ -56,13 +60,10 @@ _WORDS_OF_SETTING = {
     "TORCH_CUDA_ARCH_LIST": r"[0-9]{1,2}\.[0-9][af]?(?:\+PTX)?",
     "TORCH_DISTRIBUTED_DEBUG": "info|detail",
 }
-_WITH_A_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]+@")
-HIDDEN = "<hidden>"
+HIDDEN = secrets.HIDDEN
 _OPTION = re.compile(r"-[A-Za-z]|--(?:[A-Za-z][\w.-]{0,60})?")
 _LAUNCHERS = ("python", "python3", "torchrun", "deepspeed", "accelerate", "launch", "run", "bash")
 _MAX_VALUE = 400
-_SHORTEST_SECRET = 6
-"""A shorter value turns up in other text by chance."""
 
 
 def without_names(text: str) -> str:
@@ -99,20 +100,52 @@ def shown(name: str, value: str) -> str | None:
     return value if is_shareable(name, value) else None
 
 
-def secrets_in(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables to look for in text that could have been made from them."""
-    return {
-        name: value
-        for name, value in environ.items()
-        if (looks_secret(name) and len(value) >= _SHORTEST_SECRET and value[0] != "/")
-        or _WITH_A_PASSWORD.search(value)
-    }
+def credentials_in(environ: Mapping[str, str]) -> Secrets:
+    """What gives access to something. Names of hosts and users are not among it."""
+    return Secrets(
+        {secret: name for name, value in environ.items() for secret in _credentials(name, value)}
+    )
+
+
+def secrets_in(environ: Mapping[str, str], code: Container[str] = ()) -> Secrets:
+    """All that must not be copied out of text that could have been made from these variables.
+
+    `code` has the words of the code that has made the text. A variable that it names may have been
+    taken apart, whereas the value of another agrees with a word only by chance.
+    """
+    variable_of = {}
+    for name, value in environ.items():
+        for secret in [*_other_values(name, value, code), *_credentials(name, value)]:
+            if secret == value or secret not in code:
+                variable_of[secret] = name
+    return Secrets(variable_of, code)
+
+
+def _credentials(name: str, value: str) -> Iterator[str]:
+    yield from secrets.credentials_within(value)
+    if secrets.is_a_credential(name, value) and not _is_a_path(value):
+        yield value
+        yield from secrets.parts_of(value)
+
+
+def _other_values(name: str, value: str, code: Container[str]) -> list[str]:
+    if is_shareable(name, value) or _is_a_path(value):
+        return []
+    values = []
+    if name in code:
+        values = [value, *secrets.parts_of(value)]
+    elif looks_secret(name) and len(value) >= secrets.SHORTEST_ANYWHERE:
+        values = [value]
+    return [each for each in values if each not in code and not re.fullmatch(_NUMBER, each)]
+
+
+def _is_a_path(value: str) -> bool:
+    """A key in base64 may begin with a slash too, but not with a folder that exists."""
+    return value.startswith("/") and os.path.isdir("/" + re.split("[/:]", value)[1])
 
 
 def without_secrets(text: str, environ: Mapping[str, str]) -> str:
-    for name, value in secrets_in(environ).items():
-        text = text.replace(value, f"<{name}>")
-    return text
+    return secrets_in(environ).hide(text)
 
 
 def shown_command(command: Sequence[str]) -> list[str]:
@@ -136,11 +169,14 @@ def shown_command(command: Sequence[str]) -> list[str]:
 
 def without_credentials(address: str) -> str:
     """An address without its user and password, and without the parameters that look secret."""
-    address = re.sub(r"(?<=://)[^/@\s]*@", "", address)
-    return re.sub(
+    address = re.sub(r"(?<=://)[^/\s]*@", "", address)
+    address = re.sub(
         r"(?<=[?&#])([\w.-]+)=[^&#\s]*",
         lambda pair: (
             f"{pair[1]}=" if looks_secret(pair[1]) or "sig" in pair[1].lower() else pair[0]
         ),
         address,
     )
+    # A long id in the path is what tells one ticket from another, so only the query loses those.
+    place, mark, query = address.partition("?")
+    return place + mark + Secrets({}).hide(query)

@@ -1,6 +1,12 @@
 import pytest
 
-from pytest_cudarepro._util.privacy import is_shareable, shown_command
+from pytest_cudarepro._util.privacy import (
+    credentials_in,
+    is_shareable,
+    secrets_in,
+    shown_command,
+    without_credentials,
+)
 
 SECRET = "hf_MADEUP"
 
@@ -69,3 +75,66 @@ def test_hidden(setting):
 )
 def test_command_lines(command, shown):
     assert shown_command(command.split()) == shown.split()
+
+
+@pytest.mark.parametrize(
+    ("setting", "text", "hidden"),
+    [
+        ("HUB_LOGIN=alice:swordfish", "alice-swordfish", "<HUB_LOGIN>-<HUB_LOGIN>"),
+        ("HUB_LOGIN=alice:sw@rd/fish", "as sw@rd/fish", "as <HUB_LOGIN>"),
+        ("HUB_LOGIN=alice:swordfish", "YWxpY2U6c3dvcmRmaXNo", "<HUB_LOGIN>"),
+        ("HUB_LOGIN=al:xy", "xy", "<HUB_LOGIN>"),
+        ('JOB={"db": {"password": "two words"}, "mode": "faster"}', "two words, faster", "<JOB>, faster"),
+        ("JOB=/usr/bin/job --api-key swordfish --mode faster", "swordfish faster", "<JOB> faster"),
+        ("JOB=host=db;pwd=swordfish", "SWORDFISH", "<JOB>"),
+        ("STORE=redis://me:sw%40rdfish@db/0", "sw@rdfish", "<STORE>"),
+        ("MY_TOKEN=abcdefghijklmnop", "cdefghijk...", "<MY_TOKEN>..."),
+        ("MY_KEY=/kXq+abc/def", "key /kXq+abc/def", "key <MY_KEY>"),
+        ("MY_PASSWORD=pässwörter", r"p\xe4ssw\xf6rter", "<MY_PASSWORD>"),
+        ("DB_PIN=4711", "n=4711, m=47110", "n=<DB_PIN>, m=47110"),
+        ("A=", "got hf_AbCdEfGh1234.", "got <hidden>."),
+        ("A=", "sk-proj-abcdefghijklmnopqrstuvwx", "<hidden>"),
+        ("A=", "0123456789abcdef" * 2, "<hidden>"),
+        ("A=", "https://me:pw@db Bearer aB3.x-9_zz", "https://me:<hidden>@db Bearer <hidden>"),
+    ],
+)  # fmt: skip
+def test_a_secret_is_found_in_the_forms_that_code_gives_it(setting, text, hidden):
+    environ = dict([setting.split("=", 1)])
+    assert secrets_in(environ).hide(text) == credentials_in(environ).hide(text) == hidden
+
+
+@pytest.mark.parametrize(
+    ("setting", "text"),
+    [
+        ("PIP_INDEX_URL=https://download.example/pytorch/simple", "pytorch-simple-download"),
+        ("MAX_TOKENS=131072", "n=131072"),
+        ("TOKENIZERS_PARALLELISM=false", "false"),
+        ("USE_AUTH=true", "true"),
+        ("SSH_AUTH_SOCK=/tmp/agent/socket", "socket"),
+        ("CI_COMMIT_MESSAGE=fix the token count of float16", "float16 count"),
+        ("DB_PASSWORD=test", "test_step[fastest]"),
+        ("A=", "hf_DistilBert Qwen2VLForConditionalGeneration max_token=100000 Basic usage"),
+    ],
+)
+def test_ordinary_words_stay(setting, text):
+    assert secrets_in(dict([setting.split("=", 1)]), {"test_step"}).hide(text) == text
+
+
+def test_any_part_of_a_variable_that_the_code_reads_may_be_secret():
+    environ = {"ROUTE": "swordfish,direct,4096"}
+    text = "swordfish-direct-4096"
+    assert secrets_in(environ).hide(text) == text
+    assert secrets_in(environ, {"ROUTE", "direct"}).hide(text) == "<ROUTE>-direct-4096"
+
+
+@pytest.mark.parametrize(
+    ("address", "public"),
+    [
+        ("https://me:p@ss@bugs.example/7", "https://bugs.example/7"),
+        ("https://bugs.example/7?id=3&token=abc", "https://bugs.example/7?id=3&token="),
+        ("https://bugs.example/7?as=hf_AbCdEfGh1234", "https://bugs.example/7?as=<hidden>"),
+        (f"https://bugs.example/commit/{'a1' * 20}",) * 2,
+    ],
+)
+def test_addresses(address, public):
+    assert without_credentials(address) == public

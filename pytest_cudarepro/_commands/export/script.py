@@ -15,14 +15,15 @@ from textwrap import indent
 
 from pytest_cudarepro._commands.export import calling
 from pytest_cudarepro._commands.export.extraction import Extract
-from pytest_cudarepro._commands.export.literals import arguments_as_code
+from pytest_cudarepro._commands.export.literals import Literals
 from pytest_cudarepro._isolation.parent.environment import of_network
 from pytest_cudarepro._isolation.protocol.topology import Topology
-from pytest_cudarepro._plan.markers import Env
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.own_files import OwnFile, start_of
-from pytest_cudarepro._util.privacy import is_shareable
+from pytest_cudarepro._util.privacy import without_credentials
+from pytest_cudarepro._util.project_words import project_words
+from pytest_cudarepro._util.secrets import Secrets
 
 SIGNATURE = "Exported by pytest-cudarepro. It exits with 0 if the test passes, else with 1."
 FIXTURES = {
@@ -135,8 +136,10 @@ def script(test: Exportable, folder: Path) -> str:
     if spec.may_die or spec.hosts > 1:
         raise BadInput(f"it uses {'may_die' if spec.may_die else 'several hosts'}")
     fixtures = [f"{name}={FIXTURES[fixture]}" for name, fixture in test.fixtures.items()]
-    written = _strings_in(_source_of(test.file))
-    cases = [arguments_as_code(case, test.module, written) for case in test.cases]
+    literals = Literals(test.module, _strings_in(_source_of(test.file)), project_words([test.file]))
+    if literals.secrets.first_in(test.function):
+        raise BadInput("its name was made from a value that may be a secret")
+    cases = [literals.arguments(case) for case in test.cases]
     referred = {
         node.id
         for case in cases
@@ -160,14 +163,14 @@ def script(test: Exportable, folder: Path) -> str:
     calls = [f"{timer}\n{callee}({', '.join(fixtures + case)})" for case in cases]
     set_up, shared = _set_up(test.plan, spec), _shared(test.plan, spec, extract)
     runner = _RUNNER.format(
-        envs=f"[{', '.join(_env_as_code(env, written) for env in spec.envs)}]",
+        envs=f"[{', '.join(map(literals.variables, spec.envs))}]",
         set_up=indent("\n".join(set_up), "    "),
         calls=indent("\n".join(calls), "    "),
         shared=indent("\n".join(shared), "    "),
         rank_variables=_RANK_VARIABLES if spec.backend else "",
     )
     imports = _imports(extract.imports, "\n".join([*extract.definitions, runner]), folder)
-    header = f"{_docstring(test.plan, extract.docstring)}\n\n{imports}"
+    header = f"{_docstring(test.plan, extract.docstring, literals.secrets)}\n\n{imports}"
     return "\n\n\n".join([header, *extract.definitions, runner])
 
 
@@ -210,17 +213,6 @@ def _strings_in(source: str) -> set[str]:
     return {value for value in values if isinstance(value, str)}
 
 
-def _env_as_code(env: Env, written: set[str]) -> str:
-    """A value from elsewhere than the test's source may be a secret, so the script looks it up."""
-    entries = (
-        f"{name!r}: {value!r}"
-        if value is None or value in written or is_shareable(name, value)
-        else f"{name!r}: os.environ.get({name!r})"
-        for name, value in env
-    )
-    return f"{{{', '.join(entries)}}}"
-
-
 def _set_up(plan: Plan, spec: RankSpec) -> list[str]:
     lines = []
     if plan.gpu and (spec.backend == "nccl" or "cuda_device" in plan.fixtures):
@@ -252,9 +244,12 @@ def _shared(plan: Plan, spec: RankSpec, extract: Extract) -> list[str]:
     return lines
 
 
-def _docstring(plan: Plan, own: str) -> str:
-    bug = plan.bug
-    of_bug = [bug.url, bug.hazard and f"WARNING: {bug.hazard}"] if bug else []
+def _docstring(plan: Plan, own: str, secrets: Secrets) -> str:
+    of_bug = []
+    if bug := plan.bug:
+        of_bug.append(secrets.hide_known(without_credentials(bug.url)))
+        if bug.hazard:
+            of_bug.append(f"WARNING: {secrets.hide(bug.hazard)}")
     text = "\n\n".join(filter(None, [own, *of_bug, SIGNATURE]))
     return '"""' + text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"') + '\n"""'
 
