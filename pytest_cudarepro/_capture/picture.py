@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from pytest_cudarepro._capture import report, words
 from pytest_cudarepro._capture.inquiry import Inquiry
 from pytest_cudarepro._capture.records import Call, Group
 from pytest_cudarepro._util.html import Markup, document, element
+from pytest_cudarepro._util.privacy import credentials_in
 from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
 
 _BEFORE, _AFTER = 4, 2
@@ -69,12 +71,14 @@ def page(inquiry: Inquiry, facts: dict[str, Any]) -> str:
         )
         body.append(element("tr", element("th", one_line(name_ranks(missing), 300)), gap))
     title = report.headline(facts)
+    # A page is made to be shared, and an error's message may quote a token.
+    explanation = credentials_in(os.environ).hide("\n".join(report.explanation(facts)))
     return document(
         title,
         _STYLE,
         element("h1", title),
         element("div", element("table", element("tr", *head), *body)),
-        element("pre", "\n".join(report.explanation(facts))),
+        element("pre", explanation),
     )
 
 

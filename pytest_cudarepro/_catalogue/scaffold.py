@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_cudarepro._catalogue.matching import match
 from pytest_cudarepro._diagnosis.failure import Failure
-from pytest_cudarepro._diagnosis.signatures import read_line
 from pytest_cudarepro._diagnosis.verdicts import UNFINISHED
-from pytest_cudarepro._diagnosis.wordings.row import Standing
 from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.privacy import is_shareable
+from pytest_cudarepro._util.privacy import is_shareable, secrets_in
 
 _URL = re.compile(
     r"https?://(?:www\.)?github\.com/(\w[\w-]*)/([\w.-]*[^\W_][\w.-]*)/(issues|pull)/([1-9]\d{0,9})"
@@ -25,15 +25,6 @@ _URL = re.compile(
 # These choose devices or only add output.
 _IRRELEVANT = re.compile(r"DEBUG|_LOG|VISIBLE_DEVICES|SOCKET_IFNAME|LAUNCH_BLOCKING|_HOME|_VERSION")
 _ON_GPU = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR, Kind.SANITIZER_FINDING)
-_NOT_IN_ITS_OWN_WORDS = (
-    Kind.COLLECTIVE_TIMEOUT,
-    Kind.HANG,
-    Kind.PEER_LOST,
-    Kind.HOST_OUT_OF_MEMORY,
-    Kind.STOPPED,
-)
-"""In a test, the plugin notices these before the program that has reported them in the log."""
-_MOST_WORDS = 12
 _TEMPLATE = '''\
 """TODO: the symptom, in one sentence.
 
@@ -131,7 +122,7 @@ def _render(address: Address, found: Failure | None, job: Job) -> str:
     kind = Kind.WRONG_RESULT if found is None else found.kind
     kind = Kind.HANG if kind is Kind.COLLECTIVE_TIMEOUT else kind
     arguments = [literal(address.url), f"expect={literal(kind.value)}"]
-    if pattern := found and match(found):
+    if pattern := found and match(found, secrets_in({**os.environ, **job.variables})):
         arguments.append(f"match={literal(pattern)}")
     arguments.append('cause="hypothesis"')
     marks, fixture = _marks(kind, found, job)
@@ -159,43 +150,6 @@ def _marks(kind: Kind, found: Failure | None, job: Job) -> tuple[list[str], str]
         return [f"pytest.mark.ranks({', '.join(options)})", *sanitize], "process_group"
     marks = [f"pytest.mark.cuda_isolated({', '.join(options)})", *sanitize]
     return marks, "cuda_device" if on_gpu else ""
-
-
-def match(found: Failure) -> str | None:
-    """The words of the error that should recur: no place, and no particular numbers."""
-    if found.kind is Kind.CRASH:
-        return found.signal
-    if found.kind in _NOT_IN_ITS_OWN_WORDS:
-        return None
-    text = found.message
-    if nccl := re.search(r"Cuda failure (?:\d+ )?('[\w ]+')", text):
-        return rf"Cuda failure (\d+ )?{nccl[1]}"
-    if key := re.match(r"KeyError: '\w{1,40}'", text):
-        return key[0]
-    if found.kind is Kind.DEVICE_SIDE_ASSERT:
-        return "device-side assert"  # a kernel's own words are not in the exception
-    message = re.split(r"\w(?:Error|Exception): |NCCL WARN |={9} ", text)[-1]
-    if (reading := read_line(text)) and reading.standing is Standing.WITNESS:
-        return None
-    if reading and reading.words and reading.kind is not Kind.SANITIZER_FINDING:
-        own = re.search(f"(?i)(?:CUDA (?:driver )?error: )?{re.escape(reading.words)}.*", text)
-        message = own[0] if own else message
-    return " ".join(_recurring_words(message)).rstrip(",:.") or None
-
-
-def _recurring_words(message: str) -> Iterator[str]:
-    """Up to the first path or address. Those, and quoted text, may be private."""
-    for word in message.split()[:_MOST_WORDS]:
-        if re.fullmatch(r"'\w+'[,:.]?", word):
-            yield r"\S+"
-        elif re.fullmatch(
-            r"[\[(`]?(?!0x)[\w-]{1,40}(?:\(s?\))?[\])`]?[,:.]?|is/are", word, re.ASCII
-        ):
-            yield re.sub(r"\d+", r"\\d+", re.sub(r"[][().]", r"\\\g<0>", word.removesuffix(".")))
-            if word.endswith("."):
-                return
-        else:
-            return
 
 
 def literal(text: str) -> str:

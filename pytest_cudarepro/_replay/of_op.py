@@ -26,9 +26,15 @@ from pytest_cudarepro._capture.records import (
 from pytest_cudarepro._replay import tensors
 from pytest_cudarepro._replay.draft import CannotReplay, Draft
 from pytest_cudarepro._replay.trials import Trials
+from pytest_cudarepro._util.secrets import Secrets
 
 _WITH_FILES = ("aten.from_file", "aten.save")
 _GPU = "cuda_device"
+
+
+def without_secrets(op: Op, secrets: Secrets) -> Op:
+    """An op such as `_assert_async` takes the job's own message."""
+    return _changed(op, lambda atom: secrets.hide(atom) if isinstance(atom, str) else atom)
 
 
 def first_draft(op: Op) -> Draft:

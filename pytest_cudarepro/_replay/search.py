@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from functools import partial
 
 from pytest_cudarepro._capture import report, words
 from pytest_cudarepro._capture.inquiry import Finding, Inquiry
-from pytest_cudarepro._catalogue import scaffold
+from pytest_cudarepro._catalogue import matching, scaffold
 from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._replay import of_calls, of_op
 from pytest_cudarepro._replay.draft import Bug, CannotReplay, Draft
 from pytest_cudarepro._replay.trials import Trials
+from pytest_cudarepro._util.privacy import secrets_in
 
 _WAITS = (Kind.HANG, Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
 _OF_THE_LAUNCHER = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_ORDER")
@@ -32,6 +34,7 @@ class Search:
 def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
     fault, world, difference = finding.fault, inquiry.world, finding.difference
     blamed = None if fault.rank is None else world.ranks.get(fault.rank)
+    secrets = secrets_in(os.environ)
     backend = "nccl" if "nccl" in (world.backend or "") and _uses_gpus(inquiry) else "gloo"
     # Under the plugin a rank that has left waits for the others, and the test's timeout is first.
     kind = Kind.HANG if fault.kind in _WAITS and difference else fault.kind
@@ -50,7 +53,8 @@ def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
         )
         absent = {rank: None for ranks in difference.absent.values() for rank in ranks}
         original = of_calls.describe(dict(sorted({**absent, **difference.calls}.items())))
-    elif op := fault.op:
+    elif fault.op:
+        op = of_op.without_secrets(fault.op, secrets)
         name, first, run = (
             op.name.partition(".")[2],
             of_op.first_draft(op),
@@ -84,7 +88,8 @@ def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
     rank = "The job" if fault.rank is None else f"Rank {fault.rank} of {world.size}"
     line = f" in {fault.where}" if fault.where else ""
     symptom = f"{rank}: {failure.what}{line}, replayed from a capture."
-    bug = Bug(url, kind, scaffold.match(failure), symptom, original, scaffold.relevant(variables))
+    match = matching.match(failure, secrets)
+    bug = Bug(url, kind, match, symptom, original, scaffold.relevant(variables))
     return Search(what, bug, first, run)
 
 

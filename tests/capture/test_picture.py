@@ -44,3 +44,9 @@ def test_the_jobs_text_stays_text(project):
 def test_a_log_has_no_page(project):
     result = project.cli("triage", "--html", "page.html", stdin=b"CUDA error: invalid argument")
     assert result.returncode == 2 and "draws a capture" in result.stderr
+
+
+def test_a_token_in_the_error_is_not_on_the_page(project):
+    ending = raised("ValueError: Invalid token hf_AbCdEfGh1234 at step 3")
+    made_up(project.folder / "run", ["barrier"] * 2, notes={0: ending})
+    assert "Invalid token <hidden> at step 3" in Page(project).text

@@ -102,6 +102,29 @@ def test_the_match_has_the_words_that_will_recur(tmp_path, message, match):
     assert file.tests["test_trigger"].bug.match == match
 
 
+@pytest.mark.parametrize(
+    ("error", "match"),
+    [
+        ("ValueError: Invalid token hf_AbCdEfGh1234 for user alice", "Invalid token"),
+        ("ValueError: the hub refused hf_AbCdEfGh1234 of alice", "the hub refused"),
+        ("ValueError: wrong password for alice: opensesame", "wrong password"),
+        ("ValueError: no such user alice", "no such user"),
+        ("ValueError: cannot use hunter2 or OpenSesame here", r"cannot use \S+ or \S+ here"),
+        ("ValueError: cannot use swordfish here", "cannot use"),
+        ("ValueError: cannot use marlin here", "cannot use"),
+        ("hub.InvalidTokenError: opensesame", "InvalidTokenError"),
+        ("KeyError: 'AbCdEf12'", "KeyError"),
+        ("KeyError: 'swordfish'", "KeyError"),
+        ("KeyError: 'labels'", "KeyError: 'labels'"),
+        ("RuntimeError: number of tokens exceeds capacity", "number of tokens exceeds capacity"),
+    ],
+)
+def test_no_secret_becomes_a_part_of_the_match(project, error, match):
+    project.write(f"export TORCH_HUB_TOKEN=marlin\n[rank0]: {error}\n", "report.log")
+    project.cli("new", URL, "--log=report.log", env={"HUB_LOGIN": "bob:swordfish"})
+    assert plan_of(project).bug.match == match and re.search(match, error)
+
+
 def test_an_unfinished_scaffold_neither_passes_nor_reproduces(project):
     new(project, "NotImplementedError: unfinished scaffold: write the trigger")
     run = project.run("repros")
