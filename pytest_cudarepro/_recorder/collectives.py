@@ -88,7 +88,8 @@ class Collectives:
                 record |= _tensors(side, list(_flat(given[place])))
         record |= _details(arguments, members)
         if (error := sys.exc_info()[1]) is not None:
-            record["handling"] = f"{type(error).__name__}: {message_of(error)}"[:200]
+            message = describing.text(message_of(error), 200)
+            record["handling"] = f"{type(error).__name__}: {message}"[:200]
         is_between_two = name in ("send", "recv")
         channel = (group, name, record.get("peer")) if is_between_two else group
         record["number"] = self._last.pop(channel, {"number": 0})["number"] + 1

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 
 from pytest_cudarepro._recorder import ring
 from pytest_cudarepro._recorder.journal import Record
-from pytest_cudarepro._util import places
+from pytest_cudarepro._util import places, privacy
 
 _LONGEST_LIST = 256
+_LONGEST_SECRET = 4096
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _WORDS = {None: "null", True: "true", False: "false"}
 _OWN_FRAMES = 5
@@ -41,6 +43,14 @@ def users_line() -> str | None:
 @cache
 def _name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
+
+
+@lru_cache(maxsize=256)
+def text(value: str, limit: int) -> str:
+    """The start of a text that the job may never print, without what its variables keep secret."""
+    # A secret that is cut in two would no longer be known.
+    with_margin = value[: limit + _LONGEST_SECRET]
+    return privacy.credentials_in(os.environ).hide_known(with_margin)[:limit]
 
 
 def tensor(value: torch.Tensor) -> Record:
@@ -74,7 +84,7 @@ def argument(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else {"is": "float", "text": str(value)}
     if isinstance(value, str):
-        return value[:100]
+        return text(value, 100)
     if isinstance(value, _CONSTANTS):
         return {"is": "constant", "name": _name(value)}
     if isinstance(value, torch.device):
@@ -100,11 +110,11 @@ def as_json(value: Any) -> str:
         key = value.dtype, value.size(), value.stride(), value.is_cpu or value.device, storage
     except RuntimeError:  # it is not dense
         return ring.encode(tensor(value))
-    if (text := _known_layouts.get(key)) is None:
+    if (layout := _known_layouts.get(key)) is None:
         if len(_known_layouts) >= _MOST_KNOWN:
             _known_layouts.clear()
-        text = _known_layouts[key] = ring.encode(tensor(value))
-    return text
+        layout = _known_layouts[key] = ring.encode(tensor(value))
+    return layout
 
 
 def values(value: torch.Tensor, most: int) -> Record:

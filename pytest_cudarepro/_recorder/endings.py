@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import time
 import traceback
@@ -14,7 +15,7 @@ from typing import Any
 
 from pytest_cudarepro._compat import python_api
 from pytest_cudarepro._recorder.journal import Journal, Record
-from pytest_cudarepro._util import exceptions, places
+from pytest_cudarepro._util import exceptions, places, privacy
 from pytest_cudarepro._util.text import cut
 
 _TAG = "_cudarepro_raised_by"
@@ -85,10 +86,11 @@ class Endings:
 
 def _chain(error: BaseException | None) -> list[Record]:
     links = next(exceptions.chains([error]), [])
+    secrets = privacy.credentials_in(os.environ)  # the job may not print what it has handled
     return [
         {
             "type": type(each).__name__,
-            "message": cut(exceptions.message_of(each), 2000),
+            "message": cut(secrets.hide_known(exceptions.message_of(each)), 2000),
             "where": _line_of(_frames_of(each)),
             "in_distributed": any(
                 "/torch/distributed/" in frame.f_code.co_filename
