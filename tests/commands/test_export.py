@@ -206,6 +206,44 @@ def test_what_cannot_be_exported_is_named(project, name, message):
     assert not (project.folder / "out.py").exists()
 
 
+HARNESSES = """
+    from torch.testing._internal import common_distributed, common_utils
+
+    class TestSpawned(common_distributed.MultiProcessTestCase):
+        def setUp(self):
+            super().setUp()
+            self._spawn_processes()
+
+        def test_it(self): Path("ran").touch()
+
+    class TestThreads(common_distributed.MultiThreadedTestCase):
+        world_size = 2
+
+        def setUp(self):
+            super().setUp()
+            self._spawn_threads()
+
+        @common_utils.parametrize("limit", [1])
+        def test_it(self, limit): self.assertLess(self.rank, limit)
+
+    common_utils.instantiate_parametrized_tests(TestThreads)
+"""
+
+
+@pytest.mark.slow
+def test_a_test_whose_harness_starts_processes_is_refused(project):
+    result = project.write(HARNESSES).cli("export", "test_it.py::TestSpawned", "-oout.py")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "it is written for MultiProcessTestCase" in result.stderr
+    assert not {"out.py", "ran"} & {path.name for path in project.folder.iterdir()}
+
+
+@pytest.mark.slow
+def test_a_generated_method_of_another_harness_is_exported(project):
+    result = project.write(HARNESSES).cli("export", "test_it.py::TestThreads", "-oout.py")
+    assert "1 not less than 1), as the test does" in result.stderr
+
+
 def test_only_an_earlier_export_is_overwritten(project):
     def export_to(name):
         return project.cli("export", "test_it.py::test_cannot_run_here", "-o", name)

@@ -42,7 +42,7 @@ class Extract:
             for name in _bound(node)
         }
         named = {each.attr for each in ast.walk(module) if isinstance(each, ast.Attribute)}
-        self._strip(body, named.union(root.rpartition(".")[2] for root in roots))
+        self._strip(body, named | _methods_for(roots, module))
         tops = {root.partition(".")[0] for root in roots}
         if missing := tops - set().union(*map(_bound, body)):
             raise BadInput(f"{missing.pop()} is not defined at the top of its module")
@@ -115,6 +115,14 @@ class Extract:
         numbers = range(first, (node.end_lineno or 0) + 1)
         text = "\n".join(self._lines[each - 1] for each in numbers if each not in self._left_out)
         return text.rstrip()
+
+
+def _methods_for(roots: Collection[str], module: ast.Module) -> set[str]:
+    """A harness makes a method such as `test_step_size_2` from the `test_step` in the source."""
+    defined = {node.name for node in ast.walk(module) if isinstance(node, _Function)}
+    wanted = {root.rpartition(".")[2] for root in roots}
+    generated = wanted - defined
+    return wanted | {name for name in defined if any(each.startswith(name) for each in generated)}
 
 
 def _is_for_a_runner(node: ast.expr) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from pytest_cudarepro._adapters.interface import adapter_of
 from pytest_cudarepro._commands.export.calling import Owner, OwnFixture
 from pytest_cudarepro._commands.export.script import FIXTURES, Exportable, script
 from pytest_cudarepro._compat import pytest_api
@@ -90,13 +91,18 @@ def _describe(item: pytest.Item, *, failed: bool) -> Exportable:
         raise plan
     if not isinstance(item, pytest.Function) or inspect.iscoroutinefunction(item.obj):
         raise BadInput("it is not a plain function or method")
+    if adapter := adapter_of(item):
+        raise BadInput(
+            f"it is written for {adapter.name}, which starts its own processes; send its file as"
+            " it is, or move its body into a test that has the marker ranks"
+        )
     parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
     parameters.pop(usage.BACKEND_PARAMETER, None)
     parameters.pop(usage.SIZE_PARAMETER, None)
     swept = planning.is_given(item)
     cases = [parameters | example for example in (_examples(item, failed) if swept else [{}])]
     fixtures = _Fixtures(item, plan.fixtures)
-    named = [*inspect.signature(item.obj).parameters, *(cases[0].keys() - parameters.keys())]
+    named = [*_arguments_of(item), *(cases[0].keys() - parameters.keys())]
     return Exportable(
         item.path,
         vars(item.module),
@@ -109,6 +115,13 @@ def _describe(item: pytest.Item, *, failed: bool) -> Exportable:
         cases,
         planning.timeout(item, plan.rank_spec, swept=swept),
     )
+
+
+def _arguments_of(item: pytest.Function) -> list[str]:
+    # unittest passes none, and a harness may bind the method to a wrapper that has no signature.
+    if item.cls and issubclass(item.cls, unittest.TestCase):
+        return []
+    return list(inspect.signature(item.obj).parameters)
 
 
 def _owner(cls: type, fixtures_first: int) -> Owner:
@@ -130,7 +143,7 @@ class _Fixtures:
         self.before_set_up = 0
         initial = pytest_api.fixture_functions(item)
         in_order = [name for name in item.fixturenames if name in initial]
-        self._add(in_order, inspect.signature(item.obj).parameters, ())
+        self._add(in_order, _arguments_of(item), ())
         self.all = [*self.given, *self.own]
 
     def _add(self, names: Sequence[str], named: Container[str], chain: tuple[str, ...]) -> None:
