@@ -206,6 +206,63 @@ def test_what_cannot_be_exported_is_named(project, name, message):
     assert not (project.folder / "out.py").exists()
 
 
+XUNIT = """
+    import unittest
+    from shared_hooks import note, teardown_function
+
+    def setUpModule(): note("setUpModule")
+    def teardown_module(module): note("teardown_module", module.note is note)
+    def setup_function(function): note("setup_function", function.__name__)
+
+    @pytest.fixture(autouse=True, scope="session")
+    def first(): note("session")
+
+    @pytest.fixture(autouse=True, scope="module")
+    def second(): note("module")
+
+    @pytest.fixture(autouse=True)
+    def last():
+        note("function")
+        yield
+        note("function ends")
+
+    def test_function(): note("test")
+
+    class TestClass:
+        def setup_class(cls): note("setup_class", cls.__name__)
+        def teardown_method(self, method): note("teardown_method", method.__name__)
+        @pytest.fixture(autouse=True)
+        def setup_method(self): note("a fixture")
+        def test_method(self): note("test")
+
+    class TestOfUnittest(unittest.TestCase):
+        @classmethod
+        def setUpClass(cls): cls.addClassCleanup(note, "class cleanup")
+        @classmethod
+        def tearDownClass(cls): note("tearDownClass")
+        def setup_method(self, method): note("setup_method")
+        def setUp(self): note("setUp")
+        def test_method(self): note("test")
+"""
+SHARED_HOOKS = """
+    def note(*words):
+        with open("script.calls" if sys.argv[0].endswith("out.py") else "test.calls", "a") as file:
+            print(*words, file=file)
+
+    def teardown_function(): note("teardown_function")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["test_function", "TestClass", "TestOfUnittest"])
+def test_the_script_sets_up_and_tears_down_in_pytests_order(project, name):
+    project.write(XUNIT).write(SHARED_HOOKS, "shared_hooks.py")
+    result = project.cli("export", f"test_it.py::{name}", "-oout.py")
+    assert result.stderr == "the script passes, as the test does\n"
+    assert project.lines("script.calls") == project.lines("test.calls")
+    assert {"setUpModule", "test", "teardown_module True"} < set(project.lines("script.calls"))
+
+
 HARNESSES = """
     from torch.testing._internal import common_distributed, common_utils
 

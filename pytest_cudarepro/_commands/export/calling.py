@@ -1,8 +1,8 @@
-"""The code that sets up a test's class and its own fixtures, and then calls it."""
+"""The code that sets up a test's module, its class and its own fixtures, and then calls it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import indent
@@ -37,63 +37,70 @@ class OwnFixture:
     is_a_generator: bool
 
 
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """A `setup_method` or one of its kind, and what undoes it.
+
+    Each is the code of a function and then of its arguments, or is empty.
+    """
+
+    set_up: tuple[str, ...] = ()
+    tear_down: tuple[str, ...] = ()
+    clean_up: tuple[str, ...] = ()
+    """It is called last, even if the set-up has failed."""
+
+    @property
+    def functions(self) -> list[str]:
+        return [*self.set_up[:1], *self.tear_down[:1]]
+
+
 @dataclass(frozen=True)
 class Owner:
     """The class of a test that is a method."""
 
     name: str
     is_of_unittest: bool
-    hooks: Mapping[str, bool]
-    """Its `setup_method` and the like, each with whether it takes the method."""
-    fixtures_first: int
-    """How many of the test's own fixtures come before `setup_method`."""
 
 
 def function(
-    test: str, arguments: Sequence[str], owner: Owner | None, own: Sequence[OwnFixture]
+    test: str, arguments: Sequence[str], owner: Owner | None, steps: Sequence[OwnFixture | Hooks]
 ) -> str:
     """`run_test`, which gets the plugin's fixtures and the test's parameters as `given`."""
-
-    def call(callee: str, names: Sequence[str]) -> str:
-        return f"{callee}({', '.join(f'{name}=given[{name!r}]' for name in names)})"
-
-    lines: list[str] = []
-    for fixture in own:
-        _, is_a_method, name = fixture.function.rpartition(".")
-        callee = f"instance.{name}" if is_a_method else name
-        made = call(
-            f"contextmanager({callee})" if fixture.is_a_generator else callee, fixture.arguments
-        )
-        made = made.replace(
-            "given['request']", f"SimpleNamespace(param=given.get({fixture.name!r}))"
-        )
-        made = f"stack.enter_context({made})" if fixture.is_a_generator else made
-        lines.append(f"given[{fixture.name!r}] = {made}")
+    lines = []
     if owner:
-        lines[owner.fixtures_first : owner.fixtures_first] = _hooks(owner, test, "_method")
-        lines[:0] = _instance(owner, test)
+        lines.append(f"instance = {owner.name}({repr(test) if owner.is_of_unittest else ''})")
+    for step in steps:
+        lines += _of_hooks(step) if isinstance(step, Hooks) else [_of_fixture(step)]
     if owner and owner.is_of_unittest:
         lines.append("instance.debug()")
     else:
-        lines.append(call(f"instance.{test}" if owner else test, arguments))
+        lines.append(_call(f"instance.{test}" if owner else test, arguments))
     body = indent("\n".join(lines), " " * 8)
     return f"def run_test(**given):\n    with ExitStack() as stack:\n{body}"
 
 
-def _instance(owner: Owner, test: str) -> list[str]:
-    if owner.is_of_unittest:
-        return [
-            f"{owner.name}.setUpClass()",
-            f"stack.callback({owner.name}.tearDownClass)",
-            f"instance = {owner.name}({test!r})",
-        ]
-    return [f"instance = {owner.name}()", *_hooks(owner, test, "_class")]
+def _call(callee: str, names: Sequence[str]) -> str:
+    return f"{callee}({', '.join(f'{name}=given[{name!r}]' for name in names)})"
 
 
-def _hooks(owner: Owner, test: str, scope: str) -> list[str]:
-    holder, argument = (owner.name,) * 2 if scope == "_class" else ("instance", f"instance.{test}")
+def _of_fixture(fixture: OwnFixture) -> str:
+    _, is_a_method, name = fixture.function.rpartition(".")
+    callee = f"instance.{name}" if is_a_method else name
+    if fixture.is_a_generator:
+        made = f"stack.enter_context({_call(f'contextmanager({callee})', fixture.arguments)})"
+    else:
+        made = _call(callee, fixture.arguments)
+    made = made.replace("given['request']", f"SimpleNamespace(param=given.get({fixture.name!r}))")
+    return f"given[{fixture.name!r}] = {made}"
+
+
+def _of_hooks(hooks: Hooks) -> list[str]:
     lines = []
-    for step, form in (("setup", "{}({})"), ("teardown", "stack.callback({}, {})")):
-        if (takes_it := owner.hooks.get(step + scope)) is not None:
-            lines.append(form.format(f"{holder}.{step}{scope}", argument * takes_it))
-    return [line.replace(", )", ")") for line in lines]
+    if hooks.clean_up:
+        lines.append(f"stack.callback({', '.join(hooks.clean_up)})")
+    if hooks.set_up:
+        callee, *arguments = hooks.set_up
+        lines.append(f"{callee}({', '.join(arguments)})")
+    if hooks.tear_down:
+        lines.append(f"stack.callback({', '.join(hooks.tear_down)})")
+    return lines

@@ -15,7 +15,8 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._adapters.interface import adapter_of
-from pytest_cudarepro._commands.export.calling import Owner, OwnFixture
+from pytest_cudarepro._commands.export import xunit
+from pytest_cudarepro._commands.export.calling import Hooks, Owner, OwnFixture
 from pytest_cudarepro._commands.export.script import FIXTURES, Exportable, script
 from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._compat.hypothesis_api import Given
@@ -24,8 +25,6 @@ from pytest_cudarepro._plan.names import PREFIX
 from pytest_cudarepro._reporting import publish
 from pytest_cudarepro._reporting.facts import ReportFacts
 from pytest_cudarepro._util.errors import BadInput
-
-_OF_A_MODULE = re.compile(r"_xunit_setup_(?:module|function)")
 
 
 def examine(nodeid: str) -> tuple[Exportable, Probe]:
@@ -108,8 +107,8 @@ def _describe(item: pytest.Item, *, failed: bool) -> Exportable:
         vars(item.module),
         item.originalname,
         [name for name in dict.fromkeys(named) if name in (*cases[0], *fixtures.all)],
-        _owner(item.cls, fixtures.before_set_up) if item.cls else None,
-        list(fixtures.own.values()),
+        _owner(item.cls) if item.cls else None,
+        list(fixtures.steps.values()),
         plan,
         fixtures.given,
         cases,
@@ -124,13 +123,8 @@ def _arguments_of(item: pytest.Function) -> list[str]:
     return list(inspect.signature(item.obj).parameters)
 
 
-def _owner(cls: type, fixtures_first: int) -> Owner:
-    hooks = {
-        name: bool(inspect.signature(hook).parameters)
-        for name in ("setup_class", "teardown_class", "setup_method", "teardown_method")
-        if (hook := getattr(cls if "class" in name else object.__new__(cls), name, None))
-    }
-    return Owner(cls.__qualname__, issubclass(cls, unittest.TestCase), hooks, fixtures_first)
+def _owner(cls: type) -> Owner:
+    return Owner(cls.__qualname__, issubclass(cls, unittest.TestCase))
 
 
 class _Fixtures:
@@ -139,24 +133,23 @@ class _Fixtures:
     def __init__(self, item: pytest.Function, ours: frozenset[str]) -> None:
         self._item, self._ours = item, ours
         self.given: dict[str, str] = {}
-        self.own: dict[str, OwnFixture] = {}
-        self.before_set_up = 0
+        self.steps: dict[str, OwnFixture | Hooks] = {}
         initial = pytest_api.fixture_functions(item)
         in_order = [name for name in item.fixturenames if name in initial]
         self._add(in_order, _arguments_of(item), ())
-        self.all = [*self.given, *self.own]
+        self.all = [*self.given, *self.steps]
 
     def _add(self, names: Sequence[str], named: Container[str], chain: tuple[str, ...]) -> None:
         for name, function in pytest_api.fixture_functions(self._item, names).items():
             short = name.removeprefix(PREFIX)
-            if name.startswith("_xunit_setup_method"):
-                self.before_set_up = len(self.own)
             is_pytests = function is not None and function.__module__.startswith("_pytest.")
-            if short in FIXTURES and (short in self._ours or is_pytests):
+            if hooks := xunit.hooks_behind(name, self._item):
+                self.steps[name] = hooks
+            elif short in FIXTURES and (short in self._ours or is_pytests):
                 self.given |= {name: short} if name in named else {}
             elif function and not (is_pytests or _is_installed(function) or name in chain):
                 self._add_own(name, function, chain)
-            elif name in named or function is None or _OF_A_MODULE.match(name):
+            elif name in named or function is None:
                 raise BadInput(f"it uses the fixture {name}")
 
     def _add_own(self, name: str, function: Callable[..., object], chain: tuple[str, ...]) -> None:
@@ -174,7 +167,7 @@ class _Fixtures:
             Path(inspect.getfile(function)),
             inspect.isgeneratorfunction(function),
         )
-        self.own.setdefault(
+        self.steps.setdefault(
             name, OwnFixture(name, function.__qualname__, file, arguments, is_a_generator)
         )
 

@@ -118,8 +118,8 @@ class Exportable:
     function: str
     arguments: Sequence[str]
     owner: calling.Owner | None
-    own_fixtures: Sequence[calling.OwnFixture]
-    """Each after those that it needs."""
+    steps: Sequence[calling.OwnFixture | calling.Hooks]
+    """What sets it up, in pytest's order."""
     plan: Plan
     fixtures: Mapping[str, str]
     """Those that the test or its own fixtures name, each with its name in `FIXTURES`."""
@@ -148,10 +148,10 @@ def script(test: Exportable, folder: Path) -> str:
     }
     extract = _extract(test, referred - {"_", "os"})
     callee = test.function
-    if test.owner or test.own_fixtures:
+    if test.owner or test.steps:
         callee = "run_test"
         extract.definitions.append(
-            calling.function(test.function, test.arguments, test.owner, test.own_fixtures)
+            calling.function(test.function, test.arguments, test.owner, test.steps)
         )
     if "import pytest" in extract.imports and extract.of_pytest == {"raises"}:
         extract.imports = [line for line in extract.imports if line != "import pytest"]
@@ -192,8 +192,11 @@ def _source_of(file: Path) -> str:
 def _extract(test: Exportable, also: set[str]) -> Extract:
     """The test and its fixtures, some of which may be a conftest's."""
     roots = {test.file: [f"{test.owner.name}.{test.function}" if test.owner else test.function]}
-    for fixture in test.own_fixtures:
-        roots.setdefault(fixture.file, []).append(fixture.function)
+    for step in test.steps:
+        if isinstance(step, calling.Hooks):
+            also = also.union(step.functions)
+        else:
+            roots.setdefault(step.file, []).append(step.function)
     package = str(test.module.get("__package__") or "")
     whole = Extract(_source_of(test.file), roots.pop(test.file), also, package)
     for file, names in roots.items():
