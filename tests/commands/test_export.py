@@ -1,5 +1,7 @@
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 from harness import ROOT, beside
@@ -167,6 +169,27 @@ def test_the_script_exits_as_the_test_does(project, name, does, text):
     assert said.startswith(f"the script {does}") and said.endswith(", as the test does\n")
     assert text in script and "unused" not in script and "numpy" not in script
     assert str(project.folder) not in script
+    assert f"The test {'passed' if does == 'passes' else 'failed'} on Python 3." in script
+
+
+@pytest.mark.slow
+def test_the_script_names_the_versions_that_it_was_exported_on_and_runs_on(project):
+    source = """
+        @pytest.mark.versions(pluggy=">=1")
+        @pytest.mark.gpu(64)
+        def test_it():
+            import xdist.scheduler, trainlib
+    """
+    assert project.write(source).cli("export", "test_it.py", "-oout.py").returncode == 0
+    names = ("torch", "pluggy", "pytest-xdist")
+    torch, *others = (f"{name} {of_distribution(name)}" for name in names)
+    script = " ".join((project.folder / "out.py").read_text().split())
+    assert "The test was not run" in script and torch in script and ", ".join(others) in script
+    printed = subprocess.run(
+        [sys.executable, project.folder / "out.py"], capture_output=True, text=True
+    )
+    first_line = printed.stderr.partition("\n")[0]
+    assert torch in first_line and first_line.endswith(", ".join(others))
 
 
 @pytest.mark.slow

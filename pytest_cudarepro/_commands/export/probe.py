@@ -9,6 +9,7 @@ import sysconfig
 import unittest
 from collections.abc import Callable, Container, Sequence
 from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,10 @@ def examine(nodeid: str) -> tuple[Exportable, Probe]:
         )
     if probe.refusal:
         raise probe.refusal
-    return _describe(probe.items[0], failed=probe.failed), probe
+    test = _describe(probe.items[0], failed=probe.failed)
+    if not probe.not_run:
+        test = replace(test, outcome="failed" if probe.failed else "passed")
+    return test, probe
 
 
 class Probe:

@@ -11,9 +11,10 @@ import tokenize
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from textwrap import indent
+from textwrap import fill, indent
+from typing import Literal
 
-from pytest_cudarepro._commands.export import calling
+from pytest_cudarepro._commands.export import calling, versions
 from pytest_cudarepro._commands.export.extraction import Extract
 from pytest_cudarepro._commands.export.literals import Literals
 from pytest_cudarepro._isolation.parent.environment import of_network
@@ -35,9 +36,10 @@ FIXTURES = {
 }
 """The fixtures that a script can stand in for."""
 
-_OWN_NAMES = {"ENV_OF_RANKS", "run_test", "run_rank", "run_all_ranks"}
+_OWN_NAMES = {"ENV_OF_RANKS", "run_test", "run_rank", "run_all_ranks", "print_versions"}
 _ON_DEMAND = {
     "SimpleNamespace": "from types import SimpleNamespace",
+    "importlib.metadata.": "import importlib.metadata",
     "socket.create": "import socket",
     "torch.nn.attention.": "import torch.nn.attention",
     "ExitStack()": "from contextlib import ExitStack",
@@ -88,6 +90,7 @@ if __name__ == "__main__":
         except BaseException:
             sys.excepthook(*sys.exc_info())
         os._exit(1)  # an ordinary exit can block on a lost peer
+    print_versions()
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(run_all_ranks(folder))
 """
@@ -126,6 +129,8 @@ class Exportable:
     cases: Sequence[Mapping[str, object]]
     """The other arguments, for each call."""
     timeout: float
+    outcome: Literal["passed", "failed"] | None = None
+    """How it has ended here, if it has run."""
 
 
 def script(test: Exportable, folder: Path) -> str:
@@ -169,9 +174,12 @@ def script(test: Exportable, folder: Path) -> str:
         shared=indent("\n".join(shared), "    "),
         rank_variables=_RANK_VARIABLES if spec.backend else "",
     )
-    imports = _imports(extract.imports, "\n".join([*extract.definitions, runner]), folder)
-    header = f"{_docstring(test.plan, extract.docstring, literals.secrets)}\n\n{imports}"
-    return "\n\n\n".join([header, *extract.definitions, runner])
+    packages = _packages_in([*extract.imports, *extract.definitions])
+    libraries = versions.libraries(test.plan.libraries, packages)
+    parts = [*extract.definitions, versions.printing(libraries), runner]
+    docstring = _docstring(test, extract.docstring, libraries, literals.secrets)
+    imports = _imports(extract.imports, "\n".join(parts), folder)
+    return "\n\n\n".join([f"{docstring}\n\n{imports}", *parts])
 
 
 def _is_an_export(path: Path) -> bool:
@@ -247,13 +255,16 @@ def _shared(plan: Plan, spec: RankSpec, extract: Extract) -> list[str]:
     return lines
 
 
-def _docstring(plan: Plan, own: str, secrets: Secrets) -> str:
+def _docstring(test: Exportable, own: str, libraries: Mapping[str, str], secrets: Secrets) -> str:
     of_bug = []
-    if bug := plan.bug:
+    if bug := test.plan.bug:
         of_bug.append(secrets.hide_known(without_credentials(bug.url)))
         if bug.hazard:
             of_bug.append(f"WARNING: {secrets.hide(bug.hazard)}")
-    text = "\n\n".join(filter(None, [own, *of_bug, SIGNATURE]))
+    ended = test.outcome or "was not run. It was exported"
+    seen = f"The test {ended} on {versions.in_words(libraries)}."
+    seen = fill(seen, 100, break_on_hyphens=False)
+    text = "\n\n".join(filter(None, [own, *of_bug, seen, SIGNATURE]))
     return '"""' + text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"') + '\n"""'
 
 
@@ -264,7 +275,7 @@ def _imports(of_test: list[str], code: str, folder: Path) -> str:
     for line in sorted(lines, key=lambda line: (line.startswith("from"), line)):
         package = line.split()[1].partition(".")[0]
         blocks[(package != "__future__") + (package not in sys.stdlib_module_names)].append(line)
-    named = re.findall(r"(?m)^\s*(?:from|import) (\w+)", "\n".join([*of_test, code]))
+    named = _packages_in([*of_test, code])
     paths = [
         f"sys.path.insert(0, str(Path(__file__).parent / {os.path.relpath(root, folder)!r}))"
         for root in dict.fromkeys(filter(None, map(_root_in_project, named)))
@@ -272,6 +283,10 @@ def _imports(of_test: list[str], code: str, folder: Path) -> str:
     ]
     blocks.insert(2, paths)
     return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _packages_in(code: Sequence[str]) -> list[str]:
+    return re.findall(r"(?m)^\s*(?:from|import) (\w+)", "\n".join(code))
 
 
 def _root_in_project(package: str) -> Path | None:
