@@ -17,6 +17,7 @@ from pytest_cudarepro._triage.advice import next_step
         ("NCCL error in: a.cpp\nCall to ibv_reg_mr failed", "ulimit -l", "NCCL_DEBUG"),
         ("CUDA error: invalid device ordinal", "visible GPUs", "compute mode"),
         (f"[rank0]: {PEER}\n[rank2]: {PEER}", "only echoes of another process's end. Fetch the log of rank 1", "all ranks"),
+        (f"[rank0]: {PEER}", "finished without an error", "OOM"),
         ("ActorDiedError: The actor died unexpectedly before finishing this task.", "raylet.out", "all ranks"),
         (timeouts(0, 2), "the log of rank 1", "logs"),
     ],
