@@ -25,6 +25,11 @@ _URL = re.compile(
 # These choose devices or only add output.
 _IRRELEVANT = re.compile(r"DEBUG|_LOG|VISIBLE_DEVICES|SOCKET_IFNAME|LAUNCH_BLOCKING|_HOME|_VERSION")
 _ON_GPU = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR, Kind.SANITIZER_FINDING)
+ECHOES = (Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
+_ONLY_ECHOES = """\
+# TODO: `expect` is a guess. The log shows only ranks that lost another rank or waited for it. This
+# test hangs if that rank finishes early or is stuck. If that rank fails, expect its own failure.
+"""
 _TEMPLATE = '''\
 """TODO: the symptom, in one sentence.
 
@@ -36,7 +41,7 @@ import pytest
 {comment}pytestmark = {marks}
 
 
-@pytest.mark.repro(
+{guess}@pytest.mark.repro(
 {arguments})
 def test_trigger({fixture}):
     # Make the calls that fail, and assert what should happen instead.
@@ -120,7 +125,8 @@ def relevant(variables: Mapping[str, str]) -> dict[str, str]:
 def _render(address: Address, found: Failure | None, job: Job) -> str:
     # Under the plugin a test's own timeout comes before the library's.
     kind = Kind.WRONG_RESULT if found is None else found.kind
-    kind = Kind.HANG if kind is Kind.COLLECTIVE_TIMEOUT else kind
+    # A rank that has finished waits for the others there, so they hang and do not lose it.
+    kind = Kind.HANG if kind in ECHOES else kind
     arguments = [literal(address.url), f"expect={literal(kind.value)}"]
     if pattern := found and match(found, secrets_in({**os.environ, **job.variables})):
         arguments.append(f"match={literal(pattern)}")
@@ -131,6 +137,7 @@ def _render(address: Address, found: Failure | None, job: Job) -> str:
         comment=too_many if job.ranks > MAX_RANKS else "",
         marks=marks[0] if len(marks) == 1 else f"[{', '.join(marks)}]",
         arguments="".join(f"    {argument},\n" for argument in arguments),
+        guess=_ONLY_ECHOES if found and found.kind in ECHOES else "",
         fixture=fixture,
         unfinished=UNFINISHED,
     )
@@ -139,7 +146,7 @@ def _render(address: Address, found: Failure | None, job: Job) -> str:
 def _marks(kind: Kind, found: Failure | None, job: Job) -> tuple[list[str], str]:
     on_gpu = kind.is_cuda or kind in _ON_GPU
     in_nccl = found is not None and bool(re.search("(?i)nccl|cuda failure", found.message))
-    in_job = job.ranks > 0 or kind in (Kind.HANG, Kind.PEER_LOST, Kind.RENDEZVOUS_ERROR)
+    in_job = job.ranks > 0 or kind in (Kind.HANG, Kind.RENDEZVOUS_ERROR)
     variables = relevant(job.variables)
     options = [f"env={json.dumps(variables)}"] if variables else []
     options += ["timeout=20"] if kind is Kind.HANG else []

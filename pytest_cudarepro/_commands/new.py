@@ -25,6 +25,8 @@ def run(options: Namespace) -> int:
     found = triage(errors, any_exception=True)
     if options.log and not found:
         warn("found no error in the log, so the scaffold expects a wrong result")
+    if found and found.kind in scaffold.ECHOES:
+        warn("the log has only echoes of another rank's trouble, so expecting a hang is a guess")
     failure = None
     if found:
         cause = found.cause

@@ -134,6 +134,17 @@ def test_an_unfinished_scaffold_neither_passes_nor_reproduces(project):
     )
 
 
+@pytest.mark.slow
+def test_a_lost_peer_gives_the_kind_that_a_rank_which_finishes_early_has_in_a_test(project):
+    made = new(project, f"[rank0]: {PEER}")
+    path = project.folder / made.stdout.strip()
+    text = path.read_text().replace("timeout=20", "timeout=2")
+    assert "is a guess" in made.stderr and "`expect` is a guess" in text
+    trigger = "if process_group.rank == 0: process_group.group.barrier().wait()"
+    path.write_text(re.sub(r"raise .*trigger.*", trigger, text))
+    assert project.run("repros", "-ktest_trigger")["test_trigger"].verdict == "reproduced"
+
+
 def test_it_never_overwrites(project):
     path = project.folder / new(project).stdout.strip()
     path.write_text("mine")
