@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import keyword
 import os
 import re
 from collections.abc import Mapping
@@ -12,7 +13,9 @@ from pathlib import Path
 from pytest_cudarepro._catalogue.matching import match
 from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._diagnosis.verdicts import UNFINISHED
+from pytest_cudarepro._hardware.versions import of_distribution
 from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._plan.markers import VERSION_KEYS
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import is_shareable, secrets_in
@@ -25,6 +28,17 @@ _URL = re.compile(
 # These choose devices or only add output.
 _IRRELEVANT = re.compile(r"DEBUG|_LOG|VISIBLE_DEVICES|SOCKET_IFNAME|LAUNCH_BLOCKING|_HOME|_VERSION")
 _ON_GPU = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR, Kind.SANITIZER_FINDING)
+_DISTRIBUTIONS = {
+    "pytorch": ("torch",),
+    "ao": ("torchao",),
+    "audio": ("torchaudio",),
+    "vision": ("torchvision",),
+    "flash_attention": ("flash_attn",),
+    "megatron_lm": ("megatron_core",),
+    "pytorch_lightning": ("lightning", "pytorch_lightning"),
+    "transformerengine": ("transformer_engine",),
+}
+"""Of the projects that are installed under another name than their repository's."""
 ECHOES = (Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
 _ONLY_ECHOES = """\
 # TODO: `expect` is a guess. The log shows only ranks that lost another rank or waited for it. This
@@ -132,15 +146,38 @@ def _render(address: Address, found: Failure | None, job: Job) -> str:
         arguments.append(f"match={literal(pattern)}")
     arguments.append('cause="hypothesis"')
     marks, fixture = _marks(kind, found, job)
-    too_many = f"# The job had {job.ranks} ranks, and a test can have {MAX_RANKS}.\n"
+    comments = []
+    if job.ranks > MAX_RANKS:
+        comments.append(f"The job had {job.ranks} ranks, and a test can have {MAX_RANKS}.")
+    if library := _library_of(address):
+        versions = f'pytest.mark.versions({library}=">=0")'
+        if of_distribution(library):
+            marks.append(versions)
+            comments.append(f"TODO: give the oldest release of {library} that can run this test.")
+        else:  # the mark would turn the unfinished tests into skips
+            comments.append(f"TODO: if the test calls {library}, install it and add the mark")
+            comments.append(f"{versions}, with the oldest release that can run it.")
     return _TEMPLATE.format(
-        comment=too_many if job.ranks > MAX_RANKS else "",
-        marks=marks[0] if len(marks) == 1 else f"[{', '.join(marks)}]",
-        arguments="".join(f"    {argument},\n" for argument in arguments),
+        comment="".join(f"# {line}\n" for line in comments),
+        marks=marks[0] if len(marks) == 1 else f"[\n{_one_on_each_line(marks)}]",
+        arguments=_one_on_each_line(arguments),
         guess=_ONLY_ECHOES if found and found.kind in ECHOES else "",
         fixture=fixture,
         unfinished=UNFINISHED,
     )
+
+
+def _one_on_each_line(items: list[str]) -> str:
+    return "".join(f"    {item},\n" for item in items)
+
+
+def _library_of(address: Address) -> str | None:
+    """The project's distribution, unless every record has its version anyway."""
+    names = _DISTRIBUTIONS.get(address.project, (address.project,))
+    name = next(filter(of_distribution, names), names[0])
+    if name in VERSION_KEYS or not name.isidentifier() or keyword.iskeyword(name):
+        return None
+    return name
 
 
 def _marks(kind: Kind, found: Failure | None, job: Job) -> tuple[list[str], str]:

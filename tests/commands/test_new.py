@@ -145,6 +145,22 @@ def test_a_lost_peer_gives_the_kind_that_a_rank_which_finishes_early_has_in_a_te
     assert project.run("repros", "-ktest_trigger")["test_trigger"].verdict == "reproduced"
 
 
+@pytest.mark.parametrize(
+    ("repository", "libraries", "comment"),
+    [
+        ("pytest-dev/pytest-xdist", ["pytest-xdist"], "oldest release of pytest_xdist"),
+        ("widgets/Not-Installed", [], "# pytest.mark.versions(not_installed="),
+        ("pytorch/pytorch", [], None),
+        ("odd/3d.lib", [], None),
+    ],
+)
+def test_the_library_that_the_address_names(project, repository, libraries, comment):
+    made = new(project, url=f"https://github.com/{repository}/issues/1")
+    text = (project.folder / made.stdout.strip()).read_text()
+    assert plan_of(project).libraries == libraries
+    assert comment in text if comment else "versions" not in text
+
+
 def test_it_never_overwrites(project):
     path = project.folder / new(project).stdout.strip()
     path.write_text("mine")
