@@ -116,7 +116,7 @@ def explanation(document: dict[str, Any]) -> Iterator[str]:
     sections = {
         "ops since the GPU was last known to be well, the latest last:": details["suspects"],
         "first difference:": details["difference"],
-        f"stack of rank {document['rank']} (innermost first):": details["stack"],
+        f"stack of rank {document['rank']} (innermost last):": details["stack"][::-1],
     }
     for title, lines in sections.items():
         yield from [title, *(f"  {one_line(line, 400)}" for line in lines)] if lines else ()
