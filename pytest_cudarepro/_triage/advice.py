@@ -264,7 +264,7 @@ def _only_echoes(rank: int | None, text: str) -> str:
     fitting = (log for pattern, log in _LOGS_TO_FETCH if re.search(pattern, text, re.IGNORECASE))
     log = next(fitting, "the logs of all ranks") if rank is None else f"the log of rank {rank}"
     return (
-        f"These errors are only echoes of another process's end. Fetch {log}. If that process has"
+        f"These errors are only echoes of another process's end. Fetch {log}. If a process has"
         " finished without an error, it made fewer collective calls than the others. If its output"
         " breaks off, dmesg on its node shows whether it was killed."
     )
