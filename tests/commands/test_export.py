@@ -325,6 +325,8 @@ def test_a_generated_method_of_another_harness_is_exported(project):
 
 
 def test_only_an_earlier_export_is_overwritten(project):
+    project.write("@pytest.mark.gpu(64)\ndef test_cannot_run_here(): pass")
+
     def export_to(name):
         return project.cli("export", "test_it.py::test_cannot_run_here", "-o", name)
 
