@@ -116,8 +116,7 @@ def secrets_in(environ: Mapping[str, str], code: Container[str] = ()) -> Secrets
     variable_of = {}
     for name, value in environ.items():
         for secret in [*_other_values(name, value, code), *_credentials(name, value)]:
-            if secret == value or secret not in code:
-                variable_of[secret] = name
+            variable_of[secret] = name
     return Secrets(variable_of, code)
 
 

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from pytest_cudarepro._util import places
 
+# A comment or a docstring may show a command with its secrets, and is no part of the code.
+_PROSE = re.compile(r'(?s:""".*?""")|(?<!\S)#.*')
+
 
 def project_words(test_files: Iterable[Path]) -> set[str]:
     """Those of these files, and of each module of the project that has been imported."""
@@ -24,6 +27,6 @@ def project_words(test_files: Iterable[Path]) -> set[str]:
     words: set[str] = set()
     for file in files:
         with suppress(OSError):
-            text = file.read_text(encoding="utf-8", errors="replace")
+            text = _PROSE.sub("", file.read_text(encoding="utf-8", errors="replace"))
             words.update(re.findall(r"\w+", text), re.findall(r"[\w.-]+", text))
     return words

@@ -58,7 +58,10 @@ class Secrets:
     """The secrets that some variables hold, in the forms that code tends to give them."""
 
     def __init__(self, variable_of: Mapping[str, str], harmless: Container[str] = ()) -> None:
-        """`variable_of` maps each secret to its variable. `harmless` words are known to be none."""
+        """`variable_of` maps each secret to its variable.
+
+        A `harmless` word may contain a secret, or be contained in one, by chance.
+        """
         self._harmless = harmless
         self._variable_of = {
             form.lower(): variable
@@ -88,8 +91,7 @@ class Secrets:
         yield from self._known_in(text)
         for shape in _SHAPES:
             for found in shape.finditer(text):
-                if found["secret"] not in self._harmless:
-                    yield Found(*found.span("secret"), None)
+                yield Found(*found.span("secret"), None)
 
     def _known_in(self, text: str) -> Iterator[Found]:
         lowered = text.lower()

@@ -77,6 +77,7 @@ PARTS = {
     "DB_PIN": "471147",
 }
 TAKEN_APART = """
+    # Run it with HUB_LOGIN=alice:MADEUPpassword, and MADEUProute as the route.
     import json
     CONFIG = json.loads(os.environ["JOB_CONFIG"])
     LOGIN = os.environ["HUB_LOGIN"].split(":")
@@ -120,6 +121,7 @@ def test_a_secret_that_the_script_cannot_work_out_is_refused(project, case, reas
 @pytest.mark.parametrize("options", [[], pytest.param(["-n1"], marks=pytest.mark.slow)], ids=str)
 def test_a_record_and_its_page_hold_no_part_of_a_variable_and_no_login(project, options):
     source = """
+        # Run it with HUB_LOGIN=alice:MADEUPpassword, and MADEUProute as the route.
         import json
         CONFIG = json.loads(os.environ["JOB_CONFIG"])
 

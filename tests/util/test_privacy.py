@@ -138,3 +138,9 @@ def test_any_part_of_a_variable_that_the_code_reads_may_be_secret():
 )
 def test_addresses(address, public):
     assert without_credentials(address) == public
+
+
+def test_a_credential_stays_secret_where_the_code_has_it_too():
+    text = "swordfish hf_AbCdEfGh1234"
+    secrets = secrets_in({"HUB_LOGIN": "alice:swordfish"}, set(text.split()))
+    assert secrets.hide(text) == "<HUB_LOGIN> <hidden>"

@@ -141,8 +141,9 @@ def script(test: Exportable, folder: Path) -> str:
     if spec.may_die or spec.hosts > 1:
         raise BadInput(f"it uses {'may_die' if spec.may_die else 'several hosts'}")
     fixtures = [f"{name}={FIXTURES[fixture]}" for name, fixture in test.fixtures.items()]
-    literals = Literals(test.module, _strings_in(_source_of(test.file)), project_words([test.file]))
-    if literals.secrets.first_in(test.function):
+    words = project_words([test.file])
+    literals = Literals(test.module, _strings_in(_source_of(test.file)), words)
+    if test.function not in words and literals.secrets.first_in(test.function):
         raise BadInput("its name was made from a value that may be a secret")
     cases = [literals.arguments(case) for case in test.cases]
     referred = {
