@@ -15,6 +15,7 @@ from typing import Any
 from pytest_cudarepro._util.unpatched import atexit, ctypes, subprocess
 
 _FINALIZE: Any = weakref.finalize
+_ADD_REFERENCE = ctypes.pythonapi.Py_IncRef
 C_FUNCTION: type = vars(ctypes)["_CFuncPtr"]
 """The base of ctypes' foreign functions and callbacks."""
 TEMPFILE_MAKERS = ("mkdtemp", "_mkstemp_inner")
@@ -52,7 +53,7 @@ def namespace_of(module: object) -> dict[str, Any]:
 
 
 def keep_for_ever(value: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _ADD_REFERENCE(ctypes.py_object(value))
 
 
 def skip_finalizers_at_exit(is_idle: Callable[[object], bool]) -> None:
