@@ -163,7 +163,7 @@ class TestDTensor(DTensorTestBase):
     def test_dtensor(self):
         whole = torch.arange(4.0)
         sharded = distribute_tensor(whole, self.build_device_mesh(), [Shard(0)])
-        self.assertEqual(sharded.to_local().cpu(), whole.chunk(2)[self.rank])
+        self.assertEqual((sharded + 1).to_local().cpu(), whole.chunk(2)[self.rank] + 1)
 """
 LASTING = """
 from torch.testing._internal.common_distributed import MultiProcContinuousTest

@@ -27,11 +27,9 @@ class NativeExit:
 
     def __init__(self) -> None:
         self._libc = libc = ctypes.CDLL(None)
-        self._exit, self._finalize, at_exit = (
-            libc.exit,
-            libc["__cxa_finalize"],
-            libc["__cxa_atexit"],
-        )
+        # With the GIL, as DTensor's cache is freed by a destructor that drops Python's objects.
+        self._exit = ctypes.PyDLL(None).exit
+        self._finalize, at_exit = libc["__cxa_finalize"], libc["__cxa_atexit"]
         self._known_libraries = _libraries()
         # `exit` runs the later handlers first, and then these from the bottom up. So it comes to
         # `_exit` and no further, and only `skip_nothing` leads to the first of them.
