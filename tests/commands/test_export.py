@@ -66,6 +66,10 @@ def test_hangs(process_group):
 def test_hangs_past_a_limit_of_pytest_timeout(process_group):
     time.sleep(600)
 
+def test_aborts_at_the_end(process_group):
+    import atexit
+    atexit.register(os.abort)
+
 def test_exits_early(process_group):
     if process_group.rank == 1:
         os._exit(0)

@@ -36,6 +36,7 @@ FIXTURES = {
 }
 """The fixtures that a script can stand in for."""
 
+_LEAST_SECONDS_TO_END = 10
 _OWN_NAMES = {"ENV_OF_RANKS", "run_test", "run_rank", "run_all_ranks", "print_versions"}
 _ON_DEMAND = {
     "SimpleNamespace": "from types import SimpleNamespace",
@@ -76,6 +77,10 @@ def run_all_ranks(folder):
             if any(process.poll() is not None for process in ranks):
                 time.sleep(0.5)  # for the others to print their errors
                 return f"failed; exit codes of the ranks: {{[each.poll() for each in ranks]}}"
+        for process in ranks:
+            process.stdin.close()
+        if any(codes := [process.wait({end_seconds}) for process in ranks]):
+            return f"failed as the ranks ended; their exit codes: {{codes}}"
         print("passed")
     finally:
         for process in ranks:
@@ -89,7 +94,8 @@ if __name__ == "__main__":
             run_rank(int(sys.argv[1]), sys.argv[2])
         except BaseException:
             sys.excepthook(*sys.exc_info())
-        os._exit(1)  # an ordinary exit can block on a lost peer
+            os._exit(1)  # an ordinary exit can block on a lost peer
+        sys.exit()
     print_versions()
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(run_all_ranks(folder))
@@ -173,6 +179,7 @@ def script(test: Exportable, folder: Path) -> str:
         set_up=indent("\n".join(set_up), "    "),
         calls=indent("\n".join(calls), "    "),
         shared=indent("\n".join(shared), "    "),
+        end_seconds=f"{max(test.timeout, _LEAST_SECONDS_TO_END):g}",
         rank_variables=_RANK_VARIABLES if spec.backend else "",
     )
     packages = _packages_in([*extract.imports, *extract.definitions])
