@@ -91,9 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     over.add_argument("--package", metavar="NAME", help="search this package's releases")
     bisect.add_argument("--from", dest="first", metavar="VERSION", help="the earlier end")
     bisect.add_argument("--to", dest="last", metavar="VERSION", help="the later end")
-    bisect.add_argument(
-        "--repeat", "--repro-repeat", type=int, metavar="N", help="runs for each trial"
-    )
+    bisect.add_argument("--repeat", type=int, metavar="N", help="runs for each trial")
     bisect.add_argument("--json", action="store_true", help="print JSON")
 
     listing = command("list", "listing", "show the catalogue, with the verdicts on record")
