@@ -1,0 +1,1 @@
+"""Fetching a package's releases as the user would, and laying one over this environment."""
