@@ -87,10 +87,15 @@ def _parser() -> argparse.ArgumentParser:
     bisect = command("bisect", "bisect.command", "find the variables or release that flip a test")
     bisect.add_argument("nodeid", metavar="NODEID")
     over = bisect.add_mutually_exclusive_group(required=True)
-    over.add_argument("--env", type=Path, metavar="FILE", help="a script, env's output or .env")
+    over.add_argument(
+        "--env", type=Path, metavar="FILE", help="a script, env's output, .env or a capture"
+    )
     over.add_argument("--package", metavar="NAME", help="search this package's releases")
     bisect.add_argument("--from", dest="first", metavar="VERSION", help="the earlier end")
     bisect.add_argument("--to", dest="last", metavar="VERSION", help="the later end")
+    bisect.add_argument(
+        "--installer", choices=("pip", "uv"), help="default: the one that installed the package"
+    )
     bisect.add_argument("--repeat", type=int, metavar="N", help="runs for each trial")
     bisect.add_argument("--json", action="store_true", help="print JSON")
 

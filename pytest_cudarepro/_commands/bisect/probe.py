@@ -12,13 +12,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 
-from pytest_cudarepro._commands.bisect.trials import PACKAGE_VARIABLE, RESULT_VARIABLE
+from pytest_cudarepro._commands.bisect.packages.misfits import modules_of
+from pytest_cudarepro._commands.bisect.trials import (
+    FOLDER_OPTION,
+    ORDER,
+    RESULT,
+    SEEN,
+    Order,
+    digest,
+)
 from pytest_cudarepro._diagnosis.failure import symptom_of
 from pytest_cudarepro._diagnosis.verdicts import Verdict
+from pytest_cudarepro._hardware.inventory import Gpu
+from pytest_cudarepro._hardware.versions import of_distribution
+from pytest_cudarepro._isolation.parent import environment
+from pytest_cudarepro._isolation.protocol.topology import Topology
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import RANK_PLUGIN
+from pytest_cudarepro._plan.plan import RankSpec
 from pytest_cudarepro._reporting.facts import ReportFacts
 from pytest_cudarepro._util import places
 from pytest_cudarepro._util.exceptions import message_of
@@ -32,15 +46,53 @@ _OUTCOMES = {
 }
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    # Unlike a variable, an option reaches the ranks and does not reach a pytest that a test starts.
+    parser.addoption(FOLDER_OPTION, type=Path, help="the folder of one trial of cudarepro bisect.")
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    if not config.pluginmanager.has_plugin(RANK_PLUGIN) and RESULT_VARIABLE in os.environ:
-        # A pytest that the test starts must not write there too.
-        config.pluginmanager.register(_Probe(Path(os.environ.pop(RESULT_VARIABLE))))
+    folder: Path = config.getoption(FOLDER_OPTION)
+    order = msgspec.json.decode((folder / ORDER).read_bytes(), type=Order)
+    config.pluginmanager.register(_Witness(folder, order.watched))
+    if not config.pluginmanager.has_plugin(RANK_PLUGIN):
+        config.pluginmanager.register(_Probe(folder / RESULT, order.package))
+
+
+class _Witness:
+    """It writes down the variables with which the test begins, in each process that runs it."""
+
+    def __init__(self, folder: Path, watched: list[str]) -> None:
+        self._folder, self._watched = folder, watched
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        environ = dict(os.environ)
+        with suppress(ValueError):  # without the plugin, there is no such option
+            if options.flag(item.config, "--adopt-ranks"):
+                environ |= _of_adopted_ranks(item.config)
+        seen = {name: digest(environ.get(name)) for name in self._watched}
+        # Repeats have the same content and so share a file, which a crash must not leave half done.
+        draft = self._folder / f"draft-{os.getpid()}"
+        draft.write_text(json.dumps(seen))
+        draft.replace(self._folder / SEEN.format(digest(seen)))
+
+
+def _of_adopted_ranks(config: pytest.Config) -> dict[str, str]:
+    """The variables that the plugin may set in ranks in which no hook of ours can look."""
+    backend = "nccl" if options.flag(config, "--share-gpus") else None
+    spec = RankSpec(envs=((), ()), backend=backend, is_adopted=True)
+    topology = Topology.on_this_host(ranks=2, places=1, port=0, store=Path())
+    names = {
+        *environment.of_rank(spec, 0, [Gpu(index=0, uuid="")], topology, {}),
+        *environment.flight_recorder(Path(), of_distribution("torch") or ""),
+    }
+    return dict.fromkeys(names, "set by the plugin")
 
 
 class _Probe:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, package: str | None) -> None:
+        self._path, self._package = path, package
         self._result: dict[str, Any] = {"outcome": "other", "text": "pytest could not collect it"}
         self._trouble: tuple[str, str] | None = None
         self._symptom: str | None = None
@@ -52,7 +104,7 @@ class _Probe:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        self._write(shadow=_shadow(os.environ.get(PACKAGE_VARIABLE)))
+        self._write(shadow=_shadow(self._package))
         if len(session.items) != 1:
             return True
         self._write(outcome="failed", text="crash of pytest itself")  # until it has reported
@@ -125,10 +177,7 @@ def _shadow(package: str | None) -> str | None:
         return None
     distribution = metadata.distribution(package)
     root = Path(str(distribution.locate_file(""))).resolve()
-    for file in distribution.files or ():
-        name = file.parts[0].removesuffix(".py")
-        is_top = file.parts[1:] == ("__init__.py",) or file.parts == (f"{name}.py",)
-        spec = find_spec(name) if is_top and name.isidentifier() and "test" not in name else None
+    for spec in map(find_spec, modules_of(distribution)):
         if spec and spec.origin and not Path(spec.origin).resolve().is_relative_to(root):
             return spec.origin
     return None

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
+from typing import Any, NamedTuple
 
 Flips = Callable[[Sequence[str]], bool | None]
 _MOST_TO_TRY_ALL = 5
+
+
+class Answer(NamedTuple):
+    fields: dict[str, Any]
+    """For `--json`."""
+    lines: list[str]
 
 
 def fewest(names: Sequence[str], flips: Flips) -> list[str]:
