@@ -29,6 +29,10 @@ class Turn(NamedTuple):
 
     run: int
     draw: int
+    last_draw: int
+
+    def of(self, request: RunRequest) -> RunRequest:
+        return replace(request, run=self.run, draw=self.draw, last_draw=self.last_draw)
 
 
 class Gravity(IntEnum):
@@ -53,10 +57,11 @@ def sample(
 ) -> tuple[_T, Rate | None]:
     """The result of the gravest run, and the rate. Consecutive runs share a draw."""
     times, draws = repeats.times, draws_for(repeats.times)
+    last_draw = (rerun + 1) * draws - 1
     gravest: Sample[_T] | None = None
     rate, due = Rate(0, 0), time.monotonic() + _PROGRESS_SECONDS
     for number in range(rerun * times, (rerun + 1) * times):
-        latest = run(Turn(run=number + 1, draw=number * draws // times))
+        latest = run(Turn(run=number + 1, draw=number * draws // times, last_draw=last_draw))
         if gravest is None or latest.gravity > gravest.gravity:
             gravest = latest
         if latest.has_run:
@@ -78,7 +83,7 @@ def repeated(executor: Executor, request: RunRequest, repeats: Repeats) -> RunRe
     spec = replace(request.spec, reuse=False)
 
     def run(turn: Turn) -> Sample[RunResult]:
-        result = executor.run(replace(request, spec=spec, run=turn.run, draw=turn.draw))
+        result = executor.run(turn.of(replace(request, spec=spec)))
         return Sample(
             result=result,
             gravity=_gravity(result, request),

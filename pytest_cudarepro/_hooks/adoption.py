@@ -198,8 +198,8 @@ class Adoption:
             reset=work.reset,
         )
         target = replace(request.target, parameters={}, swept_function=None, errand=errand)
-        turn = self._turn or Turn(run=1, draw=0)
-        return replace(request, target=target, run=turn.run, draw=turn.draw)
+        request = replace(request, target=target)
+        return self._turn.of(request) if self._turn else request
 
     def _changes_in(self, environ: Mapping[str, str], ours: set[str]) -> Env:
         """Against the variables with which the run began."""

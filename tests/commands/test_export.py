@@ -161,6 +161,7 @@ def project(project):
                 ("test_variables", "passes", "MASTER_PORT=str(port)"),
                 ("test_spec", "passes", "class TensorSpec"),
                 ("test_hangs", "fails (Timeout (0:00:01)", ""),
+                ("test_aborts_at_the_end", "fails", ""),
                 ("test_exits_early", "fails (a rank has ended early)", ""),
                 ("test_did_not_raise", "fails (AssertionError: did not raise", ""),
                 ("TestOfUnittest::test_it", "passes", "instance.debug()"),

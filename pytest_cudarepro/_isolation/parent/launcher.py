@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_cudarepro._isolation.parent import environment
 from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
-from pytest_cudarepro._isolation.parent.pool import Imports, Pool, Source
+from pytest_cudarepro._isolation.parent.pool import MAX_TEMPLATES, Imports, Pool, Source, Start
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, Errand, RunRequest
 from pytest_cudarepro._isolation.parent.spawn import python_command
@@ -22,6 +22,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Variables,
 )
 from pytest_cudarepro._isolation.protocol.topology import Topology
+from pytest_cudarepro._util.unpatched import os
 
 _TEMPLATE = "pytest_cudarepro._isolation.child.template"
 
@@ -105,7 +106,8 @@ def _sources(
             variables = tuple((own | for_imports | for_template | env).items())
             spawn = errand.spawns[rank] if errand else None
             wanted.append(Imports(start, variables, request.target.files, spawn))
-        sources = (pool.fresh_sources if fresh else pool.sources)(wanted)
+        later = _later_starts(pool, request, for_template, list(ours))
+        sources = pool.fresh_sources(wanted) if fresh else pool.sources(wanted, later)
         given = for_imports | for_template
         late = {k: v for k, v in changed.items() if (k, v) not in given.items()}
         missed_by_imports = _missed(late, [source.server for source in sources])
@@ -115,6 +117,18 @@ def _sources(
             return dict(zip(ours, zip(wanted, sources, strict=True), strict=True))
         for_imports |= missed_by_imports
         for_template |= missed_by_template
+
+
+def _later_starts(
+    pool: Pool, request: RunRequest, changed: Variables, ranks: list[int]
+) -> list[Start]:
+    """The templates of the next repeats, as far as there are spare cores to start them on."""
+    at_once = min(len(os.sched_getaffinity(0)), MAX_TEMPLATES) // len(ranks)
+    return [
+        pool.start_of(tuple((changed | dict(request.spec.envs[rank])).items()), rank, draw)
+        for draw in range(request.draw + 1, min(request.draw + at_once, request.last_draw + 1))
+        for rank in ranks
+    ]
 
 
 def _changed_by(errand: Errand | None) -> Variables:

@@ -117,9 +117,12 @@ class Pool:
             early[HASH_SEED] = str(hash_seed(self.settings.seed, draw, rank))
         return Start(tuple(sorted(early.items())), draw)
 
-    def sources(self, wanted: Sequence[Imports]) -> list[Source]:
-        """A ready server for each rank. They are all started before any is waited for."""
-        templates = self._ready_templates([each.template for each in wanted])
+    def sources(self, wanted: Sequence[Imports], later: Sequence[Start]) -> list[Source]:
+        """A ready server for each rank. They are all started before any is waited for.
+
+        The templates in `later` are only started.
+        """
+        templates = self._ready_templates([each.template for each in wanted], later)
         is_few = len(set(wanted)) <= MAX_COLLECTORS
         if self.settings.fast_path and is_few and (collectors := self._fit_collectors(wanted)):
             return [Source(collector, None) for collector in collectors]
@@ -165,11 +168,16 @@ class Pool:
         while self._templates:
             self._templates.popitem()[1].close()
 
-    def _ready_templates(self, keys: Sequence[Start | None]) -> list[Template]:
-        idle = [key for key in self._templates if key not in keys]
-        for key in idle[: max(len(idle) + len(set(keys)) - MAX_TEMPLATES, 0)]:
+    def _ready_templates(
+        self, keys: Sequence[Start | None], later: Sequence[Start] = ()
+    ) -> list[Template]:
+        busy = {*keys, *later}
+        idle = [key for key in self._templates if key not in busy]
+        for key in idle[: max(len(idle) + len(busy) - MAX_TEMPLATES, 0)]:
             self._templates.pop(key).close()
         templates = {key: self._template(key) for key in dict.fromkeys(keys)}
+        for key in later:
+            self._template(key)
         try:
             if all(map(self._is_ready, templates.values())):
                 return [templates[key] for key in keys]
@@ -178,7 +186,7 @@ class Pool:
                 if not template.ready:
                     template.close()
             raise
-        return self._ready_templates(keys)
+        return self._ready_templates(keys, later)
 
     def _template(self, start: Start | None) -> Template:
         template = self._templates.pop(start, None)

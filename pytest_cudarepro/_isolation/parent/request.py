@@ -109,6 +109,7 @@ class RunRequest:
     """A rerun gets other random numbers."""
     draw: int = 0
     """Runs with different draws share no interpreter: neither hash seeds nor imports."""
+    last_draw: int = 0
     example: dict[str, object] | None = None
     """The one example to run, in place of a whole sweep."""
     share: Share | None = None
