@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterator
 from typing import NoReturn
 
 from pytest_cudarepro._util import places
@@ -11,12 +12,27 @@ from pytest_cudarepro._util.unpatched import ctypes, os, signal
 
 _DETOUR = signal.SIGURG
 """It is ignored by default."""
-_LIBRARY = re.compile(rb" r.x. .* (/.*)")
 _OF_THE_STANDARD_LIBRARY = re.compile(
     r"/lib(bz2|crypto|edit|expat|ffi|gcc_s|lzma|mpdec|ncurses|nss_\w+|readline|resolv|sqlite3|ssl"
     r"|tinfo|uuid|z|zstd)w?\.so"
 )
 _OF_THE_TOOLS = re.compile(r"-packages/(coverage|hypothesis|msgspec|numpy)/")
+
+
+class _LinkMap(ctypes.Structure):
+    """An entry in the loader's list of libraries, as `<link.h>` has it. New ones come last."""
+
+    _fields_ = (
+        ("address", ctypes.c_void_p),
+        ("path", ctypes.c_char_p),
+        ("dynamic_section", ctypes.c_void_p),
+        ("following", ctypes.c_void_p),
+    )
+
+    def onwards(self) -> Iterator[_LinkMap]:
+        yield (entry := self)
+        while entry.following:
+            yield (entry := _LinkMap.from_address(entry.following))
 
 
 class NativeExit:
@@ -30,7 +46,7 @@ class NativeExit:
         # With the GIL, as DTensor's cache is freed by a destructor that drops Python's objects.
         self._exit = ctypes.PyDLL(None).exit
         self._finalize, at_exit = libc["__cxa_finalize"], libc["__cxa_atexit"]
-        self._known_libraries = _libraries()
+        *_, self._last_library = _LinkMap.from_address(libc._handle).onwards()
         # `exit` runs the later handlers first, and then these from the bottom up. So it comes to
         # `_exit` and no further, and only `skip_nothing` leads to the first of them.
         at_exit(self._finalize, None, ctypes.c_void_p(_DETOUR))
@@ -40,7 +56,8 @@ class NativeExit:
 
     def has_other_libraries(self) -> bool:
         """Whether the user's code has loaded native code, of whose shutdown nothing is known."""
-        return not all(map(_is_inert, _libraries() - self._known_libraries))
+        _, *later = self._last_library.onwards()
+        return not all(_is_inert(library.path) for library in later)
 
     def skip_nothing(self) -> None:
         """A handler cannot be taken back, so the older ones are reached by a detour.
@@ -53,16 +70,6 @@ class NativeExit:
     def exit(self, status: int) -> NoReturn:
         self._exit(status)
         sys.exit(status)
-
-
-def _libraries() -> set[bytes]:
-    descriptor, parts = os.open("/proc/self/maps", os.O_RDONLY), []
-    try:
-        while part := os.read(descriptor, 1 << 20):
-            parts.append(part)
-    finally:
-        os.close(descriptor)
-    return set(_LIBRARY.findall(b"".join(parts)))
 
 
 def _is_inert(library: bytes) -> bool:
