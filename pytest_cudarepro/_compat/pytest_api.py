@@ -193,7 +193,7 @@ def traceback_of(
         entries[1:-1] = list(between)
     return excinfo.getrepr(
         showlocals=shows_locals,
-        style="long" if style in ("auto", "line", "no") else style,
+        style="long" if style == "auto" else style,
         tbfilter=lambda _: entries,
         funcargs=True,
     )

@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
+from multiprocessing.connection import Connection
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -18,6 +19,11 @@ from pytest_cudarepro._util import places
 from pytest_cudarepro._util.unpatched import gc, os, raw_socket, socket
 
 _FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_ONLY_CLOSING = (
+    *(io.BufferedReader, io.BytesIO, io.FileIO, io.StringIO),
+    *(raw_socket.socket, socket.socket, Connection),
+)
+"""Their destructors do no more than the end of the process does."""
 _DEPTH_IN_MODULES = 3
 _NOT_FILES = (os.devnull, "<stdout>", "<stderr>")
 
@@ -70,9 +76,7 @@ def _test_for(kind: type) -> Callable[[Any], bool] | None:
         return _has_a_callback
     if kind in (io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper):
         return _may_hold_output
-    if kind in (io.BufferedReader, io.BytesIO, io.FileIO, io.StringIO):
-        return None
-    if kind in (raw_socket.socket, socket.socket):
+    if kind in _ONLY_CLOSING:
         return None
     has_finalizer = any("__del__" in vars(base) for base in type.mro(kind))
     if has_finalizer or issubclass(kind, (python_api.C_FUNCTION, *torch_api.owners_of_resources())):
