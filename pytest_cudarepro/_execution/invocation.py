@@ -25,8 +25,12 @@ from pytest_cudarepro._isolation.protocol.relay import HAS_LOG_FILE
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import SEED_VARIABLE, TORCHRUN_VARIABLE
 
-_OF_HARNESSES = ("torch._dynamo",)
-"""What each rank of PyTorch's and DeepSpeed's harnesses would take seconds to import."""
+_OF_HARNESSES = (
+    "torch._dynamo",
+    "pytest_cudarepro._adapters.pytorch_fresh",
+    "pytest_cudarepro._adapters.pytorch_lasting",
+)
+"""What each adopted rank would otherwise import, which takes seconds for the first of them."""
 _OF_TORCHRUN = (TORCHRUN_VARIABLE, STORE_VARIABLE)
 
 

@@ -54,7 +54,7 @@ class PoolSettings:
     environ: dict[str, str]
     preload: tuple[str, ...]
     own_preload: tuple[str, ...]
-    """Modules of torch, which are known to read none of the variables that can be set late."""
+    """Modules that are known to read none of the variables that can be set late."""
     fast_path: bool
     startup_timeout: float
     folder: Path
