@@ -298,7 +298,7 @@ def test_the_collectors_are_few(project):
         def test_count():
             guardians = psutil.Process().children()
             collectors = [c for g in guardians for t in g.children() for c in t.children()]
-            assert (len(guardians), len(collectors)) == (8, 16)
+            assert (len(guardians), len(collectors)) == (4, 16)
     """
     project.write(source, prelude="").run(env=TWO_HASH_SEEDS).assert_all_passed(4)
 

@@ -15,7 +15,7 @@ from pytest_cudarepro._util.privacy import looks_secret
 from pytest_cudarepro._util.seeds import number_from
 
 HASH_SEED = "PYTHONHASHSEED"
-MOST_HASH_SEEDS = 8
+_HASH_SEEDS = 4
 # Nothing reads these while torch is imported, so setting them after the fork is the same.
 _READ_LATE_PREFIXES = ("NCCL_", "TORCH_NCCL_", "TORCH_FR_")
 _READ_LATE = (
@@ -108,9 +108,11 @@ def flight_recorder(folder: Path, torch: str) -> Variables:
 
 
 def hash_seed(seed: int, draw: int, rank: int) -> int:
-    """Each costs a template, so beyond `MOST_HASH_SEEDS` ranks they come again.
+    """Each costs a template, so there are four, and more ranks share them.
 
-    They are shifted then, so that the ranks which have the same place on each host differ too.
+    By the sum of a rank's digits in base four, its seed differs from its neighbours', and from that
+    of each rank which is one bit away. So no group along an axis of a mesh has only one.
     """
-    place = (rank + rank // MOST_HASH_SEEDS) % MOST_HASH_SEEDS
+    digits = (rank // _HASH_SEEDS**power for power in range(3))
+    place = sum(digits) % _HASH_SEEDS
     return 1 + (number_from(seed, draw) + place) % (2**32 - 1)
