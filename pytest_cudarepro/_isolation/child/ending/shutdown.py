@@ -36,10 +36,13 @@ class Shutdown:
 
     def note_imports(self) -> None:
         """Call this in a server, before it freezes what it has imported."""
-        if not self._imports_have_leftovers and leftovers.find():
-            gc.collect()
-            self._imports_have_leftovers = bool(leftovers.find())
-        self._namespaces = leftovers.namespaces_of_the_project()
+        try:
+            if not self._imports_have_leftovers and leftovers.find():
+                gc.collect()
+                self._imports_have_leftovers = bool(leftovers.find())
+            self._namespaces = leftovers.namespaces_of_the_project()
+        except Exception:  # an object that cannot be looked at, such as a class with no hash
+            self._imports_have_leftovers = True
 
     def leave(self, status: int, *, may_skip: bool, own_group: object) -> NoReturn:
         """`own_group` is the plugin's, which is never destroyed."""
@@ -58,6 +61,12 @@ class Shutdown:
         # A daemon thread that wakes during the shutdown is ended there, which native code can mind.
         if self._imports_have_leftovers or self.frozen.have_thawed or threading.active_count() > 1:
             return True
+        try:
+            return self._test_has_leftovers(own_group)
+        except Exception:
+            return True
+
+    def _test_has_leftovers(self, own_group: object) -> bool:
         if not all(map(torch_api.is_group_or_store, found := self._leftovers(own_group))):
             return True
         if not found and not torch_api.has_other_groups(own_group):
