@@ -167,6 +167,19 @@ def test_the_garbage_collector_sees_what_was_made_on_import(run):
     run.assert_all_passed(4)
 
 
+@source("""
+    from gc import get_objects
+
+    KEPT = [[]]
+
+    @pytest.mark.cuda_isolated
+    def test_it():
+        assert any(each is KEPT for each in get_objects())
+""")
+def test_so_does_a_function_that_was_taken_from_it_on_import(run):
+    run.assert_all_passed()
+
+
 @pytest.mark.slow
 @source("""
     import threading

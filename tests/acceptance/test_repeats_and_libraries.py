@@ -63,6 +63,7 @@ def test_lacking(): pass
     assert "packaging" in record["versions"] and "1/3" in {each["rate"] for each in record["tests"]}
 
 
+@pytest.mark.slow
 def test_the_option_runs_all_and_the_bug_covers_no_other_failure(project):
     source = """
 @pytest.mark.cuda_isolated(reuse=True)

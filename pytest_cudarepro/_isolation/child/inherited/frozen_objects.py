@@ -7,6 +7,7 @@ therefore stay frozen until the first full collection, or until some code asks f
 from __future__ import annotations
 
 import gc as real_gc
+import sys
 from typing import Any
 
 from pytest_cudarepro._util.unpatched import gc
@@ -19,16 +20,16 @@ class FrozenObjects:
     def __init__(self) -> None:
         self.have_thawed = False
         self._is_in_a_test = False
-        self._is_wanted = False
         # A wrapper would be among the referrers that it lists, so the look-up is watched instead.
         for name in _SHOWING_THE_FROST:
             delattr(real_gc, name)
         vars(real_gc)["__getattr__"] = self._look_up
+        self._references = _count_references()
 
     def thaw_when_needed(self) -> None:
         """Call this in a rank, before its first test."""
         self._is_in_a_test = True
-        if self._is_wanted:
+        if _count_references() > self._references:  # as after `from gc import get_objects`
             self.thaw()
         else:
             gc.callbacks.append(self._before_collection)
@@ -51,7 +52,10 @@ class FrozenObjects:
     def _look_up(self, name: str) -> Any:
         if name not in _SHOWING_THE_FROST:
             raise AttributeError(f"module 'gc' has no attribute {name!r}")
-        self._is_wanted = True
         if self._is_in_a_test:
             self.thaw()
-        return vars(real_gc).setdefault(name, getattr(gc, name))
+        return getattr(gc, name)
+
+
+def _count_references() -> int:
+    return sum(sys.getrefcount(getattr(gc, name)) for name in _SHOWING_THE_FROST)
