@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from pytest_cudarepro._execution.sanitizer import SanitizerResult
     from pytest_cudarepro._hardware.inventory import Gpu
-    from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner
     from pytest_cudarepro._isolation.child.rank import Rank
+    from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
 
 __all__ = ["ProcessGroup", "Sanitizer"]
 

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._hooks import planning, usage
-from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner
+from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
 from pytest_cudarepro._plan.names import RANK_PLUGIN
 
 
@@ -29,7 +29,7 @@ class InRank:
         for item in usage.users(config, items):
             planning.plan(item)
         if any(map(planning.is_given, items)):
-            import pytest_cudarepro._isolation.child.sweep  # noqa: F401
+            import pytest_cudarepro._isolation.child.running.sweep  # noqa: F401
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
@@ -65,6 +65,6 @@ class InRank:
 
     def _serving(self, item: pytest.Function) -> AbstractContextManager[None]:
         from pytest_cudarepro._compat.hypothesis_api import Given
-        from pytest_cudarepro._isolation.child.sweep import serving
+        from pytest_cudarepro._isolation.child.running.sweep import serving
 
         return serving(Given(item.obj), self._runner)

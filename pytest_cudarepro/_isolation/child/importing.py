@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._isolation.child import adopted_runner, fork_safety, fork_server, pytest_main
+from pytest_cudarepro._isolation.child import fork_safety, fork_server
 from pytest_cudarepro._isolation.child.inherited import exit_handlers, randomness
 from pytest_cudarepro._isolation.child.inherited.device_queries import DeviceQueries
 from pytest_cudarepro._isolation.child.rank import Rank
+from pytest_cudarepro._isolation.child.running import adopted_runner, pytest_main
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import (
     Invocation,

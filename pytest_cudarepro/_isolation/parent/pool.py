@@ -17,8 +17,8 @@ from pytest_cudarepro._isolation.parent.fork_server_handle import (
     ForkServerLost,
     Template,
 )
-from pytest_cudarepro._isolation.parent.port import Port
 from pytest_cudarepro._isolation.parent.preforked import PreforkedRanks
+from pytest_cudarepro._isolation.parent.store import Port
 from pytest_cudarepro._isolation.protocol.messages import (
     RANK_VARIABLES,
     Invocation,

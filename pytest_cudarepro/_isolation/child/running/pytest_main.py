@@ -11,8 +11,8 @@ import pytest
 
 from pytest_cudarepro._compat import pytest_api, torch_api
 from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
-from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner, Troubles
 from pytest_cudarepro._isolation.child.rank import Rank
+from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner, Troubles
 from pytest_cudarepro._isolation.protocol.convert import key_of
 from pytest_cudarepro._isolation.protocol.messages import (
     PytestInvocation,

@@ -11,7 +11,7 @@ import pytest
 from hypothesis.errors import UnsatisfiedAssumption
 
 from pytest_cudarepro._compat.hypothesis_api import Given, observing
-from pytest_cudarepro._isolation.child.pytest_runner import PytestRunner
+from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
 from pytest_cudarepro._isolation.protocol.messages import Observations, Served
 from pytest_cudarepro._util.unpatched import pickle
 
