@@ -12,6 +12,7 @@ from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.result import RunResult
 from pytest_cudarepro._isolation.parent.request import RunRequest
+from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._util.unpatched import time
 
 _T = TypeVar("_T")
@@ -22,6 +23,17 @@ class Repeats(NamedTuple):
     times: int
     all_of_them: bool
     """Otherwise they stop at the first failure."""
+
+    @classmethod
+    def of(cls, bug: Bug | None, by_option: int | None) -> Repeats | None:
+        """`None` for a test that runs once."""
+        if bug and bug.hazard:
+            return None
+        if by_option:
+            return cls(by_option, all_of_them=True)
+        if bug and bug.repeat > 1:
+            return cls(bug.repeat, all_of_them=False)
+        return None
 
 
 class Turn(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -9,9 +10,12 @@ import pytest
 from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._diagnosis.verdicts import is_expected
-from pytest_cudarepro._execution.repeats import Gravity, Sample, Turn
+from pytest_cudarepro._execution.progress import Progress
+from pytest_cudarepro._execution.repeats import Gravity, Repeats, Sample, Turn, sample
 from pytest_cudarepro._hooks.adoption import Adoption
 from pytest_cudarepro._plan.markers import Bug
+from pytest_cudarepro._reporting import publish
+from pytest_cudarepro._reporting.judge import ReportJudge
 
 
 class Unjudged(NamedTuple):
@@ -31,7 +35,22 @@ class AdoptedRepeats:
     def hold_back(self, report: pytest.TestReport, failure: Failure | None) -> None:
         self._made.append(Unjudged(report, failure))
 
-    def run(self, turn: Turn) -> Sample[list[Unjudged]]:
+    def run_and_log(
+        self, repeats: Repeats, judge: ReportJudge, progress: Progress, nextitem: pytest.Item | None
+    ) -> None:
+        item = self._item
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        gravest, rate = sample(
+            self._run, repeats, lambda news: progress.say(f"{item.nodeid}: {news}")
+        )
+        if rate:
+            judge.facts = replace(judge.facts, rate=str(rate))
+        for report, failure in gravest:
+            judge.apply(report, failure)
+        publish.log(item, [each.report for each in gravest], judge, nextitem)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+    def _run(self, turn: Turn) -> Sample[list[Unjudged]]:
         self._made = []
         with self._adoption.taking(turn):
             reports = pytest_api.run_unlogged(self._item)

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_cudarepro._compat import pytest_api, torch_api
 from pytest_cudarepro._execution.executor import Executor
-from pytest_cudarepro._execution.repeats import Repeats, repeated, sample
+from pytest_cudarepro._execution.repeats import Repeats, repeated
 from pytest_cudarepro._execution.result import RunResult, Section
 from pytest_cudarepro._execution.series import Series
 from pytest_cudarepro._hardware import cuda_checks, torchrun
@@ -122,8 +122,10 @@ class Runner:
         current = self._current
         if current is None:
             return None
-        if current.admitted.adapter and (repeats := self._repeats_of(current.admitted.plan)):
-            self._repeat_adopted(item, current, repeats, nextitem)
+        bug = current.admitted.plan.bug
+        if current.admitted.adapter and (repeats := Repeats.of(bug, self._repeats)):
+            current.repeats = AdoptedRepeats(item, bug, self._adoption)
+            current.repeats.run_and_log(repeats, current.judge, self._executor.progress, nextitem)
             return True
         if not (current.admitted.obstacle or current.admitted.spec):
             return None
@@ -267,7 +269,7 @@ class Runner:
         executor, plan, spec = self._executor, current.admitted.plan, current.admitted.spec
         assert spec is not None
         request = executor.ahead.request if executor.ahead else self._request(item, plan, spec)
-        repeats = self._repeats_of(plan)
+        repeats = Repeats.of(plan.bug, self._repeats)
         may_go_on = nextitem and not (repeats or self._repeats)
         next_plan = self._plan_if_next_in_series(item, nextitem) if nextitem and may_go_on else None
         for runs in count(1):
@@ -295,32 +297,6 @@ class Runner:
             time.sleep(delay)
             request = replace(request, run=runs + 1)
         return reports
-
-    def _repeats_of(self, plan: Plan) -> Repeats | None:
-        if plan.bug and plan.bug.hazard:
-            return None
-        if self._repeats:
-            return Repeats(self._repeats, all_of_them=True)
-        if plan.bug and plan.bug.repeat > 1:
-            return Repeats(plan.bug.repeat, all_of_them=False)
-        return None
-
-    def _repeat_adopted(
-        self, item: pytest.Item, current: _Current, repeats: Repeats, nextitem: pytest.Item | None
-    ) -> None:
-        def say(progress: str) -> None:
-            self._executor.progress.say(f"{item.nodeid}: {progress}")
-
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        current.repeats = AdoptedRepeats(item, current.admitted.plan.bug, self._adoption)
-        gravest, rate = sample(current.repeats.run, repeats, say)
-        judge = current.judge
-        if rate:
-            judge.facts = replace(judge.facts, rate=str(rate))
-        for report, failure in gravest:
-            judge.apply(report, failure)
-        publish.log(item, [each.report for each in gravest], judge, nextitem)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _judge_of(
         self, item: pytest.Item, current: _Current, request: RunRequest, result: RunResult
