@@ -26,11 +26,16 @@ from pytest_cudarepro._isolation.protocol.messages import (
 )
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome, Step
 from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._util.text import name_ranks
 from pytest_cudarepro._util.unpatched import time
 
 # For tearing down when the test has used up its time, or has lost a rank.
 _CLEANUP_SECONDS = 10.0
 _SEARCH_GRACE_SECONDS = 0.1
+_WAITED_IN_VAIN = (
+    "could not run the test: it or a fixture waits for {}, where it is not collected; define it on"
+    " every rank"
+)
 _AT_THE_END = (
     "this came after the test, as the rank ended: Python then waits for threads and processes that"
     " are no daemons, runs exit handlers, and destroys the objects that are left"
@@ -145,7 +150,11 @@ class PhaseRunner:
         return None if step.went_well else diagnose(step, self._request.target.file, self._seed)
 
     def _record(self, when: Phase, step: Step, began: float) -> bool:
-        self.result.phases[when] = result = PhaseResult(step, self._diagnose(step), start=began)
+        result = PhaseResult(step, self._diagnose(step), start=began)
+        absent = self._order.absent_from
+        if absent and not result.failure and any(each.stuck for each in step.ranks):
+            result = replace(result, error=_WAITED_IN_VAIN.format(name_ranks(sorted(absent))))
+        self.result.phases[when] = result
         if step.reports:
             self._seconds_left -= step.seconds
         return result.passed

@@ -325,6 +325,8 @@ class Runner:
         continues = (
             plan is not None
             and key_of(item) != key_of(following)  # a rank has one item for both
+            # A rank that lacks a test would leave the scopes that its peers keep.
+            and not any(each.stash.get(planning.ABSENT_FROM, None) for each in (item, following))
             and admission.why_not_runnable(following, plan, self._allocation) is None
             and not self._allocation.is_contended()
         )

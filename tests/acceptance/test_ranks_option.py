@@ -161,3 +161,27 @@ def test_what_only_other_ranks_collect_is_run(project):
         "collection": ("error", None),
     }, run.output
     assert (project.folder / "ran").exists() and "broken here" in run["collection"].text
+
+
+@pytest.mark.slow
+def test_a_test_that_some_ranks_lack_costs_no_other_its_failure(project):
+    project.write(CONFTEST, "conftest.py").write("""
+        from conftest import RANK
+
+        def test_everywhere(group): assert RANK == 0 or Path("fixed").exists()
+
+        if RANK == 0:
+            def test_needs_its_peer(group): assert False
+        else:
+            class TestLastStage:
+                @pytest.mark.parametrize("layer", [1])
+                def test_fails(self, layer): assert False
+    """)
+    options = "--ranks=2", "--ranks-backend=gloo", "--ranks-reuse"
+    named = "test_it.py::test_everywhere", "test_it.py::test_needs_its_peer"
+    run = project.run(*options, *named)
+    assert run.outcomes == {"test_everywhere": "failed", "test_needs_its_peer": "error"}
+    assert "waits for rank 1" in run["test_needs_its_peer"].text
+    project.run(*options)
+    (project.folder / "fixed").touch()
+    assert project.run(*options, "--lf").outcomes["TestLastStage::test_fails[1]"] == "failed"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import pytest
@@ -127,10 +127,12 @@ class _Survey(_Session):
         self._answer = answer
         del self._parent_only["deselect"], self._parent_only["pyargs"]
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        with suppress(pytest.UsageError):  # this rank lacks a test that the command line names
-            yield
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> NoReturn:
+        if not _collects(session, session.config.args):
+            # The command line names a test that this rank lacks, which must not cost it the rest.
+            found = [each for each in session.config.args if _collects(session, [each])]
+            session.items = list(session.perform_collect(found)) if found else []
         tests = tuple(
             SelectedTest(
                 key_of(item),
@@ -142,6 +144,16 @@ class _Survey(_Session):
         )
         errors = {path: report.longreprtext for path, report in self._troubles if report.failed}
         self._answer(Selected(tests, errors))
+
+
+def _collects(session: pytest.Session, arguments: Sequence[str]) -> bool:
+    try:
+        session.perform_collect(arguments)
+    except pytest.UsageError as error:
+        if not str(error.args[0]).startswith(("not found", "found no collectors")):
+            raise
+        return False
+    return True
 
 
 class _Child(_Session):
