@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._hooks import early_options, usage
 from pytest_cudarepro._plan import names, options
 
@@ -54,6 +55,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     usage.parametrize_ranks(metafunc)
+    pytest_api.remember_cases(metafunc)
 
 
 class _Parts:

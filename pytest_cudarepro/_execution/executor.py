@@ -25,7 +25,6 @@ from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.pool import Pool
 from pytest_cudarepro._isolation.parent.rank_set import ParentServices, RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
-from pytest_cudarepro._isolation.protocol import parameters
 from pytest_cudarepro._isolation.protocol.messages import Selected, SetUp, TestKey
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.errors import BadInput
@@ -246,7 +245,7 @@ class Executor:
         return SetUp(
             target.key,
             target.name,
-            parameters.fingerprints(target.parameters),
+            target.case,
             {},
             self._pool.settings.folder / f"{next(self._numbers)}-{name}",
             settings.timeout,

@@ -197,7 +197,7 @@ class Adoption:
             spawns=spawns,
             reset=work.reset,
         )
-        target = replace(request.target, parameters={}, swept_function=None, errand=errand)
+        target = replace(request.target, case=None, swept_function=None, errand=errand)
         request = replace(request, target=target)
         return self._turn.of(request) if self._turn else request
 

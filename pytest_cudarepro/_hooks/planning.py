@@ -21,7 +21,7 @@ from pytest_cudarepro._isolation.parent.request import (
     RunSettings,
 )
 from pytest_cudarepro._isolation.protocol.convert import key_of
-from pytest_cudarepro._isolation.protocol.parameters import values_of
+from pytest_cudarepro._isolation.protocol.parameters import values_of, wanted_of
 from pytest_cudarepro._plan import names, options
 from pytest_cudarepro._plan.markers import Mark, Processes, Sanitize
 from pytest_cudarepro._plan.plan import Plan, RankSpec, make_plan
@@ -110,7 +110,7 @@ def request_for(
             item.name,
             key_of(item),
             files,
-            values_of(item),
+            wanted_of(item),
             "process_group" in plan.fixtures,
             getattr(item, "obj", None) if swept else None,
             line=item.location[1],

@@ -129,9 +129,13 @@ def test_random_parameter(process_group, values):
 def test_parameter_that_follows_from_the_rank(peer, step):
     assert peer == (RANK + step) % 3
 
-@pytest.mark.parametrize("rank", [(RANK + n) % 3 for n in range(3)], ids=["own", "next", "last"])
+@pytest.mark.parametrize("rank", [(RANK + n) % 3 for n in range(3)], ids=["hop0", "hop1", "hop2"])
 def test_parameters_that_ranks_have_in_another_order(request, rank):
-    assert (rank == RANK) == request.node.name.endswith("[own]")
+    assert (rank == RANK) == request.node.name.endswith("[hop0]")
+
+@pytest.mark.parametrize("device", [("cpu", RANK + n) for n in range(2)])
+def test_cases_that_overlap_between_ranks(request, device):
+    assert (device[1] == RANK) == request.node.name.endswith("[device0]")
 
 FUNCTIONS = {"add": lambda: WORLD + 2, "times": lambda: WORLD * 2, "less": lambda: WORLD - 2}
 

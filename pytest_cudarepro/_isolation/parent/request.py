@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_cudarepro._hardware.inventory import Gpu
-from pytest_cudarepro._isolation.protocol.messages import Spawn, TestKey
+from pytest_cudarepro._isolation.protocol.messages import Case, Spawn, TestKey
 from pytest_cudarepro._plan.markers import Bug, Env
 from pytest_cudarepro._plan.plan import RankSpec
 
@@ -37,7 +37,7 @@ class PytestTest:
     key: TestKey
     files: tuple[Path, ...]
     """What the ranks collect: the test's file, or all the files of its series."""
-    parameters: Mapping[str, object]
+    case: Case | None
     has_group: bool
     """Whether it uses `process_group`."""
     swept_function: object = None

@@ -199,11 +199,20 @@ class RankIdentity:
 
 
 @dataclass(frozen=True)
+class Case:
+    """The parameters that the parent has collected under a test's id."""
+
+    values: dict[str, bytes]
+    """The fingerprint of each."""
+    all_cases: bytes
+    """A digest of those of all cases of the function, in whatever order."""
+
+
+@dataclass(frozen=True)
 class SetUp:
     test: TestKey
     name: str
-    parameters: dict[str, bytes]
-    """The fingerprint of each value that the parent has collected."""
+    case: Case | None
     pids: dict[int, int]
     """Of each rank on this machine whose death would be news."""
     folder: Path

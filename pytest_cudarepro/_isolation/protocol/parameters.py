@@ -18,11 +18,12 @@ from typing import Any
 
 import pytest
 
+from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._isolation.protocol.messages import Case
 from pytest_cudarepro._util.unpatched import ctypes, os, pickle
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
-_NUMBERED = re.compile(r"\d[-\]]")
-"""pytest numbers the values that it cannot name. An id that the user chose follows no order."""
+_DIGESTS: pytest.StashKey[dict[str, bytes]] = pytest.StashKey()
 _DEPTHS = (10, 5, 3, 1)
 _MOST_PARTS = 20_000
 
@@ -36,19 +37,46 @@ def fingerprints(values: Mapping[str, object]) -> dict[str, bytes]:
     return {name: _fingerprint(value) for name, value in values.items()}
 
 
-def matching(
-    named: pytest.Item, items: Iterable[pytest.Item], wanted: Mapping[str, bytes]
-) -> pytest.Item:
-    """The case that has the wanted values, if they have only come in another order here.
+def wanted_of(item: pytest.Item) -> Case | None:
+    """`None` where the id leaves no doubt about the values, or a set cannot have ordered them."""
+    values = values_of(item)
+    # pytest numbers the values that it cannot name. Numbers have the same hash in every process.
+    numbered = "|".join(map(re.escape, [*values, "<lambda>"]))
+    if not re.search(rf"[-\[]({numbered})\d+[-\]]", item.name) or _are_numbers(values.values()):
+        return None
+    return Case(fingerprints(values), _digest_of_all_cases(item))
+
+
+def matching(named: pytest.Item, items: Iterable[pytest.Item], wanted: Case | None) -> pytest.Item:
+    """The case that has the wanted values, if the same cases have only come in another order here.
 
     Otherwise it is the case of that name. Its values are then this rank's own, as under torchrun.
     """
-    if not _NUMBERED.search(named.name) or fingerprints(values_of(named)) == wanted:
+    if wanted is None or fingerprints(values_of(named)) == wanted.values:
         return named
-    for other in items:
-        if _is_same_function(other, named) and fingerprints(values_of(other)) == wanted:
-            return other
-    return named
+    if _digest_of_all_cases(named) != wanted.all_cases:
+        return named
+    siblings = (other for other in items if _is_same_function(other, named))
+    return next(
+        (each for each in siblings if fingerprints(values_of(each)) == wanted.values), named
+    )
+
+
+def _are_numbers(values: Iterable[object]) -> bool:
+    return all(
+        _are_numbers(value) if isinstance(value, list | tuple) else isinstance(value, int | float)
+        for value in values
+    )
+
+
+def _digest_of_all_cases(item: pytest.Item) -> bytes:
+    assert item.parent is not None
+    digests = item.parent.stash.setdefault(_DIGESTS, {})
+    function = getattr(item, "originalname", item.name)
+    if function not in digests:
+        cases = sorted(repr(fingerprints(each)) for each in pytest_api.all_cases(item))
+        digests[function] = blake2b(repr(cases).encode()).digest()
+    return digests[function]
 
 
 def _is_same_function(one: pytest.Item, other: pytest.Item) -> bool:

@@ -162,7 +162,7 @@ class PytestRunner:
         sys.unraisablehook = sys.__unraisablehook__
 
     def _run(self, named: pytest.Item) -> None:
-        item = parameters.matching(named, self._items.values(), self.rank.test.parameters)
+        item = parameters.matching(named, self._items.values(), self.rank.test.case)
         if item is not named:
             pytest_api.rename(item, self.rank.test.name)
         self.item = item
