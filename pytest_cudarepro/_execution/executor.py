@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._execution import invocation, sanitizer
 from pytest_cudarepro._execution.locate import locate
 from pytest_cudarepro._execution.phases import PhaseRunner
@@ -75,6 +76,7 @@ class Executor:
         self.progress = Progress(config)
         self.crew: Crew | None = None
         """The other pytest processes, where torchrun has started some on several hosts."""
+        self.has_failed_late = False
         self._config = config
         self._allocation = allocation
         self._environ = environ
@@ -158,27 +160,32 @@ class Executor:
                 ahead.runner.await_set_up()
                 ahead.runner.finish()
                 if failure := ahead.runner.result.phases.get("teardown", PhaseResult()).failure:
-                    self.progress.say(f"after the last reused test: {failure.summary}")
+                    self.fail_late(failure.summary)
         except HarnessError as error:
-            self.progress.say(f"after the last reused test: {error}")
+            self.fail_late(str(error))
         finally:
             self._end_ranks()
         self._release()
 
-    def let_ranks_leave(self) -> None:
+    def let_ranks_leave(self) -> Failure | None:
         """End ranks in good order that were kept for a test which has not asked for them."""
         try:
             state = self._state
-            if (
-                isinstance(state, Running)
-                and state.ranks.is_whole
-                and (failure := state.runner.leave())
-            ):
-                self.progress.say(f"after the last reused test: {failure.summary}")
+            return (
+                state.runner.leave()
+                if isinstance(state, Running) and state.ranks.is_whole
+                else None
+            )
         except HarnessError as error:
-            self.progress.say(f"after the last reused test: {error}")
+            self.fail_late(str(error))
+            return None
         finally:
             self.end_series()
+
+    def fail_late(self, trouble: str) -> None:
+        """For trouble in ranks whose last test has been reported."""
+        self.has_failed_late = True
+        self.progress.say(f"after the last reused test: {trouble}")
 
     def close(self) -> None:
         """End every process at once."""

@@ -25,6 +25,7 @@ from pytest_cudarepro._plan.markers import Env, GpuNeeds
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._reporting import merge
+from pytest_cudarepro._reporting.explanation import explain
 from pytest_cudarepro._util.unpatched import pickle
 
 
@@ -86,9 +87,14 @@ class Adoption:
             self._turn = None
 
     def end_series(self) -> None:
-        if self.keeps_ranks:
-            self._series = None
-            self._executor.let_ranks_leave()
+        if failure := self._let_ranks_leave():
+            self._executor.fail_late(failure.summary)
+
+    def _let_ranks_leave(self) -> Failure | None:
+        if not self.keeps_ranks:
+            return None
+        self._series = None
+        return self._executor.let_ranks_leave()
 
     def launch(self, work: Work) -> Ended:
         __tracebackhide__ = True
@@ -121,6 +127,12 @@ class Adoption:
         report.sections += sections
         if report.when != "teardown":
             pytest_api.keep_sections(self._item, sections)
+        # The last test of a class may have skipped, and left the ranks of an earlier one.
+        is_last = report.when == "teardown" and not self._is_continued
+        if is_last and (late := self._let_ranks_leave()):
+            report.outcome = "failed"
+            merge.add_explanation(report, explain(late))
+            return late
         if trouble is None:
             return None
         of_ranks, failure = trouble

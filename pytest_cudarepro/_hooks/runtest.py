@@ -205,6 +205,8 @@ class Runner:
                 self._executor.end_series()
         finally:
             self._executor.close()
+        if self._executor.has_failed_late and exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def probe_context(
         self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport

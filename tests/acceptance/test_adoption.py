@@ -201,6 +201,16 @@ class TestHollow(TestDerived):
     def _run_test_given_id(cls, test_id): pass
 
     def test_hollow(self): pass
+
+class TestEndingBadly(TestDerived):
+    test_lasting_4 = test_exits = test_skips = None
+
+    def test_leaves_a_fault(self):
+        import atexit
+        atexit.register(os.abort)
+
+    @pytest.mark.skipif("True")
+    def test_skipped_at_the_end(self): pass
 """
 POOLED = """
 from pool_harness import DistributedExec
@@ -355,6 +365,12 @@ def test_a_lasting_test_passes_only_if_its_own_body_returns(adopted):
         1,
     )
     assert hollow.outcome == "failed" and "body never ran" in hollow.text
+
+
+@has_lasting_ranks
+def test_a_skipped_last_test_hides_no_fault_at_the_end_of_lasting_ranks(adopted):
+    test = named(adopted, "test_skipped_at_the_end")
+    assert (test.phases[-1], test.kind) == (("teardown", "failed"), "crash")
 
 
 @pytest.mark.skipif(not torch_is("==2.13"), reason="the outcome is that version's own")
