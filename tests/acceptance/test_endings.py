@@ -210,7 +210,8 @@ def test_a_conftest_may_stop_threads_at_the_end_of_the_session(project, on_start
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_the_destructor_of_a_library_runs(project):
+@pytest.mark.parametrize("is_preloaded", [False, True])
+def test_the_destructor_of_a_library_runs(project, is_preloaded):
     project.write(LIBRARY, "library.c").write("""
         ctypes.CDLL("./library.so")
 
@@ -221,7 +222,8 @@ def test_the_destructor_of_a_library_runs(project):
                 os.environ["MUST_ABORT"] = "1"
     """)
     subprocess.run(["cc", "-shared", "-fPIC", "-olibrary.so", "library.c"], cwd=project.folder)
-    assert project.run().outcomes == {"test_it[False]": "passed", "test_it[True]": "error"}
+    run = project.run(env={"LD_PRELOAD": project.folder / "library.so"} if is_preloaded else {})
+    assert run.outcomes == {"test_it[False]": "passed", "test_it[True]": "error"}
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ class NativeExit:
         # With the GIL, as DTensor's cache is freed by a destructor that drops Python's objects.
         self._exit = ctypes.PyDLL(None).exit
         self._finalize, at_exit = libc["__cxa_finalize"], libc["__cxa_atexit"]
+        self._has_preloaded = bool(os.environ.get("LD_PRELOAD"))
         *_, self._last_library = _LinkMap.from_address(libc._handle).onwards()
         # `exit` runs the later handlers first, and then these from the bottom up. So it comes to
         # `_exit` and no further, and only `skip_nothing` leads to the first of them.
@@ -57,7 +58,7 @@ class NativeExit:
     def has_other_libraries(self) -> bool:
         """Whether the user's code has loaded native code, of whose shutdown nothing is known."""
         _, *later = self._last_library.onwards()
-        return not all(_is_inert(library.path) for library in later)
+        return self._has_preloaded or not all(_is_inert(library.path) for library in later)
 
     def skip_nothing(self) -> None:
         """A handler cannot be taken back, so the older ones are reached by a detour.
