@@ -251,6 +251,22 @@ def test_only_the_fast_path_skips_what_came_before_torch(project, fast_path):
     run.assert_all_passed(2)
 
 
+@pytest.mark.slow
+def test_no_wrapper_of_pytests_loop_resumes_in_a_rank(project):
+    project.write(
+        """
+        @pytest.hookimpl(hookwrapper=True)
+        def pytest_runtestloop():
+            yield
+            with open("reports", "a") as file:
+                print("written", file=file)
+        """,
+        "conftest.py",
+    ).write("@pytest.mark.cuda_isolated\ndef test_it(): pass")
+    project.run("-ocudarepro_fast_path=false").assert_all_passed(1)
+    assert project.lines("reports") == ["written"]
+
+
 def test_pytest_exit_tears_down_every_rank(project):
     project.write(f"""{WITH_A_FIXTURE}def test_it(file, process_group):
     dist.barrier()

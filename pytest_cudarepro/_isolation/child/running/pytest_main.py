@@ -184,6 +184,7 @@ class _Child(_Session):
             rank.serve(self.runner)
         except WholeShutdown as shutdown:
             self._status = shutdown.code
+        pytest_api.abandon_wrappers()
         raise session.Failed  # the one way out of pytest's loop that it does not report
 
     # Registering a plugin in each fork would cost milliseconds, so the rank's hooks are here.
