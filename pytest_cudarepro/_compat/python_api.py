@@ -32,11 +32,24 @@ def global_generator() -> random.Random:
     return generator
 
 
-def is_idle_worker(thread: threading.Thread) -> bool:
-    """Whether it is an executor's, and waits for work."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    executors = sys.modules.get("concurrent.futures.thread")
-    return bool(frame and executors and frame.f_code is executors._worker.__code__)
+def stopped_at_exit() -> set[object]:
+    """The threads and processes of executors and managers that Python tells to stop as it ends."""
+    found: set[object] = set()
+    if of_threads := sys.modules.get("concurrent.futures.thread"):
+        frames = sys._current_frames()
+        for worker in list(of_threads._threads_queues):
+            # One that is busy has another frame on top.
+            if getattr(frames.get(worker.ident), "f_code", None) is of_threads._worker.__code__:
+                found.add(worker)
+    if of_processes := sys.modules.get("concurrent.futures.process"):
+        for manager in list(of_processes._threads_wakeups):
+            if not manager.pending_work_items:
+                found.update([manager, *manager.processes.values()])
+    if util := sys.modules.get("multiprocessing.util"):
+        process = sys.modules["multiprocessing.process"].BaseProcess
+        for finalizer in list(util._finalizer_registry.values()):
+            found.update(each for each in finalizer._args or () if isinstance(each, process))
+    return found
 
 
 def join_threads() -> None:

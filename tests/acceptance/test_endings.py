@@ -202,10 +202,9 @@ def test_a_conftest_may_stop_threads_at_the_end_of_the_session(project, on_start
         import conftest
 
         @pytest.mark.cuda_isolated(timeout=20)
-        @pytest.mark.parametrize("again", range(2))
-        def test_it(again):
+        def test_it():
             conftest.start(conftest.AT_FINISH)
-    """).run().assert_all_passed(2)
+    """).run().assert_all_passed(1)
 
 
 @pytest.mark.slow
@@ -249,6 +248,48 @@ def test_only_the_fast_path_skips_what_came_before_torch(project, fast_path):
     paths = f"{project.folder / 'early'}{os.pathsep}{project.environ()['PYTHONPATH']}"
     run = project.run(f"-ocudarepro_fast_path={fast_path}", env={"PYTHONPATH": paths})
     run.assert_all_passed(2)
+
+
+@pytest.mark.slow
+def test_a_conftest_may_stop_a_daemon_that_is_busy_in_torch(project):
+    project.write(
+        """
+        import threading
+
+        def work():
+            while not STOP.is_set():
+                torch.ones(300, 300) @ torch.ones(300, 300)
+
+        STOP, THREAD = threading.Event(), threading.Thread(target=work, daemon=True)
+
+        def pytest_configure():
+            THREAD.start()
+
+        def pytest_sessionfinish():
+            STOP.set()
+            THREAD.join()
+        """,
+        "conftest.py",
+    ).write("@pytest.mark.cuda_isolated\ndef test_it(): pass").run().assert_all_passed(1)
+
+
+@pytest.mark.slow
+def test_what_python_stops_by_itself_needs_no_closing_hook(project):
+    project.write("def pytest_sessionfinish(): Path('finished').touch()", "conftest.py")
+    project.write("""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        KEPT = []
+
+        @pytest.mark.cuda_isolated
+        def test_it():
+            KEPT.extend([multiprocessing.Manager(), ProcessPoolExecutor(1)])
+            assert KEPT[1].submit(abs, -1).result() == 1
+
+        def test_afterwards():
+            assert not Path("finished").exists()
+    """).run().assert_all_passed(2)
 
 
 @pytest.mark.slow

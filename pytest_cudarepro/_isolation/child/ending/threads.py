@@ -1,32 +1,53 @@
-"""The threads and processes that Python waits for before it ends."""
+"""The threads and processes that may need a conftest's closing hooks to stop them."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
 from typing import Any
 
 from pytest_cudarepro._compat import python_api
-from pytest_cudarepro._util.unpatched import threading, time
+from pytest_cudarepro._util import places
+from pytest_cudarepro._util.unpatched import threading, time, traceback
 
-_PATIENCE_SECONDS = 2.0
+_PATIENCE_SECONDS = 5.0
 _TICK_SECONDS = 0.005
 
 
-def awaited() -> set[Any]:
-    """Those that do not end by themselves when Python does, as an executor's idle workers do."""
-    others = set(threading.enumerate()) - {threading.current_thread()}
-    running: set[Any] = {thread for thread in others if not python_api.is_idle_worker(thread)}
+class Threads:
+    """Make this before the first test."""
+
+    def __init__(self) -> None:
+        # The shutdown ends a daemon in the middle of its work, which native code can mind.
+        self._older = _awaited() | set(filter(_runs_the_projects_code, _others()))
+
+    def end_by_themselves(self) -> bool:
+        """Whether all end within a short time. One that the test has not started will not."""
+        if any(each.is_alive() for each in self._older):
+            return False
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while _awaited():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_TICK_SECONDS)
+        return True
+
+
+def _others() -> set[Any]:
+    return set(threading.enumerate()) - {threading.current_thread()}
+
+
+def _awaited() -> set[Any]:
+    """Those that Python waits for at its end, without having told them to stop."""
+    running = _others()
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         running.update(multiprocessing.active_children())
-    return {each for each in running if not each.daemon}
+    running = {each for each in running if not each.daemon}
+    return running and running - python_api.stopped_at_exit()
 
 
-def end_soon(from_before_the_test: Collection[object]) -> bool:
-    """Whether all of them end within a short time. One that the test has not started will not."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while running := awaited():
-        if not running.isdisjoint(from_before_the_test) or time.monotonic() > deadline:
-            return False
-        time.sleep(_TICK_SECONDS)
-    return True
+def _runs_the_projects_code(thread: Any) -> bool:
+    innermost = sys._current_frames().get(thread.ident)
+    frames = traceback.walk_stack(innermost) if innermost else ()
+    return any(
+        places.distance_from_user(frame.f_code.co_filename) == places.PROJECT for frame, _ in frames
+    )

@@ -16,7 +16,7 @@ from pytest_cudarepro._compat import pytest_api, python_api, torch_api
 from pytest_cudarepro._isolation.child import (
     rendezvous,
 )
-from pytest_cudarepro._isolation.child.ending import threads
+from pytest_cudarepro._isolation.child.ending.threads import Threads
 from pytest_cudarepro._isolation.child.phase_log import PhaseLog
 from pytest_cudarepro._isolation.child.rank import Rank
 from pytest_cudarepro._isolation.protocol import convert, parameters, relay
@@ -55,7 +55,7 @@ class PytestRunner:
         self._serialize = partial(convert.of_report, session.config)
         self._teardown_report: pytest.TestReport
         self._group_is_lost: Callable[[], bool] = lambda: False
-        self._awaited_before = threads.awaited()
+        self._threads = Threads()
         pytest_api.move_basetemp(session.config, rank.identity.folder / f"rank{rank.identity.rank}")
         relay.divert(session.config, rank.relay)
 
@@ -138,7 +138,7 @@ class PytestRunner:
 
     def join_threads(self) -> None:
         try:
-            if not threads.end_soon(self._awaited_before):
+            if not self._threads.end_by_themselves():
                 # A conftest may be the one to stop them.
                 self.rank.watch_removals()
                 pytest_api.run_closing_hooks(self._session, RANK_PLUGIN)
