@@ -37,8 +37,8 @@ class Rate(NamedTuple):
         if draws == self.runs:
             return bound
         return (
-            f"{bound}, as the runs had {draws} hash seeds and imports; a failure that rests on"
-            f" neither is rarer than {_highest_rate(self.runs)}"
+            f"{bound}, as the runs shared {draws} interpreters; a failure that rests on neither the"
+            f" hash seed nor the imports is rarer than {_highest_rate(self.runs)}"
         )
 
 

@@ -16,6 +16,8 @@ from pytest_cudarepro._compat import pytest_api, spawn_api
 from pytest_cudarepro._hardware.torchrun import STORE_VARIABLE
 from pytest_cudarepro._isolation.parent.pool import Pool, PoolSettings
 from pytest_cudarepro._isolation.protocol.messages import (
+    RANDOMLY_SEED,
+    VARIES_SEED,
     Invocation,
     PytestInvocation,
     Spawn,
@@ -79,7 +81,7 @@ def _as_spawned(config: pytest.Config, spawn: Spawn) -> SpawnInvocation:
 
 
 def _as_pytest(config: pytest.Config) -> PytestInvocation:
-    given, seed = config.invocation_params, config.getoption("randomly_seed", None)
+    given = config.invocation_params
     log_file = pytest_api.log_handlers(config)[1]
     has_log_file = log_file is not None and getattr(log_file.stream, "name", None) != os.devnull
     return PytestInvocation(
@@ -89,6 +91,14 @@ def _as_pytest(config: pytest.Config) -> PytestInvocation:
         directory=given.dir,
         sys_path=[str(entry) for entry in sys.path],
         markers=list(config.getini("markers")),
-        options={HAS_LOG_FILE: has_log_file} | ({} if seed is None else {"randomly_seed": seed}),
+        options={HAS_LOG_FILE: has_log_file} | _randomly(config),
         workerinput=getattr(config, "workerinput", None),
     )
+
+
+def _randomly(config: pytest.Config) -> dict[str, object]:
+    """All ranks get one seed from pytest-randomly. Repeats get others, as new runs would."""
+    if (seed := config.getoption(RANDOMLY_SEED, None)) is None:
+        return {}
+    is_chosen = getattr(config.known_args_namespace, RANDOMLY_SEED, None) != "default"
+    return {RANDOMLY_SEED: seed, VARIES_SEED: not is_chosen}

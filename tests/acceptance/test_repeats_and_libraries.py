@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import TWO_HASH_SEEDS
+from harness import TWO_HASH_SEEDS, beside
 
 COUNTING = """
 def run_number(name):
@@ -120,3 +120,16 @@ def test_repeats_are_spread_over_hash_seeds_and_imports(project):
     hashes, drawn = zip(*map(str.split, project.lines("draws")), strict=True)
     assert (len(hashes), len(set(hashes)), len(set(drawn))) == (40, 10, 10)
     assert "failed 0 of 40, which rules out a rate above 26%" in " ".join(run.output.split())
+
+
+@pytest.mark.slow
+@beside("pytest_randomly")
+def test_repeats_draw_anew_beside_pytest_randomly(project):
+    project.write("""
+        import random
+
+        def test_it():
+            with open("draws", "a") as file:
+                print(random.random(), file=file)
+    """).run("--repro-repeat=3", plugins=["randomly"]).assert_all_passed(1)
+    assert len(set(project.lines("draws"))) == 3

@@ -70,6 +70,7 @@ def start(
                 inherited={k: v for k, v in changed.items() if (k, v) not in imports.variables},
                 session=source.session,
                 seed=f"{seed} {rank}",
+                run=request.run,
                 has_group=target.has_group,
                 eager=spec.eager,
                 may_die=rank in spec.may_die,

@@ -20,7 +20,9 @@ from pytest_cudarepro._isolation.parent.fork_server_handle import (
 from pytest_cudarepro._isolation.parent.preforked import PreforkedRanks
 from pytest_cudarepro._isolation.parent.store import Port
 from pytest_cudarepro._isolation.protocol.messages import (
+    RANDOMLY_SEED,
     RANK_VARIABLES,
+    VARIES_SEED,
     Invocation,
     PytestInvocation,
     Selected,
@@ -301,4 +303,7 @@ class Pool:
             return session
         added = (variables.get("PYTHONPATH") or "").split(os.pathsep)
         sys_path = [*(os.path.abspath(entry) for entry in added if entry), *session.sys_path]
-        return replace(session, files=imports.files, sys_path=sys_path)
+        options = dict(session.options)
+        if options.get(VARIES_SEED):
+            options[RANDOMLY_SEED] += imports.template.draw
+        return replace(session, files=imports.files, sys_path=sys_path, options=options)

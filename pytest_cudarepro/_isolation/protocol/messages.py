@@ -26,6 +26,8 @@ INTERRUPT_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 8
 """It raises `KeyboardInterrupt` in a rank, whatever the test has done about SIGINT."""
 INTERRUPT_SECONDS = 3.0
 """How long an interrupted rank has to tear its fixtures down."""
+RANDOMLY_SEED, VARIES_SEED = "randomly_seed", "cudarepro_varies_seed"
+"""pytest-randomly's option, and ours that says that the user has not chosen its value."""
 WATCHDOG_ALARM = "Watchdog caught collective operation timeout"
 _SETTING_PREFIXES = ("NCCL_", "CUDA_", "TORCH_", "PYTORCH_")
 
@@ -185,6 +187,7 @@ class RankIdentity:
     session: Invocation | None
     """`None` where the rank is forked from a collector, and so has one already."""
     seed: str
+    run: int
     has_group: bool
     """Whether the test uses `process_group`."""
     eager: bool

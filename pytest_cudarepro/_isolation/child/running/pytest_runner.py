@@ -21,6 +21,8 @@ from pytest_cudarepro._isolation.child.phase_log import PhaseLog
 from pytest_cudarepro._isolation.child.rank import Rank
 from pytest_cudarepro._isolation.protocol import convert, parameters, relay
 from pytest_cudarepro._isolation.protocol.messages import (
+    RANDOMLY_SEED,
+    VARIES_SEED,
     Call,
     Connecting,
     NextExample,
@@ -58,6 +60,8 @@ class PytestRunner:
         self._threads = Threads()
         pytest_api.move_basetemp(session.config, rank.identity.folder / f"rank{rank.identity.rank}")
         relay.divert(session.config, rank.relay)
+        if session.config.getoption(VARIES_SEED, False):
+            vars(session.config.option)[RANDOMLY_SEED] += rank.identity.run - 1
 
     def run_test(self) -> None:
         order = self.rank.test
