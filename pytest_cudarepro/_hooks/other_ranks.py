@@ -23,11 +23,6 @@ class _File(pytest.File):
         return []
 
 
-class _Class(pytest.Collector):
-    def collect(self) -> list[pytest.Item]:
-        return []
-
-
 class _OfOtherRanks(pytest.Item):
     """Stands in the parent for a test that it has not collected."""
 
@@ -101,12 +96,8 @@ def _error(session: pytest.Session, path: Path, text: str) -> pytest.Item:
 
 
 def _item(session: pytest.Session, path: Path, name: str) -> _OfOtherRanks:
-    function, bracket, case = name.partition("[")
-    *classes, function = function.split("::")
-    parent: pytest.Collector = _File.from_parent(session, path=path)
-    for class_name in classes:
-        parent = _Class.from_parent(parent, name=class_name)
-    return _OfOtherRanks.from_parent(parent, name=function + bracket + case)
+    file = _File.from_parent(session, path=path)
+    return _OfOtherRanks.from_parent(file, name=name, nodeid=f"{file.nodeid}::{name}")
 
 
 def _function_of(key: TestKey) -> TestKey:
