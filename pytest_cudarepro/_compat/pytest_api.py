@@ -175,7 +175,13 @@ def run_closing_hooks(session: pytest.Session, own_plugin: str) -> None:
 
 def abandon_wrappers() -> None:
     """Call this in a hook, so that the wrappers around it never resume. They may write reports."""
-    sys._getframe(2).f_locals.get("teardowns", []).clear()
+    wrappers = sys._getframe(2).f_locals.get("teardowns", [])
+    for wrapper in wrappers:
+        # From pluggy 1.6, an old-style wrapper has an adapter, which resumes it even when closed.
+        frame = getattr(wrapper, "gi_frame", None)
+        if frame and frame.f_code.co_name == "run_old_style_hookwrapper":
+            frame.f_locals["teardown"].close()
+    wrappers.clear()
 
 
 def _reports_the_run(plugin: object) -> bool:
