@@ -87,7 +87,9 @@ def run_exit_handlers() -> None:
     measurement = coverage and coverage.Coverage.current()  # its own handler would drop it unsaved
     python_api.run_exit_handlers()
     if measurement:
-        measurement.stop()
+        # Before its release 7, pytest-cov replaces the measurement in a fork, and stops it.
+        with suppress(AssertionError):
+            measurement.stop()
         measurement.save()
 
 
