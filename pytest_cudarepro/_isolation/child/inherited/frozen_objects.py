@@ -1,7 +1,8 @@
 """Keeping what the imports have made from a fork's garbage collector, until that could show.
 
 A collection writes to every object, so a fork would copy all the pages of its server. Its objects
-therefore stay frozen until the first full collection, or until some code asks for a list of them.
+therefore stay frozen until some code asks for a full collection or for a list of objects, or until
+the test has allocated much.
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from typing import Any
 
 from pytest_cudarepro._util.unpatched import gc
 
-_OLDEST_GENERATION = 2
+_OLDEST = 2
+_COLLECTIONS_WITHOUT_THE_IMPORTS = 8
+"""Python promises no time for an automatic one. A lazy import, as of dynamo, brings a few."""
 _SHOWING_THE_FROST = ("freeze", "get_freeze_count", "get_objects", "get_referrers", "unfreeze")
 
 
@@ -20,6 +23,7 @@ class FrozenObjects:
     def __init__(self) -> None:
         self.have_thawed = False
         self._is_in_a_test = False
+        self._automatic_collections = 0
         # A wrapper would be among the referrers that it lists, so the look-up is watched instead.
         for name in _SHOWING_THE_FROST:
             delattr(real_gc, name)
@@ -45,8 +49,12 @@ class FrozenObjects:
         gc.collect()
         self._is_in_a_test = True
 
-    def _before_collection(self, _phase: str, details: dict[str, int]) -> None:
-        if self._is_in_a_test and details["generation"] == _OLDEST_GENERATION:
+    def _before_collection(self, phase: str, details: dict[str, int]) -> None:
+        if not (self._is_in_a_test and phase == "start" and details["generation"] == _OLDEST):
+            return
+        is_automatic = gc.isenabled() and 0 < gc.get_threshold()[0] < gc.get_count()[0]
+        self._automatic_collections += is_automatic
+        if not is_automatic or self._automatic_collections > _COLLECTIONS_WITHOUT_THE_IMPORTS:
             self.thaw()
 
     def _look_up(self, name: str) -> Any:
