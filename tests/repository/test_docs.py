@@ -106,7 +106,7 @@ WIDGETS = """
 import os
 def reduce(values):
     with open("runs", "a") as runs:
-        is_due = runs.tell() % 4 == 1
+        is_due = runs.tell() % 2 == 1
         runs.write(".")
     return sum(values) - ({} and is_due and os.environ.get("WIDGETS_FUSED") == "1")
 """
