@@ -201,11 +201,15 @@ class Adoption:
             for rank in range(work.ranks)
         )
         # A module that asks whether pytest runs must not cost each test an import of its own.
-        on_import = self.environ_after_imports | {CURRENT_TEST: f"{item.path.name} (call)"}
+        imported = self.environ_after_imports | {CURRENT_TEST: f"{item.path.name} (call)"}
+        on_import = self._changes_in(imported, ours)
+        # The test may have put back a variable that an import had changed.
+        variables = {name: place.environ.get(name) for name, _ in on_import}
+        variables.update(self._changes_in(place.environ, ours))
         errand = Errand(
             pickled=pickle.dumps(work.function),
-            variables=self._changes_in(place.environ, ours),
-            on_import=self._changes_in(on_import, ours),
+            variables=tuple(variables.items()),
+            on_import=on_import,
             spawns=spawns,
             reset=work.reset,
         )

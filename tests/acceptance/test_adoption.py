@@ -103,6 +103,17 @@ class TestAsSpawned(Base):
 
         harness.kept = Aborts() if self.rank == 1 else None
 
+if "conftest" in sys.modules:
+    os.environ["ONLY_IN_THE_PARENT"] = "1"
+
+class TestUnsetting(Base):
+    def setUp(self):
+        del os.environ["ONLY_IN_THE_PARENT"]
+        super().setUp()
+
+    def test_unset(self):
+        assert "ONLY_IN_THE_PARENT" not in os.environ
+
 class TestElsewhere(Base):
     def setUp(self):
         harness.MultiProcessTestCase.setUp(self)
@@ -272,6 +283,7 @@ def named(run, name):
     [
         ("test_passes", "passed", None, None, ""),
         ("test_inherits", "passed", None, None, ""),
+        ("test_unset", "passed", None, None, ""),
         ("test_state", "passed", None, None, ""),
         ("test_clean_exit", "passed", None, None, ""),
         ("test_exit_with_the_code_of_a_skip", "skipped", None, None, "small world size"),
