@@ -28,7 +28,7 @@ def run_rank(descriptors: list[int], inheritance: fork_safety.Inheritance) -> No
     """The plain path: a rank that imports for itself."""
     rank = Rank(descriptors, inheritance)
     assert rank.identity.session is not None
-    fork_safety.set_variables(rank.identity.session.variables)
+    fork_safety.set_variables(rank.identity.session.variables | rank.identity.inherited)
     watches = ExitStack()
     watches.enter_context(randomness.seeding_new_generators(rank.identity.seed))
 
