@@ -110,9 +110,14 @@ class PhaseRunner:
 
     @property
     def _left_no_trace(self) -> bool:
+        # Ranks that went on past a peer's skip may be a collective ahead of it. Another harness
+        # keeps its ranks all the same, and its next test may rely on that.
+        minds_skips = not self._request.spec.is_adopted
         return not self.result.failure and not any(
-            # Ranks that went on past a peer's skip may be a collective ahead of it.
-            each.failed or each.xfailed or each.spent or each.skipped != reports[0].skipped
+            each.failed
+            or each.xfailed
+            or each.spent
+            or (minds_skips and each.skipped != reports[0].skipped)
             for reports in (phase.step.reports for phase in self.result.phases.values())
             for each in reports
         )

@@ -177,7 +177,7 @@ class TestDTensor(DTensorTestBase):
         self.assertEqual((sharded + 1).to_local().cpu(), whole.chunk(2)[self.rank] + 1)
 """
 LASTING = """
-from torch.testing._internal.common_distributed import MultiProcContinuousTest
+from torch.testing._internal.common_distributed import TEST_SKIPS, MultiProcContinuousTest
 
 class TestLasting(MultiProcContinuousTest):
     world_size = 2
@@ -193,7 +193,11 @@ class TestLasting(MultiProcContinuousTest):
             with open("pids", "a") as file:
                 print(os.getpid(), file=file)
 
-    def test_lasting_1(self): self.note()
+    def test_lasting_1(self):
+        self.note()
+        if self.rank == 1:
+            sys.exit(TEST_SKIPS["small_worldsize"].exit_code)
+
     def test_lasting_2(self): self.note()
     def test_lasting_3(self): self.assertEqual(self.rank, 0)
     def test_lasting_4(self): self.note()
@@ -359,7 +363,7 @@ def test_with_comms(adopted):
 @has_lasting_ranks
 def test_lasting_ranks_are_replaced_after_a_failure(adopted):
     tests = [named(adopted, f"TestLasting::test_lasting_{number}") for number in range(1, 5)]
-    assert [test.outcome for test in tests] == ["passed", "passed", "failed", "passed"]
+    assert [test.outcome for test in tests] == ["skipped", "passed", "failed", "passed"]
     first, second, last = adopted.lines("pids")
     assert (tests[2].rank, first) == (1, second) and last != first
 
