@@ -71,7 +71,6 @@ def start(
                 session=source.session,
                 seed=f"{seed} {rank}",
                 run=request.run,
-                has_group=target.has_group,
                 eager=spec.eager,
                 may_die=rank in spec.may_die,
                 has_peers=spec.has_peers,

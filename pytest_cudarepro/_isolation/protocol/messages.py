@@ -188,8 +188,6 @@ class RankIdentity:
     """`None` where the rank is forked from a collector, and so has one already."""
     seed: str
     run: int
-    has_group: bool
-    """Whether the test uses `process_group`."""
     eager: bool
     may_die: bool
     has_peers: bool
