@@ -23,7 +23,6 @@ from pytest_cudarepro._commands.bisect.trials import Outcome, Setting, Trials
 from pytest_cudarepro._commands.console import warn
 from pytest_cudarepro._hardware.versions import of_distribution
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.text import one_line
 
 
 class ReleaseSearch:
@@ -75,14 +74,18 @@ class ReleaseSearch:
         not_tried = [release for release in self._releases if release not in outcomes]
         lines = [f"On {package} {side}, the test {outcomes[side]}" for side in (before, after)]
         if between:
-            lines.append(f"It may have flipped earlier, as these tell nothing: {_listed(between)}")
+            lines.append(
+                f"It may have flipped earlier, as these tell nothing: {search.listed(between)}"
+            )
         if elsewhere := [release for release in silent if release not in between]:
-            lines.append(f"These releases tell nothing: {_listed(elsewhere)}")
+            lines.append(f"These releases tell nothing: {search.listed(elsewhere)}")
         lines.append(
             "The search assumes one flip, and cannot see a release that your index does not list."
         )
         if not_tried:
-            lines.append(f"It may also flip at these, which were not tried: {_listed(not_tried)}")
+            lines.append(
+                f"It may also flip at these, which were not tried: {search.listed(not_tried)}"
+            )
         lines.append(f"{change}_in={json.dumps({package: after})}")
         fields = {
             "package": package,
@@ -119,7 +122,7 @@ class ReleaseSearch:
             later = [str(version) for version in known if version > end]
             raise BadInput(
                 f"on {index}, {self._package} has no release {end}; the nearest are"
-                f" {_listed(earlier[-2:] + later[:2])}"
+                f" {search.listed(earlier[-2:] + later[:2])}"
             ) from None
 
     def _on(self, release: str) -> str:
@@ -149,14 +152,10 @@ class ReleaseSearch:
     def _note_misfits(self, release: str, overlay: Overlay) -> None:
         plugins = [f"the pytest plugin {plugin}" for plugin in overlay.misfits.plugins]
         names = [*overlay.misfits.distributions, *plugins]
-        note = f"note: left out what cannot be imported {self._on(release)}: {_listed(names)}"
+        note = f"note: left out what cannot be imported {self._on(release)}: {search.listed(names)}"
         if names and note not in self._notes:
             self._notes.add(note)
             warn(note)
-
-
-def _listed(names: list[str]) -> str:
-    return one_line(", ".join(names), 2000)
 
 
 def _version(option: str, text: str) -> Version:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
+
+from pytest_cudarepro._util.text import one_line
 
 Flips = Callable[[Sequence[str]], bool | None]
 _MOST_TO_TRY_ALL = 5
@@ -14,6 +16,10 @@ class Answer(NamedTuple):
     fields: dict[str, Any]
     """For `--json`."""
     lines: list[str]
+
+
+def listed(names: Iterable[str]) -> str:
+    return one_line(", ".join(names), 2000)
 
 
 def fewest(names: Sequence[str], flips: Flips) -> list[str]:

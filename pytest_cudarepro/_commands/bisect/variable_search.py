@@ -16,7 +16,7 @@ from pytest_cudarepro._commands.console import warn
 from pytest_cudarepro._isolation.protocol.messages import RANK_VARIABLES
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import HIDDEN, shown
-from pytest_cudarepro._util.text import counted, one_line
+from pytest_cudarepro._util.text import counted
 
 _NOT_THE_TESTS = re.compile(
     r"_|PATH|HOME|(?:OLD)?PWD|SHELL|SHLVL|USER|LOGNAME|HOSTNAME|TMPDIR|VIRTUAL_ENV|PYTHONHOME"
@@ -100,12 +100,12 @@ class VariableSearch:
         self._left_out |= news
         for reason in dict.fromkeys(news.values()):
             names = [name for name in news if news[name] == reason]
-            warn(f"note: left out {_listed(names)}, as {reason}")
+            warn(f"note: left out {search.listed(names)}, as {reason}")
 
     def _blind_spot(self) -> str:
         if not self._left_out:
             return ""
-        return f"the cause may be in what was left out: {_listed(self._left_out)}"
+        return f"the cause may be in what was left out: {search.listed(self._left_out)}"
 
     def _outcome(self, names: Sequence[str]) -> Outcome:
         return self.trials.outcome(_key(names), _label(names, most=3), partial(self._run, names))
@@ -127,7 +127,3 @@ def _key(names: Iterable[str]) -> str:
 
 def _label(names: Sequence[str], most: int) -> str:
     return ", ".join(names) if 0 < len(names) <= most else counted(len(names), "variable")
-
-
-def _listed(names: Iterable[str]) -> str:
-    return one_line(", ".join(names), 2000)
