@@ -13,6 +13,7 @@ from typing import Any, Literal, TextIO
 
 import pytest
 from _pytest import config as _config
+from _pytest import junitxml as _junitxml
 from _pytest import runner as _runner
 from _pytest import skipping as _skipping
 from _pytest import threadexception as _threads
@@ -69,6 +70,20 @@ def log_handlers(config: pytest.Config) -> tuple[Any, Any]:
 
 def phase_of_live_log(handler: Any) -> str | None:
     return getattr(handler, "_when", None)
+
+
+def writes_junit(config: pytest.Config) -> bool:
+    return _junitxml.xml_key in config.stash
+
+
+def junit_suite_properties(config: pytest.Config) -> list[tuple[str, str]]:
+    """The JUnit writer's own list, whose values are already escaped."""
+    return config.stash[_junitxml.xml_key].global_properties
+
+
+def junit_attributes(config: pytest.Config, nodeid: str) -> dict[str, str]:
+    """The JUnit writer's own attributes of a test, whose values are already escaped."""
+    return config.stash[_junitxml.xml_key].node_reporter(nodeid).attrs
 
 
 def show_fixtures_to(config: pytest.Config, file: Any) -> None:

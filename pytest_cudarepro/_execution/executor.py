@@ -26,6 +26,7 @@ from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.pool import Pool
 from pytest_cudarepro._isolation.parent.rank_set import ParentServices, RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
+from pytest_cudarepro._isolation.protocol import junit
 from pytest_cudarepro._isolation.protocol.messages import Selected, SetUp, TestKey
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.errors import BadInput
@@ -131,6 +132,8 @@ class Executor:
             self._end_ranks()
             trouble = PhaseResult(error=f"could not run the test: {error}", start=began)
             return RunResult(phases={"setup": trouble})
+        for report in (*result.reports, *result.last_reports):
+            junit.add_entries(self._config, request.target.nodeid, report.junit)
         if (failure := result.failure) and failure.kind.loses_context:
             again = replace(request, example=result.example)
             result.amend(failure.noting(*locate(again, failure, self.run)))

@@ -84,6 +84,8 @@ def _as_pytest(config: pytest.Config) -> PytestInvocation:
     given = config.invocation_params
     log_file = pytest_api.log_handlers(config)[1]
     has_log_file = log_file is not None and getattr(log_file.stream, "name", None) != os.devnull
+    # A rank's JUnit writer only gathers what its tests record, which the rank then reports.
+    junit_file = os.devnull if pytest_api.writes_junit(config) else None
     return PytestInvocation(
         args=[str(arg) for arg in given.args],
         plugins=[plugin for plugin in given.plugins or () if isinstance(plugin, str)],
@@ -91,7 +93,7 @@ def _as_pytest(config: pytest.Config) -> PytestInvocation:
         directory=given.dir,
         sys_path=[str(entry) for entry in sys.path],
         markers=list(config.getini("markers")),
-        options={HAS_LOG_FILE: has_log_file} | _randomly(config),
+        options={HAS_LOG_FILE: has_log_file, "xmlpath": junit_file} | _randomly(config),
         workerinput=getattr(config, "workerinput", None),
     )
 

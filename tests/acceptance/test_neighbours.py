@@ -1,6 +1,7 @@
 """Beside other plugins, and under pytest's own options."""
 
 import json
+import xml.etree.ElementTree as ET
 
 import pytest
 from harness import beside
@@ -49,6 +50,28 @@ def test_pytest_timeouts_limit_is_the_tests_timeout(project, method):
         "hang (timeout after 1 s)" in run["test_hangs"].text
         and run["test_next"].outcome == "passed"
     )
+
+
+def test_what_ranks_record_reaches_the_junit_file(project):
+    project.write(
+        RANKED
+        + """
+@pytest.fixture(scope="session", autouse=True)
+def machine(record_testsuite_property):
+    record_testsuite_property("link", "<ring>")
+    yield
+    record_testsuite_property(f"left{os.environ['RANK']}", "yes")
+
+def test_first(record_xml_attribute): record_xml_attribute("assertions", 3)
+def test_second(): pass
+"""
+    )
+    project.run("--junitxml=junit.xml", "-o", "junit_family=xunit1").assert_all_passed()
+    suite = ET.parse(project.folder / "junit.xml").find("testsuite")
+    properties = [(each.get("name"), each.get("value")) for each in suite.find("properties")]
+    assert properties == [("link", "<ring>"), ("left0", "yes"), ("left1", "yes")]
+    cases = [(case.get("name"), case.get("assertions")) for case in suite.iter("testcase")]
+    assert cases == [("test_first", "3"), ("test_second", None)]
 
 
 @beside("pytest_rerunfailures")

@@ -322,6 +322,15 @@ class Warned:
 
 
 @dataclass(frozen=True)
+class JunitEntry:
+    """From `record_testsuite_property`, or else from `record_xml_attribute`."""
+
+    name: str
+    value: str
+    is_of_the_suite: bool
+
+
+@dataclass(frozen=True)
 class Report:
     data: dict[str, Any]
     """pytest's serialized report of one phase."""
@@ -337,6 +346,7 @@ class Report:
     """When the first error arose, on the monotonic clock."""
     gone: tuple[int, ...] = ()
     """The ranks that were dead by then."""
+    junit: tuple[JunitEntry, ...] = ()
 
     @property
     def failed(self) -> bool:

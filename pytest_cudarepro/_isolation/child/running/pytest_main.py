@@ -47,7 +47,6 @@ _PARENT_ONLY: dict[str, Any] = {
     "trace": False,
     "tx": [],
     "usepdb": False,
-    "xmlpath": None,
 }
 _PARENT_ONLY_PLUGINS = ("rerunfailures", "timeout")
 

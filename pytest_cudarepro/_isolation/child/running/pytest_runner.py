@@ -6,6 +6,7 @@ import copy
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from pytest_cudarepro._isolation.child import (
 from pytest_cudarepro._isolation.child.ending.threads import Threads
 from pytest_cudarepro._isolation.child.phase_log import PhaseLog
 from pytest_cudarepro._isolation.child.rank import Rank
-from pytest_cudarepro._isolation.protocol import convert, parameters, relay
+from pytest_cudarepro._isolation.protocol import convert, junit, parameters, relay
 from pytest_cudarepro._isolation.protocol.messages import (
     RANDOMLY_SEED,
     VARIES_SEED,
@@ -213,7 +214,10 @@ class PytestRunner:
         rank.send(Report(self._serialize(teardown)))
 
     def _report(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        self.rank.report(report, partial(self._describe, item, report))
+        def describe(log: PhaseLog) -> Report:
+            return replace(self._describe(item, report, log), junit=junit.take_entries(item))
+
+        self.rank.report(report, describe)
 
     def _describe(self, item: pytest.Item, report: pytest.TestReport, log: PhaseLog) -> Report:
         xfail = pytest_api.unconditional_xfail(item)
