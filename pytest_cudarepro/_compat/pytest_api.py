@@ -322,6 +322,12 @@ def timeout_plugin_limit(item: pytest.Item) -> float | None:
     return seconds if seconds and seconds > 0 else None
 
 
+def timeout_plugin_limits_only_the_call(item: pytest.Item) -> bool:
+    if timeout_plugin_limit(item) is None:
+        return False
+    return bool(sys.modules["pytest_timeout"]._get_item_settings(item).func_only)
+
+
 @contextmanager
 def timeout_plugin_paused(item: pytest.Item) -> Iterator[None]:
     """Afterwards, the rest of the test has pytest-timeout's whole limit again."""

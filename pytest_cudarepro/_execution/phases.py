@@ -68,7 +68,7 @@ class PhaseRunner:
     def call(self) -> bool:
         """In a sweep, this returns as soon as the ranks wait for examples."""
         began = time.time()
-        return self._record("call", self._step(Call()), began)
+        return self._record("call", self._step(Call(), self._request.settings.call_timeout), began)
 
     def example(self, pickled: bytes | None, seconds: float, *, searching: bool = False) -> Step:
         """While searching, only the kind of a failure matters, so its peers get little time."""
@@ -132,14 +132,12 @@ class PhaseRunner:
             for stream, text in rank.take_output().items():
                 self.result.output.append(Section(f"Captured {stream} call", text, rank.index))
 
-    def _step(self, order: object) -> Step:
+    def _step(self, order: object, own_limit: float | None = None) -> Step:
         self.ranks.order(order)
-        step = self.ranks.gather(self._seconds_left, self._weigh)
-        return (
-            step
-            if step.timed_out_after is None
-            else replace(step, timed_out_after=self._order.timeout)
-        )
+        step = self.ranks.gather(own_limit or self._seconds_left, self._weigh)
+        if step.timed_out_after is None:
+            return step
+        return replace(step, timed_out_after=own_limit or self._order.timeout)
 
     def _weigh(self, outcome: RankOutcome, *, searching: bool = False) -> Trouble:
         failure, bug = of_rank(outcome, self._request.target.file), self._request.bug

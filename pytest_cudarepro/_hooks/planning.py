@@ -104,6 +104,13 @@ def request_for(
     reorders = any("CUDA_DEVICE_ORDER" in dict(env) for env in spec.envs)
     visibility = {} if held is None else allocation.variables_for(held, by_uuid=reorders)
     own_timeout = timeout(item, spec, swept=swept)
+    spares_fixtures = not spec.timeout and pytest_api.timeout_plugin_limits_only_the_call(item)
+    if swept:
+        whole_timeout = options.seconds(config, "cudarepro_timeout")
+    elif spares_fixtures:
+        whole_timeout = options.seconds(config, "cudarepro_timeout") + own_timeout
+    else:
+        whole_timeout = own_timeout
     return RunRequest(
         PytestTest(
             item.nodeid,
@@ -126,7 +133,8 @@ def request_for(
             machine.version("torch") or "", machine.find_sanitizer() if spec.sanitize else None
         ),
         RunSettings(
-            timeout=options.seconds(config, "cudarepro_timeout") if swept else own_timeout,
+            timeout=whole_timeout,
+            call_timeout=own_timeout if spares_fixtures and not swept else None,
             example_timeout=own_timeout,
             shrink_timeout=options.seconds(config, "cudarepro_shrink_timeout"),
             check_leaks=options.flag(config, "--cuda-leaks"),

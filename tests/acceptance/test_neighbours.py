@@ -52,6 +52,29 @@ def test_pytest_timeouts_limit_is_the_tests_timeout(project, method):
     )
 
 
+@beside("pytest_timeout")
+def test_pytest_timeouts_func_only_spares_the_fixtures(project):
+    project.write(
+        RANKED
+        + """
+@pytest.fixture
+def slow():
+    time.sleep(1.2)
+    yield
+    time.sleep(1.2)
+
+@pytest.mark.timeout(1, func_only=True)
+def test_slow_fixture(slow): pass
+
+@pytest.mark.timeout(1, func_only=True)
+def test_hangs(): time.sleep(600)
+"""
+    )
+    run = project.run(plugins=["timeout"])
+    assert run["test_slow_fixture"].outcome == "passed"
+    assert "hang (timeout after 1 s)" in run["test_hangs"].text
+
+
 def test_what_ranks_record_reaches_the_junit_file(project):
     project.write(
         RANKED

@@ -76,6 +76,8 @@ class Interpreter:
 class RunSettings:
     timeout: float
     """For set-up, call and teardown together."""
+    call_timeout: float | None
+    """For the call, if it has a limit of its own."""
     example_timeout: float
     shrink_timeout: float
     check_leaks: bool
