@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from pytest_cudarepro._util.unpatched import atexit, ctypes, subprocess
@@ -55,14 +54,6 @@ def stopped_at_exit() -> set[object]:
 def join_threads() -> None:
     """What the interpreter does first when it ends. That also ends the workers of executors."""
     vars(threading)["_shutdown"]()
-
-
-def namespace_of(module: object) -> dict[str, Any]:
-    """Without the imports that a look at a lazy module's attributes would start."""
-    if not issubclass(type(module), ModuleType):
-        return {}
-    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    return namespace
 
 
 def keep_for_ever(value: object) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 from pytest_cudarepro._compat import python_api, torch_api
 from pytest_cudarepro._util import places
+from pytest_cudarepro._util.namespaces import namespace_of
 from pytest_cudarepro._util.unpatched import gc, os, raw_socket, socket
 
 _FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
@@ -36,17 +37,6 @@ def find(older: Iterable[object] = ()) -> list[object]:
     tests = {kind: test for kind in set(map(type, candidates)) if (test := _test_for(kind))}
     suspects = {id(each): each for each in candidates if type(each) in tests}
     return [each for each in suspects.values() if tests[type(each)](each)]
-
-
-def namespaces_of_the_project() -> list[dict[str, Any]]:
-    """Those in which a test may keep a native object, where it is otherwise not seen."""
-    namespaces = map(python_api.namespace_of, list(sys.modules.values()))
-    return [
-        namespace
-        for namespace in namespaces
-        if isinstance(file := namespace.get("__file__"), str)
-        and places.distance_from_user(file) == places.PROJECT
-    ]
 
 
 def _held_by(holders: Iterable[object]) -> list[object]:
@@ -108,5 +98,5 @@ def _may_hold_output(file: Any) -> bool:
 
 def _is_of_a_framework(definition: object) -> bool:
     module = sys.modules.get(getattr(definition, "__module__", None) or "builtins")
-    file = python_api.namespace_of(module).get("__file__") or "<built-in>"
+    file = namespace_of(module).get("__file__") or "<built-in>"
     return places.distance_from_user(file) == places.FRAMEWORK

@@ -17,6 +17,7 @@ from pytest_cudarepro._isolation.child import native_stack
 from pytest_cudarepro._isolation.child.ending import leftovers
 from pytest_cudarepro._isolation.child.ending.native import NativeExit
 from pytest_cudarepro._isolation.child.inherited.frozen_objects import FrozenObjects
+from pytest_cudarepro._util.namespaces import namespaces_of_the_project
 from pytest_cudarepro._util.unpatched import gc, os, threading, traceback
 
 
@@ -33,6 +34,7 @@ class Shutdown:
         self.frozen = FrozenObjects()
         self._imports_have_leftovers = False
         self._namespaces: list[dict[str, object]] = []
+        """A test may keep a native object in one of these, where it is otherwise not seen."""
 
     def note_imports(self) -> None:
         """Call this in a server, before it freezes what it has imported."""
@@ -40,7 +42,7 @@ class Shutdown:
             if not self._imports_have_leftovers and leftovers.find():
                 gc.collect()
                 self._imports_have_leftovers = bool(leftovers.find())
-            self._namespaces = leftovers.namespaces_of_the_project()
+            self._namespaces = namespaces_of_the_project()
         except Exception:  # an object that cannot be looked at, such as a class with no hash
             self._imports_have_leftovers = True
 
