@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_cudarepro._util import places
+from pytest_cudarepro._util.namespaces import namespaces_of_the_project
 
 # A comment or a docstring may show a command with its secrets, and is no part of the code.
 _PROSE = re.compile(r'(?s:""".*?""")|(?<!\S)#.*')
@@ -17,13 +16,9 @@ _PROSE = re.compile(r'(?s:""".*?""")|(?<!\S)#.*')
 def project_words(test_files: Iterable[Path]) -> set[str]:
     """Those of these files, and of each module of the project that has been imported."""
     files = set(test_files)
-    for module in list(sys.modules.values()):
-        # Asking a lazy module for an attribute can make it import others.
-        with suppress(AttributeError):
-            file = object.__getattribute__(module, "__dict__").get("__file__")
-            is_source = isinstance(file, str) and file.startswith("/") and file.endswith(".py")
-            if is_source and places.distance_from_user(file) == places.PROJECT:
-                files.add(Path(file))
+    for namespace in namespaces_of_the_project():
+        if (file := Path(namespace["__file__"])).is_absolute() and file.suffix == ".py":
+            files.add(file)
     words: set[str] = set()
     for file in files:
         with suppress(OSError):
