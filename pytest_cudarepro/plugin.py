@@ -55,6 +55,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     usage.parametrize_ranks(metafunc)
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_generate_tests")
+def pytest_generate_tests_remembered(metafunc: pytest.Metafunc) -> Generator[None]:
+    yield
     pytest_api.remember_cases(metafunc)
 
 

@@ -21,7 +21,7 @@ from _pytest import unraisableexception as _unraisable
 from _pytest import warnings as _warnings
 
 Phase = Literal["setup", "call", "teardown"]
-_METAFUNCS: pytest.StashKey[dict[str, pytest.Metafunc]] = pytest.StashKey()
+_CASES: pytest.StashKey[dict[str, list[dict[str, object]]]] = pytest.StashKey()
 SUBTEST_CONTEXT = "_subtest.context"
 """Where a subtest's serialized report has its message and its values."""
 
@@ -140,14 +140,13 @@ def leave_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> pytest.Call
 
 def remember_cases(metafunc: pytest.Metafunc) -> None:
     definition = metafunc.definition
-    if definition.parent:
-        definition.parent.stash.setdefault(_METAFUNCS, {})[definition.name] = metafunc
+    if definition.parent and (cases := [call.params for call in metafunc._calls]):
+        definition.parent.stash.setdefault(_CASES, {})[definition.name] = cases
 
 
 def all_cases(item: Any) -> list[dict[str, object]]:
     """The parameters of every case of the test's function, also of those that are not selected."""
-    metafunc = item.parent.stash.get(_METAFUNCS, {}).get(item.originalname)
-    return [call.params for call in metafunc._calls] if metafunc else []
+    return list(item.parent.stash.get(_CASES, {}).get(item.originalname, ()))
 
 
 def rename(item: Any, name: str) -> None:
