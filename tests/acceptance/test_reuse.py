@@ -141,6 +141,28 @@ def test_a_skip_on_only_some_ranks_ends_the_series(run):
 @source(
     RANKED
     + """
+@pytest.fixture
+def skips_late(process_group):
+    pytest.skip("after the group")
+
+@pytest.fixture(scope="session")
+def skips_first():
+    if os.environ["RANK"] == "0":
+        pytest.skip("before the group")
+
+def test_skips(skips_first, skips_late): pass
+
+def test_next(process_group):
+    dist.barrier()
+"""
+)
+def test_a_rank_that_has_skipped_before_making_the_group_is_not_reused(run):
+    assert run.outcomes == {"test_skips": "skipped", "test_next": "passed"}
+
+
+@source(
+    RANKED
+    + """
 @pytest.fixture(scope="module")
 def kept():
     yield

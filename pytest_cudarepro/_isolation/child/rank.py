@@ -81,6 +81,8 @@ class Rank:
         self._temporaries, self._shutdown = inheritance.temporaries, inheritance.shutdown
         self.own_group: object = None
         """That of the `process_group` fixture."""
+        self.has_joined_for_peers = False
+        """It has made that group only because its peers waited for it, so the fixture has not."""
         self.gpu_work = cuda_checks.GpuWork()
         self.log = PhaseLog()
         self.test: SetUp
@@ -165,6 +167,7 @@ class Rank:
                 if isinstance(message, HangUp):
                     rendezvous.hang_up(self.identity.topology.port)
                     continue
+                self.has_joined_for_peers = True
                 # In a thread, as the peers may yet fail before they get there.
                 thread.start_new_thread(rendezvous.make_group, (self.identity, self.test.timeout))
         except EOFError:

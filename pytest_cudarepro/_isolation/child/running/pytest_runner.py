@@ -221,9 +221,8 @@ class PytestRunner:
 
     def _describe(self, item: pytest.Item, report: pytest.TestReport, log: PhaseLog) -> Report:
         xfail = pytest_api.unconditional_xfail(item)
-        return log.to_report(
-            report, self._serialize, item.path, xfail=xfail, spent=self._group_is_lost()
-        )
+        spent = self.rank.has_joined_for_peers or self._group_is_lost()
+        return log.to_report(report, self._serialize, item.path, xfail=xfail, spent=spent)
 
     def _not_found(self, import_errors: list[str]) -> str:
         if import_errors:
