@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -145,6 +146,7 @@ class Given:
             deadline=None,
             suppress_health_check=list(HealthCheck),
         )
+        _provide_its_own_generator()
         once = hypothesis.example(**dict.fromkeys(self.names))(lambda: None)
         with self._patched(
             {
@@ -189,6 +191,15 @@ class Given:
                 for name, value in attributes.items():
                     patch.setattr(layer, name, value, raising=False)
             yield
+
+
+def _provide_its_own_generator() -> None:
+    """As Hypothesis does for a test with no seed. For one with a seed, it registers that generator
+    with a full garbage collection, which costs each fresh rank about a second.
+    """
+    holder: Any = getattr(core, "threadlocal", core)
+    if getattr(holder, "_hypothesis_global_random", None) is None:
+        holder._hypothesis_global_random = random.Random()
 
 
 class _ShrinkAgain(ExampleDatabase):

@@ -180,6 +180,20 @@ def test_so_does_a_function_that_was_taken_from_it_on_import(run):
     run.assert_all_passed()
 
 
+@source("""
+from hypothesis import given, seed, strategies as st
+from pytest_cudarepro._util.unpatched import gc
+
+@pytest.mark.cuda_isolated
+@seed(0)
+@given(n=st.just(1))
+def test_seeded(n):
+    assert gc.get_freeze_count()
+""")
+def test_a_sweep_with_a_seed_leaves_the_imports_frozen(run):
+    assert run.outcomes == {"test_seeded": "passed"}
+
+
 @pytest.mark.slow
 @source("""
     import threading
