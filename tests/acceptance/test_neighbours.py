@@ -53,6 +53,7 @@ def test_pytest_timeouts_limit_is_the_tests_timeout(project, method):
 
 
 @beside("pytest_timeout")
+@pytest.mark.slow
 def test_pytest_timeouts_func_only_spares_the_fixtures(project):
     project.write(
         RANKED
