@@ -314,26 +314,30 @@ def fixture_definitions(item: pytest.Item) -> list[object]:
     return [each.func for group in info.name2fixturedefs.values() for each in group] if info else []
 
 
-def timeout_plugin_limit(item: pytest.Item) -> float | None:
+def _timeout_plugin_settings(item: pytest.Item) -> Any:
+    """pytest-timeout's settings for the test, or `None` if it has no limit."""
     if not hasattr(item.config, "_env_timeout"):
         return None
-    seconds: float | None = sys.modules["pytest_timeout"]._get_item_settings(item).timeout
-    return seconds if seconds and seconds > 0 else None
+    settings = sys.modules["pytest_timeout"]._get_item_settings(item)
+    return settings if settings.timeout and settings.timeout > 0 else None
+
+
+def timeout_plugin_limit(item: pytest.Item) -> float | None:
+    settings = _timeout_plugin_settings(item)
+    return settings.timeout if settings else None
 
 
 def timeout_plugin_limits_only_the_call(item: pytest.Item) -> bool:
-    if timeout_plugin_limit(item) is None:
-        return False
-    return bool(sys.modules["pytest_timeout"]._get_item_settings(item).func_only)
+    settings = _timeout_plugin_settings(item)
+    return bool(settings and settings.func_only)
 
 
 @contextmanager
 def timeout_plugin_paused(item: pytest.Item) -> Iterator[None]:
     """Afterwards, the rest of the test has pytest-timeout's whole limit again."""
-    if timeout_plugin_limit(item) is None:
+    if (settings := _timeout_plugin_settings(item)) is None:
         yield
         return
-    settings = sys.modules["pytest_timeout"]._get_item_settings(item)
     item.config.hook.pytest_timeout_cancel_timer(item=item)
     try:
         yield
