@@ -89,6 +89,14 @@ class Entry:
         return next(label for label in ("hypothesis", "induced", "confirmed") if label in labels)
 
     @property
+    def rebuilt(self) -> bool:
+        return all(each.bug.rebuilt for each in self.repros)
+
+    @property
+    def sort(self) -> str:
+        return "rebuilt pattern" if self.rebuilt else "regression test"
+
+    @property
     def needs(self) -> str:
         return "; or ".join(dict.fromkeys(needs_of(each.plan) for each in self.repros))
 
@@ -159,6 +167,7 @@ def to_json(entry: Entry) -> dict[str, Any]:
         "symptom": entry.symptom,
         "explanation": entry.explanation,
         "cause": entry.cause,
+        "rebuilt": entry.rebuilt,
         "kinds": entry.kinds,
         "needs": entry.needs,
         "tests": [_repro_to_json(repro) for repro in entry.repros],
@@ -180,6 +189,7 @@ def _repro_to_json(repro: Repro) -> dict[str, Any]:
         "versions": dict(plan.versions),
         "repeat": bug.repeat,
         "cause": bug.cause,
+        "rebuilt": bug.rebuilt,
         "hazard": bug.hazard,
         "backend": plan.backend,
         "gpus": plan.gpu.count if plan.gpu else 0,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pytest_cudarepro._catalogue.listing import Entry, Run
-from pytest_cudarepro._catalogue.page import totals
+from pytest_cudarepro._catalogue.page import WHAT_IS_REBUILT, totals
 from pytest_cudarepro._util.html import Markup, document, element
 from pytest_cudarepro._util.privacy import without_credentials
 from pytest_cudarepro._util.text import in_natural_order
@@ -18,6 +18,7 @@ td div { padding: 0 .3rem; margin-bottom: 2px; border-radius: 3px; }
 td:first-of-type { width: 10rem; }
 td small { white-space: nowrap; }
 .reproduced { background: #e8a00050; }
+.demonstrated { background: #9060d040; }
 .fixed { background: #20a04050; }
 .regressed, .different-failure { background: #e0303050; }
 .not-reproduced { background: #4080e040; }
@@ -32,6 +33,7 @@ def as_html(entries: Sequence[Entry]) -> str:
     choices = {
         "project": sorted({entry.project for entry in entries}),
         "kind": sorted({kind for entry in entries for kind in entry.kinds}),
+        "sort": sorted({entry.sort for entry in entries}),
     }
     ids = {(by, each): f"{by}{n}" for by in choices for n, each in enumerate(choices[by])}
     hiding = "".join(
@@ -56,7 +58,11 @@ def as_html(entries: Sequence[Entry]) -> str:
             "tr",
             *_cells(entry, machines),
             class_=" ".join(
-                [ids["project", entry.project], *(ids["kind", k] for k in entry.kinds)]
+                [
+                    ids["project", entry.project],
+                    ids["sort", entry.sort],
+                    *(ids["kind", k] for k in entry.kinds),
+                ]
             ),
         )
         for entry in entries
@@ -65,7 +71,8 @@ def as_html(entries: Sequence[Entry]) -> str:
     return document(
         "The catalogue",
         _STYLE + hiding,
-        element("h1", f"The catalogue: {totals(entries)}"),
+        element("h1", "The catalogue"),
+        element("p", f"{totals(entries)}. {WHAT_IS_REBUILT}"),
         element("p", *filters),
         element("table", element("thead", head), element("tbody", *rows)),
     )
@@ -76,7 +83,7 @@ def _cells(entry: Entry, machines: Sequence[str]) -> Iterator[Markup]:
     is_a_link = url.startswith(("https://", "http://"))
     name = element("a", title, href=url) if is_a_link else element("b", title)
     yield element("th", name, element("small", entry.symptom), scope="row")
-    yield element("td", " or ".join(entry.kinds))
+    yield element("td", " or ".join(entry.kinds), element("small", entry.sort))
     if not entry.runs:
         needs = element("small", f"needs {entry.needs}", style="white-space: normal")
         yield element("td", "never run", needs, colspan=str(max(len(machines), 1)))

@@ -20,9 +20,13 @@ class Verdict(Enum):
     REGRESSED = "regressed"
     DIFFERENT_FAILURE = "different-failure"
     REPRODUCED = "reproduced"
+    DEMONSTRATED = "demonstrated"
     NOT_REPRODUCED = "not-reproduced"
     FIXED = "fixed"
     NOT_RUN = "not-run"
+
+
+EXPECTED_FAILURES = (Verdict.REPRODUCED, Verdict.DEMONSTRATED)
 
 
 def is_expected(bug: Bug, failure: Failure) -> bool:
@@ -73,13 +77,15 @@ def judge(
     if outcome == "passed":
         return (Verdict.FIXED if fixed else Verdict.NOT_REPRODUCED) if when == "call" else None
     if when == "call" and failure and is_expected(bug, failure):
+        if bug.rebuilt:
+            return Verdict.DEMONSTRATED
         return Verdict.REGRESSED if fixed else Verdict.REPRODUCED
     return Verdict.DIFFERENT_FAILURE
 
 
 def outweighs(later: Verdict, earlier: Verdict | None) -> bool:
     """No later report of a test takes back one of its failures."""
-    failures = [Verdict.REPRODUCED, Verdict.REGRESSED, Verdict.DIFFERENT_FAILURE]
+    failures = [*EXPECTED_FAILURES, Verdict.REGRESSED, Verdict.DIFFERENT_FAILURE]
     return earlier not in failures or later in failures[failures.index(earlier) :]
 
 

@@ -85,6 +85,7 @@ class Bug:
     hazard: str | None = None
     introduced_in: tuple[tuple[str, str], ...] = ()
     repeat: int = 1
+    rebuilt: bool = False
 
     @property
     def named_versions(self) -> list[str]:
@@ -232,7 +233,10 @@ def repro(
     hazard: object = None,
     introduced_in: object = None,
     repeat: object = 1,
+    rebuilt: object = False,
 ) -> Bug:
+    if _flag("rebuilt", rebuilt) and _fixed_in(fixed_in):
+        _reject("fixed_in", fixed_in, "none with rebuilt=True, as no release can fix the test")
     if type(repeat) is not int or not 1 <= repeat <= MAX_REPEATS:
         _reject("repeat", repeat, f"a whole number from 1 to {MAX_REPEATS:,}")
     if hazard is not None and repeat > 1:
@@ -247,6 +251,7 @@ def repro(
         None if hazard is None else _words("hazard", hazard, "a sentence that says what it risks"),
         () if introduced_in is None else _releases("introduced_in", introduced_in, "a dict"),
         repeat,
+        bool(rebuilt),
     )
 
 

@@ -17,6 +17,7 @@ class ReportFacts:
 
     url: str | None = None
     control: bool = False
+    rebuilt: bool = False
     failed: bool = False
     kind: str | None = None
     rank: int | None = None

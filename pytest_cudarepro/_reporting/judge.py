@@ -37,7 +37,9 @@ class ReportJudge:
         self._plan, self._machine = plan, machine
         self._seconds = 0.0
         self.log_folder: Path | None = None
-        self.facts = ReportFacts(plan.bug.url if plan.bug else None, plan.control)
+        self.facts = ReportFacts(
+            plan.bug.url if plan.bug else None, plan.control, bool(plan.bug and plan.bug.rebuilt)
+        )
 
     def apply(self, report: pytest.TestReport, failure: Failure | None) -> None:
         self._seconds += report.duration
@@ -124,6 +126,8 @@ class ReportJudge:
             return f"passes here, as the bug was introduced only in a later version: {start}"
         if verdict is Verdict.NOT_REPRODUCED and fixed_in and fix:
             return f"passes here, though the known fix is only in a later version: {fix}"
+        if verdict is Verdict.NOT_REPRODUCED and self._bug.rebuilt:
+            return "passes here, though the test makes the mistake itself"
         if verdict is Verdict.NOT_REPRODUCED:
             return "passes here, though no fix is known"
         seen = failure.headline if failure else one_line(report.longreprtext)
@@ -146,9 +150,9 @@ class ReportJudge:
     def _show(self, verdict: Verdict, reason: str, report: pytest.TestReport) -> None:
         text = f"{verdict.value}: {reason}"
         as_xfail = not self._item.config.getoption("runxfail", False)
-        if as_xfail and verdict in (Verdict.REPRODUCED, Verdict.NOT_REPRODUCED):
+        if as_xfail and verdict in (*verdicts.EXPECTED_FAILURES, Verdict.NOT_REPRODUCED):
             report.wasxfail = text
-            if verdict is Verdict.REPRODUCED:
+            if verdict in verdicts.EXPECTED_FAILURES:
                 report.outcome = "skipped"
         elif report.failed:
             add_explanation(report, f"{text}\n{self.facts.url}")

@@ -25,6 +25,7 @@ _COLOURS = {
     "different-failure": "red",
     "fixed": "green",
     "reproduced": "yellow",
+    "demonstrated": "yellow",
 }
 
 
@@ -65,10 +66,10 @@ def closing_lines(tests: Mapping[str, ReportFacts]) -> Iterator[tuple[str, str |
     order: list[str | None] = [verdict.value for verdict in Verdict]
     repros.sort(key=lambda each: (order.index(each.facts.verdict), in_natural_order(each.name)))
     yield from _table([each for each in repros if each.facts.verdict != Verdict.NOT_RUN.value])
-    totals = Counter(each.facts.verdict for each in repros)
     remarks = [
         *_not_run(repros),
-        *_wrapped(", ".join(f"{count} {verdict}" for verdict, count in totals.items())),
+        *_totals("regression test", [each for each in repros if not each.facts.rebuilt]),
+        *_totals("rebuilt pattern", [each for each in repros if each.facts.rebuilt]),
         *_rates(
             {nodeid: facts.rate for nodeid, facts in tests.items() if facts.rate and not facts.url}
         ),
@@ -121,6 +122,12 @@ def _not_run(repros: list[_Repro]) -> Iterator[str]:
         names = (e.bug if here[e.bug] == tests_of_bug[e.bug] else e.name for e in by_need[need])
         text = f"{need}: {', '.join(dict.fromkeys(names))}"
         yield from _wrapped(text, f"{len(by_need[need]):5} not-run, ", " " * 8)
+
+
+def _totals(sort: str, repros: list[_Repro]) -> list[str]:
+    counts = Counter(each.facts.verdict for each in repros)
+    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    return _wrapped(f"{counted(len(repros), sort)}: {verdicts}") if repros else []
 
 
 def _rates(tests: Mapping[str, str]) -> Iterator[str]:

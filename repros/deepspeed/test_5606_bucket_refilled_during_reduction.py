@@ -41,7 +41,10 @@ def check_buckets(device, wait_both_ways):
 
 
 @pytest.mark.repro(
-    "https://github.com/deepspeedai/DeepSpeed/pull/5606", expect="wrong-result", cause="induced"
+    "https://github.com/deepspeedai/DeepSpeed/pull/5606",
+    expect="wrong-result",
+    cause="induced",
+    rebuilt=True,
 )
 def test_only_the_reduction_waits(cuda_device):
     check_buckets(cuda_device, wait_both_ways=False)

@@ -45,7 +45,10 @@ def check_bucket(device, awaited_stream):
 
 
 @pytest.mark.repro(
-    "https://github.com/deepspeedai/DeepSpeed/pull/7898", expect="wrong-result", cause="induced"
+    "https://github.com/deepspeedai/DeepSpeed/pull/7898",
+    expect="wrong-result",
+    cause="induced",
+    rebuilt=True,
 )
 def test_wait_for_default_stream(cuda_device):
     check_bucket(cuda_device, torch.cuda.default_stream)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-pytestmark = [pytest.mark.ranks(2, backend="nccl"), pytest.mark.gpu(2)]
+pytestmark = pytest.mark.ranks(2, backend="nccl")
 
 SHAPES = {"activation": [96, 1, 512], "gradient": [64, 1, 512]}
 
@@ -28,7 +28,10 @@ def check_exchange(receive_order, group):
 
 
 @pytest.mark.repro(
-    "https://github.com/NVIDIA/Megatron-LM/issues/1450", expect="wrong-result", cause="induced"
+    "https://github.com/NVIDIA/Megatron-LM/issues/1450",
+    expect="wrong-result",
+    cause="induced",
+    rebuilt=True,
 )
 def test_activation_received_first(process_group):
     check_exchange(("activation", "gradient"), process_group)

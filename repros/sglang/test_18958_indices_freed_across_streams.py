@@ -45,7 +45,10 @@ def check_look_up(device, record_stream):
 
 
 @pytest.mark.repro(
-    "https://github.com/sgl-project/sglang/pull/18958", expect="device-side-assert", cause="induced"
+    "https://github.com/sgl-project/sglang/pull/18958",
+    expect="device-side-assert",
+    cause="induced",
+    rebuilt=True,
 )
 def test_stream_not_recorded(cuda_device):
     check_look_up(cuda_device, record_stream=False)

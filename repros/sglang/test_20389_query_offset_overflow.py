@@ -43,6 +43,7 @@ def check_first_queries(device, index_dtype):
     "https://github.com/sgl-project/sglang/issues/20389",
     expect=("illegal-memory-access", "wrong-result"),
     cause="induced",
+    rebuilt=True,
 )
 def test_32_bit_starts(cuda_device):
     check_first_queries(cuda_device, torch.int32)

@@ -21,7 +21,10 @@ def check_embedding(last_token, device):
 
 
 @pytest.mark.repro(
-    "https://github.com/sgl-project/sglang/pull/27482", expect="device-side-assert", cause="induced"
+    "https://github.com/sgl-project/sglang/pull/27482",
+    expect="device-side-assert",
+    cause="induced",
+    rebuilt=True,
 )
 def test_one_past_the_last_token(cuda_device):
     check_embedding(VOCABULARY, cuda_device)

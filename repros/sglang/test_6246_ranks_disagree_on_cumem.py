@@ -1,7 +1,8 @@
 """The first NCCL collective fails with "Cuda failure 'invalid argument'".
 
 Cause: SGLang's engine sets NCCL_CUMEM_ENABLE=0 in the one rank that builds it. torch creates the
-communicator only later, so that rank takes its peer's cuMem handle for a legacy IPC handle.
+communicator only later, so that rank takes its peer's cuMem handle for a legacy IPC handle. The
+tests rebuild SGLang's setting with torch alone.
 """
 
 import os
@@ -36,6 +37,8 @@ def check_broadcast(length, group):
     "https://github.com/sgl-project/sglang/issues/6246",
     expect="invalid-argument",
     match=r"Cuda failure (1 )?'invalid argument'",
+    cause="induced",
+    rebuilt=True,
 )
 @settings(max_examples=10)
 @example(length=1)

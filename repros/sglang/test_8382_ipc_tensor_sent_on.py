@@ -34,6 +34,8 @@ def check_relay(rank, device, clone):
     "https://github.com/sgl-project/sglang/pull/8382",
     expect="exception",
     match="Attempted to send CUDA tensor received from another process",
+    cause="induced",
+    rebuilt=True,
 )
 def test_received_tensor(process_group, cuda_device):
     check_relay(process_group.rank, cuda_device, clone=False)

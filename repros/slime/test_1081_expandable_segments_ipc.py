@@ -40,7 +40,9 @@ def check_handover(length, rank, device):
     dist.barrier()
 
 
-@pytest.mark.repro(URL, expect="invalid-argument", match=DRIVER_ERROR, cause="induced")
+@pytest.mark.repro(
+    URL, expect="invalid-argument", match=DRIVER_ERROR, cause="induced", rebuilt=True
+)
 @pytest.mark.cuda_isolated(env={**EXPANDABLE, "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0"})
 @pytest.mark.versions(torch=">=2.11")
 @settings(max_examples=10)

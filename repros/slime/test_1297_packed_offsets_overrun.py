@@ -49,7 +49,7 @@ def check_attention(lengths, context_parallel, dtype, device):
     assert_close(attended[0], v[0].repeat_interleave(4, dim=0))
 
 
-@pytest.mark.repro(URL, expect="illegal-memory-access", cause="hypothesis")
+@pytest.mark.repro(URL, expect="illegal-memory-access", cause="hypothesis", rebuilt=True)
 @settings(max_examples=10)
 @example(tokens=10_368, context_parallel=4)
 # A small overrun can stay in mapped memory and raise nothing.
@@ -58,7 +58,9 @@ def test_offsets_of_all_ranks(cuda_device, tokens, context_parallel):
     check_attention([tokens], context_parallel, torch.bfloat16, cuda_device)
 
 
-@pytest.mark.repro(URL, expect="illegal-memory-access", match=AT_ATTENTION, cause="hypothesis")
+@pytest.mark.repro(
+    URL, expect="illegal-memory-access", match=AT_ATTENTION, cause="hypothesis", rebuilt=True
+)
 def test_error_moves_to_attention(cuda_device, launch_blocking):
     check_attention([10_368], 4, torch.bfloat16, cuda_device)
 

@@ -35,7 +35,7 @@ def check_update(rank, device, collect):
 
 
 @pytest.mark.repro(
-    "https://github.com/THUDM/slime/pull/1731", expect="wrong-result", cause="induced"
+    "https://github.com/THUDM/slime/pull/1731", expect="wrong-result", cause="induced", rebuilt=True
 )
 def test_both_sides_drop_the_bucket(process_group, cuda_device):
     check_update(process_group.rank, cuda_device, collect=False)

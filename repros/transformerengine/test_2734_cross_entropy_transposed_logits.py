@@ -45,6 +45,7 @@ def check_loss(logits):
     "https://github.com/NVIDIA/TransformerEngine/issues/2734",
     expect="wrong-result",
     cause="induced",
+    rebuilt=True,
 )
 def test_transposed(cuda_device):
     check_loss(transposed_logits(cuda_device))

@@ -30,6 +30,7 @@ def check_second_process(length, rank, device):
     "https://github.com/verl-project/verl/issues/1049",
     expect="device-unavailable",
     cause="hypothesis",
+    rebuilt=True,
 )
 @pytest.mark.gpu(compute_mode="exclusive-process", alone=True)
 @settings(max_examples=3)

@@ -11,12 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-pytestmark = [
-    pytest.mark.ranks(
-        2, backend="nccl", env={"CUDA_LAUNCH_BLOCKING": None, "CUDA_DEVICE_MAX_CONNECTIONS": None}
-    ),
-    pytest.mark.gpu(2),
-]
+pytestmark = pytest.mark.ranks(
+    2, backend="nccl", env={"CUDA_LAUNCH_BLOCKING": None, "CUDA_DEVICE_MAX_CONNECTIONS": None}
+)
 
 
 def transfer(buffer, loaded, loader, synchronize):
@@ -42,7 +39,10 @@ def check_weights(group, synchronize):
 
 
 @pytest.mark.repro(
-    "https://github.com/verl-project/verl/pull/7083", expect="wrong-result", cause="induced"
+    "https://github.com/verl-project/verl/pull/7083",
+    expect="wrong-result",
+    cause="induced",
+    rebuilt=True,
 )
 def test_load_once_enqueued(process_group):
     check_weights(process_group, synchronize=False)

@@ -28,7 +28,10 @@ def check_upload(device, wait):
 
 
 @pytest.mark.repro(
-    "https://github.com/vllm-project/vllm/pull/25279", expect="wrong-result", cause="induced"
+    "https://github.com/vllm-project/vllm/pull/25279",
+    expect="wrong-result",
+    cause="induced",
+    rebuilt=True,
 )
 def test_refill_at_once(cuda_device):
     check_upload(cuda_device, wait=False)

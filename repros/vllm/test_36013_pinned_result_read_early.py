@@ -27,7 +27,10 @@ def check_download(device, wait):
 
 
 @pytest.mark.repro(
-    "https://github.com/vllm-project/vllm/pull/36013", expect="wrong-result", cause="induced"
+    "https://github.com/vllm-project/vllm/pull/36013",
+    expect="wrong-result",
+    cause="induced",
+    rebuilt=True,
 )
 def test_read_at_once(cuda_device):
     check_download(cuda_device, wait=False)

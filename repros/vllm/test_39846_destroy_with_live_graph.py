@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-pytestmark = [pytest.mark.ranks(2, backend="nccl", timeout=20, eager=True), pytest.mark.gpu(2)]
+pytestmark = pytest.mark.ranks(2, backend="nccl", timeout=20, eager=True)
 
 
 def check_shutdown(device, release_graph):
@@ -30,7 +30,7 @@ def check_shutdown(device, release_graph):
 
 
 @pytest.mark.repro(
-    "https://github.com/vllm-project/vllm/pull/39846", expect="hang", cause="induced"
+    "https://github.com/vllm-project/vllm/pull/39846", expect="hang", cause="induced", rebuilt=True
 )
 def test_graph_outlives_the_group(process_group):
     check_shutdown(process_group.device, release_graph=False)

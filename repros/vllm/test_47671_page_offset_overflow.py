@@ -44,6 +44,7 @@ def check_page(device, widen):
     "https://github.com/vllm-project/vllm/pull/47671",
     expect=("illegal-memory-access", "wrong-result"),
     cause="induced",
+    rebuilt=True,
 )
 def test_32_bit_page_number(cuda_device):
     check_page(cuda_device, widen=False)

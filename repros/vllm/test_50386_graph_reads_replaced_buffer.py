@@ -37,6 +37,7 @@ def check_replay(first_length, device):
     "https://github.com/vllm-project/vllm/pull/50386",
     expect="illegal-memory-access",
     cause="induced",
+    rebuilt=True,
 )
 def test_buffer_grows_after_capture(cuda_device):
     check_replay(CAPTURED, cuda_device)

@@ -34,6 +34,7 @@ def check_launch(device, token_axis):
     expect="invalid-argument",
     match=r"Triton Error \[CUDA\]: invalid argument",
     cause="induced",
+    rebuilt=True,
 )
 def test_second_axis(cuda_device):
     check_launch(cuda_device, token_axis=1)

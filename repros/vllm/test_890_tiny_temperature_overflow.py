@@ -18,7 +18,10 @@ def check_sample(dtype, device):
 
 
 @pytest.mark.repro(
-    "https://github.com/vllm-project/vllm/pull/890", expect="device-side-assert", cause="induced"
+    "https://github.com/vllm-project/vllm/pull/890",
+    expect="device-side-assert",
+    cause="induced",
+    rebuilt=True,
 )
 def test_float16_logits(cuda_device):
     check_sample(torch.float16, cuda_device)

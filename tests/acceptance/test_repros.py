@@ -26,6 +26,12 @@ def test_one_of_several_kinds(process_group):
     if process_group.rank == 1:
         os.abort()
 
+@repro(rebuilt=True)
+def test_demonstrated(process_group): fail(process_group)
+
+@repro(rebuilt=True)
+def test_rebuilt_in_vain(): pass
+
 @repro(fixed_in=OLD)
 def test_regressed(process_group): fail(process_group)
 
@@ -72,6 +78,8 @@ class TestInProcess:
 EXPECTED = {
     "test_reproduced": ("reproduced", "xfailed"),
     "test_one_of_several_kinds": ("reproduced", "xfailed"),
+    "test_demonstrated": ("demonstrated", "xfailed"),
+    "test_rebuilt_in_vain": ("not-reproduced", "xpassed"),
     "test_regressed": ("regressed", "failed"),
     "test_regressed_in_this_tree": ("regressed", "failed"),
     "test_fixed": ("fixed", "passed"),
@@ -107,7 +115,9 @@ def test_closing_table(ran):
         r"test_other_kind +different-failure +expected crash; got rank 1:\s+wrong-result",
         r"1 not-run, needs 64 GPUs with 40 GiB of memory: pytorch#7 test_no_hardware",
         r"1 not-run, needs --repro-hazards: it eats RAM: pytorch#7 test_hazard",
-        r"3 of 12 repros did not run",
+        r"3 of 14 repros did not run",
+        r"12 regression tests: 2 regressed, 3 different-failure, 2 reproduced,",
+        r"2 rebuilt patterns: 1 demonstrated, 1 not-reproduced\n",
         r"1 test did not run for lack of hardware",
         r"control fails:\n  test_it.py::test_failing_control",
     ):

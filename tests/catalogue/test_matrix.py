@@ -26,5 +26,5 @@ def test_verdicts_are_in_words_and_text_stays_text(project):
     page = (project.folder / "page.html").read_text()
     assert not re.search("<script|<img|<b><|href=.javascript", page)
     assert ">reproduced<small>widgets 1.5</small></div>" in page and "never run" in page
-    assert page.count("&lt;/td&gt;&lt;script&gt;") == 3 and page.count(":checked)") == 3
+    assert page.count("&lt;/td&gt;&lt;script&gt;") == 3 and page.count(":checked)") == 4
     assert "reproduced (widgets 1.5, torch 2.13.0" in project.cli("list").stdout

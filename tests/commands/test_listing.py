@@ -24,6 +24,20 @@ def test_one_entry_for_each_bug(project):
     assert (gather["never_run"], entries["verl#1049"]["never_run"]) == (False, True)
 
 
+def test_rebuilt_patterns_are_counted_apart(project):
+    for number, flags in enumerate([[False], [True], [True, False], [True, True]]):
+        tests = (
+            f"@pytest.mark.repro('u{number}', expect='hang', rebuilt={flag})\ndef test_{n}(): pass\n"
+            for n, flag in enumerate(flags)
+        )
+        project.write("".join(tests), f"repros/a/test_{number}.py", "")
+    assert [entry["rebuilt"] for entry in listed(project).values()] == [False, True, False, True]
+    project.cli("list", "--html=page.html")
+    pages = [project.cli("list", *options).stdout for options in ([], ["--markdown"])]
+    for page in [*pages, (project.folder / "page.html").read_text()]:
+        assert "4 bugs: 2 regression tests (2 never run) and 2 rebuilt patterns (2 never" in page
+
+
 def test_filters(project):
     assert set(listed(project, "--project=slime", "--kind=invalid-argument")) == {"slime#1081"}
     machines = ([], ONE_4090, EIGHT_H100)

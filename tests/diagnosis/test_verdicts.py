@@ -83,6 +83,8 @@ def test_whether_the_fix_is_here(fixed_in, is_fixed):
         ("reproduced", "reproduced", True),
         ("reproduced", "different-failure", True),
         ("reproduced", "not-reproduced", False),
+        ("demonstrated", "not-reproduced", False),
+        ("demonstrated", "different-failure", True),
         ("regressed", "fixed", False),
         ("different-failure", "regressed", False),
     ],

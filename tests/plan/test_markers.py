@@ -54,6 +54,8 @@ BAD = {
     "repro('u', expect='boom')": "expect='boom'): expected one of crash, hang,",
     "repro('u', expect='hang', match='[')": "a regular expression",
     "repro('u', expect='hang', fixed_in='2.13')": 'a dict such as {"torch": "2.13"}',
+    "repro('u', expect='hang', rebuilt=True, fixed_in=True)": "none with rebuilt=True",
+    "repro('u', expect='hang', rebuilt='yes')": "True or False",
     "repro('u', expect='hang', cause='guess')": "one of confirmed, hypothesis, induced",
     "control(1, 2)": "it takes no arguments",
 }

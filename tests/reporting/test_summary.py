@@ -34,7 +34,7 @@ def test_the_table():
         "3 of 6 repros did not run. Hardware found: none",
         "    2 not-run, needs 1 GPU: b#4, b#30",
         "    1 not-run, needs 2 GPUs: b#200 test_d",
-        "1 reproduced, 2 fixed, 3 not-run",
+        "6 regression tests: 1 reproduced, 2 fixed, 3 not-run",
         "3 tests did not run for lack of hardware.",
     ]
 

@@ -36,9 +36,8 @@ def test_conventions(file):
     is_guess = any(bug.cause == "hypothesis" for bug in bugs)
     assert cause.startswith("Cause (a hypothesis") == is_guess
 
-    assert not any(bug.fixed_in for bug in bugs if bug.cause == "induced"), (
-        "a pattern is never fixed"
-    )
+    assert all(bug.rebuilt for bug in bugs if bug.cause == "induced")
+    assert all(bug.rebuilt for bug in bugs) or not re.search(r"\brebuilds?\b", cause)
 
     text = file.path.read_text()
     assert all(plan.rank_spec for plan in plans), "a test is not isolated"
@@ -74,6 +73,7 @@ def test_the_mix_of_bugs():
     assert counts["cpu"] >= 35 and counts["gpu"] >= 30 and counts["nccl"] >= 5
     entries = listing.load(ROOT / "repros")[0]
     assert len(entries) >= 80 and len({entry.project for entry in entries}) >= 14
+    assert sum(not entry.rebuilt for entry in entries) >= 65
     verdicts = [{v for run in entry.runs for v in run.verdicts.values()} for entry in entries]
     assert sum(bool(each & {"reproduced", "fixed"}) for each in verdicts) >= 35
 

@@ -40,6 +40,7 @@ from pytest_cudarepro._util.exceptions import message_of
 _WITHOUT_THE_PLUGIN_SECONDS = 300.0
 _OUTCOMES = {
     Verdict.REPRODUCED.value: "failed",
+    Verdict.DEMONSTRATED.value: "failed",
     Verdict.REGRESSED.value: "failed",
     Verdict.DIFFERENT_FAILURE.value: "other",
     Verdict.NOT_RUN.value: "other",
