@@ -33,8 +33,8 @@ class RecordedTest:
 class Record:
     date: str
     commit: str | None
-    modified: bool
-    """Whether tracked files differed from the commit."""
+    modified: bool | None
+    """Whether tracked files differed from the commit, if that is known."""
     partial: bool
     share_gpus: bool
     versions: dict[str, str | None]
@@ -60,7 +60,7 @@ def read(path: Path) -> Record:
         return Record(
             required(document, "date", str),
             optional(document, "commit", str),
-            bool(optional(document, "modified", bool)),
+            optional(document, "modified", bool),
             required(document, "partial", bool),
             bool(optional(document, "share_gpus", bool)),
             {name: optional(versions, name, str) for name in versions},

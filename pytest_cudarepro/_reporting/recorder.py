@@ -107,10 +107,11 @@ class Recorder:
         # Under xdist this process has imported none of the tests' files.
         files = {self._config.rootpath / nodeid.partition("::")[0] for nodeid in self._tests}
         secrets = secrets_in({**self._first_environ, **os.environ}, project_words(files))
+        changes = self._git("diff", "--name-only", "HEAD", "--", ":(top)", ":(exclude)*.json")
         return Record(
             datetime.now(timezone.utc).date().isoformat(),
             self._git("rev-parse", "HEAD"),
-            bool(self._git("diff", "--name-only", "HEAD", "--", ":(top)", ":(exclude)*.json")),
+            None if changes is None else bool(changes),
             partial,
             options.flag(self._config, "--share-gpus"),
             machine.public_versions() | dict(sorted(self._libraries.items())),
