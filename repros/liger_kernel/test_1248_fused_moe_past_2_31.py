@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 pytestmark = [
-    pytest.mark.cuda_isolated(timeout=900),  # autotuning compiles dozens of kernels
+    pytest.mark.cuda_isolated(),
     pytest.mark.gpu(capability=">=8.0", memory="10GiB"),
     pytest.mark.versions(triton=">=3", liger_kernel=">=0.8"),
 ]
@@ -22,7 +22,13 @@ TOKENS_THAT_FIT = 131_000
 
 
 def check_last_token(tokens, device):
+    from liger_kernel.ops import fused_moe_kernels
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+    from triton.runtime import Autotuner
+
+    for kernel in vars(fused_moe_kernels).values():
+        if isinstance(kernel, Autotuner):
+            del kernel.configs[1:]  # compiling all of them takes minutes
 
     torch.manual_seed(0)
     inputs = torch.randn(tokens, HIDDEN, device=device).half()

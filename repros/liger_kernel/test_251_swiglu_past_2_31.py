@@ -6,6 +6,7 @@ wraps to a negative number. GeGLU has the same fault.
 
 import pytest
 import torch
+import torch.distributed.tensor  # Liger up to 0.8.0 uses it without an import
 import torch.nn.functional as F
 from torch.testing import assert_close
 

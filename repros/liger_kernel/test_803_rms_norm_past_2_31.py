@@ -6,6 +6,7 @@ elements. Where the wrapped address happens to be mapped, the row is silently wr
 
 import pytest
 import torch
+import torch.distributed.tensor  # Liger up to 0.8.0 uses it without an import
 import torch.nn.functional as F
 from torch.testing import assert_close
 
