@@ -23,7 +23,8 @@ def check_copy(rank, on_receiver):
 @pytest.mark.repro(
     "https://github.com/huggingface/accelerate/pull/4245",
     expect="exception",
-    match=r"zeros\(\): argument|KeyError",  # The latter if the buffer held old data.
+    # A KeyError comes instead if the buffer held old data.
+    match=r"zeros\(\)(: argument| received an invalid combination)|KeyError",
     fixed_in={"accelerate": "1.16.0"},
 )
 def test_receiver_gives_none(process_group):
