@@ -2,8 +2,8 @@
 
 Cause (a hypothesis, from the kernel's source): torch rounds the 1.16 GiB request up to 2 GiB, and
 an unpatched Linux 6.11 cannot pin that much in one call. The reported size is borderline; one
-byte over 2 GiB becomes 4 GiB, and should always fail there. Other kernels are not affected.
-The larger case needs 4 GiB of host memory that can be pinned.
+byte over 2 GiB becomes 4 GiB, and should always fail there. Linux 6.12 has the fix, and so
+do some builds of 6.11. The larger case needs 4 GiB of host memory that can be pinned.
 """
 
 import pytest
@@ -26,10 +26,11 @@ def check_optimizer_state(rows, pinned, device):
     "https://github.com/policy-gradient/GRPO-Zero/issues/5",
     expect="invalid-argument",
     match="CUDA error: invalid argument",
+    introduced_in={"linux": "6.11"},
+    fixed_in={"linux": "6.12"},
     cause="hypothesis",
     hazard="on Linux 6.11 a failed pin can leak its RAM until reboot",
 )
-@pytest.mark.versions(linux="==6.11.*")
 @pytest.mark.parametrize("rows", [151_936, 2**18 + 1], ids=["as-reported", "over-2GiB"])
 def test_pinned(cuda_device, rows):
     check_optimizer_state(rows, True, cuda_device)
