@@ -1,8 +1,8 @@
 """A prompt of random token ids now and then kills the server with a device-side assert.
 
-Cause: the ids were drawn from a range that includes the vocabulary's size, and without tensor
-parallelism nothing masks an id before the embedding. The mistake is the caller's. The tests
-rebuild SGLang's lookup with torch alone.
+Cause: one of SGLang's own tests drew the ids from a range that includes the vocabulary's size, and
+without tensor parallelism nothing masks an id before the embedding. The mistake is the caller's.
+The tests rebuild SGLang's lookup with torch alone.
 """
 
 import pytest

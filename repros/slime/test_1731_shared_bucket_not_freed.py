@@ -1,8 +1,9 @@
 """The trainer's memory stays allocated after a weight update by CUDA IPC.
 
-Cause: a shared block that is dropped before its consumer has released it is set aside, and that
-release does not free it. It stays until `ipc_collect`, or until the next shared block is dropped.
-The tests rebuild slime's pattern with torch alone, and the control is its fix.
+Cause (a hypothesis, as the thread does not say which side lets go first): a shared block that is
+dropped before its consumer has released it is set aside, and that release does not free it. It
+stays until `ipc_collect`, or until the next shared block is dropped. The tests rebuild that order
+with torch alone, and the control is slime's fix.
 """
 
 import pytest
@@ -35,7 +36,10 @@ def check_update(rank, device, collect):
 
 
 @pytest.mark.repro(
-    "https://github.com/THUDM/slime/pull/1731", expect="wrong-result", cause="induced", rebuilt=True
+    "https://github.com/THUDM/slime/pull/1731",
+    expect="wrong-result",
+    cause="hypothesis",
+    rebuilt=True,
 )
 def test_both_sides_drop_the_bucket(process_group, cuda_device):
     check_update(process_group.rank, cuda_device, collect=False)

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 pytestmark = pytest.mark.ranks(2, backend="nccl", timeout=20, eager=True)
 
+AT_DESTROY = r"\.py:30\b"  # the line that destroys the group
+
 
 def check_shutdown(device, release_graph):
     total = torch.ones(4, device=device)
@@ -30,7 +32,11 @@ def check_shutdown(device, release_graph):
 
 
 @pytest.mark.repro(
-    "https://github.com/vllm-project/vllm/pull/39846", expect="hang", cause="induced", rebuilt=True
+    "https://github.com/vllm-project/vllm/pull/39846",
+    expect="hang",
+    match=AT_DESTROY,
+    cause="induced",
+    rebuilt=True,
 )
 def test_graph_outlives_the_group(process_group):
     check_shutdown(process_group.device, release_graph=False)

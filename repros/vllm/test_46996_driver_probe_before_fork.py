@@ -2,7 +2,8 @@
 
 Cause: Triton's probe calls `cuInit` in the parent, and torch does not know of it. vLLM probes on
 import, and has torch count GPUs through NVML so that it can fork. The report is of a build from
-before the release of Triton 3.8.0, which asks torch again.
+before the release of Triton 3.8.0, which asks torch again. That build calls itself 3.8.0 too, so
+only a later version is sure to have the fix.
 """
 
 import multiprocessing
@@ -14,7 +15,7 @@ import torch
 pytestmark = [
     pytest.mark.cuda_isolated(env={"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}),
     pytest.mark.gpu(),
-    pytest.mark.versions(triton=">=3.8"),
+    pytest.mark.versions(triton=">=3"),
 ]
 
 
@@ -31,7 +32,8 @@ def check_forked_worker(probe):
     "https://github.com/vllm-project/vllm/issues/46996",
     expect="cuda-error",
     match="CUDA driver initialization failed",
-    fixed_in={"triton": "3.8.0"},
+    introduced_in={"triton": "3.8"},
+    fixed_in={"triton": "3.8.1"},
 )
 def test_fork_after_probe():
     check_forked_worker(probe=True)

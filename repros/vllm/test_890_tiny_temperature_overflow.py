@@ -2,7 +2,8 @@
 
 Cause: float16 logits overflow when they are divided by the temperature, so their softmax is NaN.
 The tests rebuild vLLM's sampler with torch alone. The report's assert is in the kernel that
-samples; a newer torch asserts a step earlier, where it checks the probabilities.
+samples; a newer torch asserts a step earlier, where it checks the probabilities. That pull request
+was closed, and the fix came with https://github.com/vllm-project/vllm/pull/2937.
 """
 
 import pytest

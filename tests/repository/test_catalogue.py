@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT, torch_is
 
 from pytest_cudarepro._catalogue import listing, records, scaffold, source
+from pytest_cudarepro._plan.kinds import Kind
 
 FILES, UNREADABLE = source.read_folder(ROOT / "repros")
 
@@ -36,6 +37,9 @@ def test_conventions(file):
     is_guess = any(bug.cause == "hypothesis" for bug in bugs)
     assert cause.startswith("Cause (a hypothesis") == is_guess
 
+    assert all(bug.match for bug in bugs if bug.rebuilt and Kind.HANG in bug.expect), (
+        "any slow start would count as the bug"
+    )
     assert all(bug.rebuilt for bug in bugs if bug.cause == "induced")
     assert all(bug.rebuilt for bug in bugs) or not re.search(r"\brebuilds?\b", cause)
 
@@ -57,12 +61,19 @@ def test_conventions(file):
             )
 
 
-def test_the_line_that_a_repro_names_is_the_call_of_attention():
-    [file] = [each for each in FILES if "1297" in each.path.name]
+@pytest.mark.parametrize(
+    ("test", "call"),
+    [
+        ("test_error_moves_to_attention", "= attention("),
+        ("test_graph_outlives_the_group", "dist.destroy_process_group("),
+    ],
+)
+def test_the_line_that_a_repro_names_is_the_call_that_it_means(test, call):
+    [file] = [each for each in FILES if test in each.tests]
     lines = enumerate(file.path.read_text().splitlines(), 1)
-    match = file.tests["test_error_moves_to_attention"].bug.match
+    match = file.tests[test].bug.match
     [line] = [line for number, line in lines if re.search(match, f"{file.path.name}:{number}")]
-    assert "= attention(" in line
+    assert call in line
 
 
 def test_the_mix_of_bugs():
