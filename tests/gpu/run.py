@@ -1,102 +1,61 @@
-"""Run all that needs a GPU, and record it, in parts of under eight minutes each.
+"""Run all that needs a GPU, for nine minutes at most, and record it.
 
-The most telling tests come first. Each part writes a record of its own, and a later call goes on
-where the records in the folder end. The plugin need not be installed.
+The most telling tests come first. A later call goes on from the record, and runs again what has
+failed. The plugin need not be installed. Any other option, written as one word, goes to pytest.
 """
 
 import argparse
-import json
 import os
-import re
-import signal
-import subprocess
 import sys
-from itertools import count
+import tempfile
+import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT))
-
-from pytest_cudarepro._catalogue import records  # noqa: E402
-from pytest_cudarepro._hardware.machine import Machine  # noqa: E402
-from pytest_cudarepro._hardware.versions import release  # noqa: E402
-
-LAST_TEST_SECONDS = 130
-"""What the test that is running when a part's time is up may still take."""
+import wheels
 
 
-def parse_options():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("paths", nargs="*", help="the tests to run instead, within the checkout")
     parser.add_argument(
-        "paths", nargs="*", default=["tests/gpu", "repros"], help="within the checkout"
+        "--records", type=Path, default=wheels.ROOT / "repros/records", metavar="DIR"
     )
-    parser.add_argument("--records", type=Path, default=ROOT / "repros/records", metavar="DIR")
-    parser.add_argument("--parts", type=int, metavar="N", help="stop after N parts")
+    parser.add_argument("--wheels", type=Path, default=wheels.FOLDER, metavar="DIR")
     parser.add_argument(
         "--stop-after",
         type=float,
-        default=330,
+        default=420,
         metavar="SECONDS",
-        help="start no later test in a part",
+        help="start no later test; the call ends within two more minutes",
     )
-    return parser.parse_args()
+    options, for_pytest = parser.parse_known_args()
+    options.for_pytest = [*(options.paths or ["tests/gpu", "repros", "-mgpu"]), *for_pytest]
+    return options
 
 
-def name_of(machine):
-    gpus = machine.visible
-    hardware = f"{len(gpus)}x-{gpus[0].name or 'gpu'}" if gpus else "no-gpu"
-    return re.sub(
-        r"[^a-z0-9.]+", "-", f"{hardware}-torch-{release(machine.version('torch'))}".lower()
-    )
+def main() -> str | None:
+    options = parse_options()
+    last_start = time.time() + options.stop_after
+    with tempfile.TemporaryDirectory() as scratch:
+        site = Path(scratch, "site")
+        try:
+            wheels.provide(options.wheels.resolve(), site)
+        except wheels.MissingPackage as error:
+            return str(error)
+        paths = [str(site), str(wheels.ROOT), str(Path(__file__).resolve().parent)]
+        sys.path[:0] = paths
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.getenv("PYTHONPATH")]))
 
+        # These need the packages that have just been provided.
+        from call import Call
 
-def run_part(options, record, done, *, share_gpus):
-    command = [
-        *(sys.executable, "-m", "pytest", "-pone_part", *options.paths, f"--repro-record={record}"),
-        *("-ocudarepro_timeout=120", "-ocudarepro_shrink_timeout=60", "-ra"),
-        *["--share-gpus"] * share_gpus,
-    ]
-    paths = [ROOT, Path(__file__).resolve().parent, os.environ.get("PYTHONPATH")]
-    variables = {
-        "PART": json.dumps({"done": done, "seconds": options.stop_after}),
-        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
-    }
-    process = subprocess.Popen(
-        command,
-        cwd=ROOT,
-        env=os.environ | variables,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    try:
-        process.wait(options.stop_after + LAST_TEST_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)  # the record still gets the tests that have finished
-    finally:
-        process.wait()
+        from pytest_cudarepro._util.errors import BadInput
 
-
-def main():
-    options, machine = parse_options(), Machine(os.environ)
-    options.records.mkdir(parents=True, exist_ok=True)
-    tests, parts_run = [], 0
-    for number in count(1):
-        path = options.records.resolve() / f"{name_of(machine)}-part-{number}.json"
-        if not path.exists():
-            if parts_run == options.parts:
-                print(f"{len(tests)} tests are on record so far; run this again for the rest")
-                break
-            done = [test.id for test in tests]
-            run_part(options, path, done, share_gpus=len(machine.visible) == 1)
-            parts_run += 1
-            if not path.exists():
-                return f"part {number} wrote no record; its output says why"
-        record = records.read(path)
-        tests += record.tests
-        if not record.partial:
-            print(f"all {len(tests)} tests are on record, in {number} part{'s' * (number > 1)}")
-            break
-    failed = [test.id for test in tests if test.outcome in ("failed", "error")]
-    return "\n  ".join(["these tests failed:", *failed]) if failed else 0
+        try:
+            call = Call(options.records.resolve(), Path(scratch), last_start)
+        except (BadInput, OSError) as error:
+            return str(error)
+        return call.run(options.for_pytest)
 
 
 if __name__ == "__main__":

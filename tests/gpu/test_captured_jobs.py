@@ -13,7 +13,10 @@ pytestmark = [
 ]
 JOB = """
     def train(rank, size):
-        torch.cuda.set_device(rank)
+        if torch.cuda.device_count() < size:  # as --share-gpus does
+            os.environ |= {"NCCL_HOSTID": f"host{rank}", "NCCL_NET": "Socket"}
+        os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+        torch.cuda.set_device(rank % torch.cuda.device_count())
         dist.init_process_group("nccl", f"file://{Path.cwd()}/store{os.getppid()}", rank=rank, world_size=size)
         torch.cuda.set_sync_debug_mode("error")
         dist.all_reduce(total := torch.empty(4, device="cuda"))
@@ -38,7 +41,7 @@ def line(project, marker):
     return f"job.py:{number}"
 
 
-@pytest.mark.gpu(2)
+@pytest.mark.starts_two_nccl_ranks
 def test_a_hang_in_nccl(project):
     project.write(JOB, "job.py")
     result = capture(project, "-o", "run", "--stall=15", "--", sys.executable, "job.py", "hang")

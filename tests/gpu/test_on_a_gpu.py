@@ -56,7 +56,7 @@ def test_an_eager_group(process_group):
     assert process_group.group.bound_device_id == process_group.device
 
 
-@pytest.mark.gpu(compute_mode="default")
+@pytest.mark.starts_two_nccl_ranks
 def test_counting_gpus_on_import_keeps_the_fast_path(project):
     project.write(
         "assert torch.cuda.is_available() and torch.cuda.device_count() and torch.cuda.get_device_name()\n"
@@ -67,7 +67,7 @@ def test_counting_gpus_on_import_keeps_the_fast_path(project):
     assert "imports them anew" not in run.output
 
 
-@pytest.mark.gpu(compute_mode="default")
+@pytest.mark.starts_two_nccl_ranks
 def test_the_watchdog_does_not_wait_a_minute(project):
     run = project.write("""
         from datetime import timedelta
@@ -84,13 +84,15 @@ def test_the_watchdog_does_not_wait_a_minute(project):
 
 
 @pytest.mark.gpu(compute_mode="default")
-def test_two_nccl_ranks_share_one_gpu(project):
+def test_two_nccl_ranks_share_one_gpu(project, pytestconfig):
+    if not pytestconfig.getoption("cudarepro_share_gpus"):
+        pytest.skip("needs --share-gpus")
     run = project.write(REDUCE).run("--gpus=1", "--share-gpus")
     run.assert_all_passed()
     assert "shared GPUs" in run.output
 
 
-@pytest.mark.gpu(compute_mode="default")
+@pytest.mark.starts_two_nccl_ranks
 def test_an_nccl_hang_names_the_collective(project):
     run = project.write("""
         @pytest.mark.ranks(2, timeout=30)
