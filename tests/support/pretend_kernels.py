@@ -1,6 +1,6 @@
-"""Source for tests on pretend GPUs, where kernels compute nothing and sin() can be made to fault."""
+"""Source for tests on pretend GPUs, where sin() can be made to fault, and cos() never to end."""
 
-FAULTY = {"PRETEND_FAULT": "sin_kernel", "PRETEND_ENDLESS": "cos_kernel"}
+FAULTY = {"PRETEND_FAULT": "sin", "PRETEND_ENDLESS": "cos"}
 KERNELS = """
 from datetime import timedelta
 from hypothesis import given, strategies as st

@@ -28,17 +28,18 @@ std::string collect(const std::string& path) {
 
 }  // namespace
 
-std::string ncclComm::next_path(const char* lane, int from, int to) {
+// Each end counts for itself, since one rank may be both.
+std::string ncclComm::next_path(Counts& counts, const char* lane, int from, int to) {
   std::string route = std::string(lane) + "-" + to_string(from) + "-" + to_string(to);
   return std::string(getenv("PRETEND_DIR")) + "/" + id + "-" + route + "-" +
-         to_string(message_counts[route]++);
+         to_string(counts[route]++);
 }
 
 Step ncclComm::exchange(std::function<std::string(int)> offer, std::function<void(Parts&)> take) {
   Parts outgoing, incoming;
   for (int peer = 0; peer < size; peer++) {
-    outgoing.push_back(next_path("all", rank, peer));
-    incoming.push_back(peer == rank ? outgoing.back() : next_path("all", peer, rank));
+    outgoing.push_back(next_path(sent, "all", rank, peer));
+    incoming.push_back(next_path(received, "all", peer, rank));
   }
   return [=, this, posted = false]() mutable {
     if (aborted) return true;
@@ -56,14 +57,14 @@ Step ncclComm::exchange(std::function<std::string(int)> offer, std::function<voi
 }
 
 Step ncclComm::send(int peer, const void* data, size_t bytes) {
-  return [=, this, path = next_path("one", rank, peer), posted = false]() mutable {
+  return [=, this, path = next_path(sent, "one", rank, peer), posted = false]() mutable {
     if (!std::exchange(posted, true)) post(path, {static_cast<const char*>(data), bytes});
     return aborted || !exists(path);
   };
 }
 
 Step ncclComm::receive(int peer, void* data, size_t bytes) {
-  return [=, this, path = next_path("one", peer, rank)] {
+  return [=, this, path = next_path(received, "one", peer, rank)] {
     if (!exists(path)) return aborted.load();
     collect(path).copy(static_cast<char*>(data), bytes);
     return true;

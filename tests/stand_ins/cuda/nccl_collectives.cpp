@@ -1,9 +1,10 @@
-// NCCL: collectives. They move real bytes, but every reduction is a sum, and only of float32.
-#include <cstring>
+// NCCL: collectives. They move and reduce real data.
+#include <mutex>
 
 #include "communicator.h"
+#include "reduction.h"
 
-using pretend::Step;
+using namespace pretend;
 using Parts = ncclComm::Parts;
 
 namespace {
@@ -11,19 +12,14 @@ namespace {
 thread_local int group_depth = 0;
 thread_local std::map<cudaStream_t, std::vector<Step>> grouped;
 
+// The factor of each pre-multiplied sum, whose op is ncclNumOps plus its place here.
+std::mutex factors_lock;
+auto& factors = *new std::vector<std::function<const void*()>>;
+
 ncclResult_t submit(cudaStream_t stream, Step step) {
   ncclGroupStart();
   grouped[stream].push_back(step);
   return ncclGroupEnd();
-}
-
-size_t bytes_of(size_t count, ncclDataType_t type) {
-  switch (type) {
-    case ncclInt64: case ncclUint64: case ncclFloat64: return 8 * count;
-    case ncclInt32: case ncclUint32: case ncclFloat32: return 4 * count;
-    case ncclFloat16: case ncclBfloat16: return 2 * count;
-    default: return count;
-  }
 }
 
 // With a stride, each rank is offered a slice of its own.
@@ -31,15 +27,27 @@ auto offering(const void* data, size_t bytes, size_t stride = 0) {
   return [=](int peer) { return std::string(static_cast<const char*>(data) + peer * stride, bytes); };
 }
 
-auto summing_into(void* result, size_t bytes, ncclDataType_t type) {
+auto side_by_side(void* result, size_t bytes, bool is_wanted = true) {
   return [=](Parts& parts) {
-    memset(result, 0, bytes);
-    for (auto& part : parts) {
-      size_t count = type == ncclFloat32 ? std::min(bytes, part.size()) / sizeof(float) : 0;
-      auto* terms = reinterpret_cast<const float*>(part.data());
-      for (size_t i = 0; i < count; i++) static_cast<float*>(result)[i] += terms[i];
+    for (size_t peer = 0; is_wanted && peer < parts.size(); peer++) {
+      parts[peer].copy(static_cast<char*>(result) + peer * bytes, bytes);
     }
   };
+}
+
+ncclResult_t submit_reduction(std::function<std::string(int)> offer, void* result,
+                              ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                              cudaStream_t stream) {
+  if (!can_reduce(type)) return ncclInvalidArgument;
+  if (op >= ncclNumOps) {
+    std::lock_guard guard(factors_lock);
+    offer = [=, factor = factors.at(op - ncclNumOps)](int peer) {
+      return multiplied(offer(peer), factor(), type);
+    };
+  }
+  return submit(stream, comm->exchange(offer, [=](Parts& parts) {
+    if (result) reduce(parts, result, type, op);
+  }));
 }
 
 }  // namespace
@@ -62,41 +70,59 @@ ncclResult_t ncclGroupEnd() {
   return ncclSuccess;
 }
 
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void*, ncclDataType_t, ncclScalarResidence_t,
-                                      ncclComm_t) {
-  *op = ncclSum;
+// As in NCCL, the factor is read as a value of the tensors' type, whatever the caller has stored.
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* factor, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t) {
+  std::string now(static_cast<char*>(factor), bytes_of(1, type));
+  std::lock_guard guard(factors_lock);
+  *op = static_cast<ncclRedOp_t>(ncclNumOps + factors.size());
+  factors.push_back([=]() -> const void* { return residence == ncclScalarDevice ? factor : now.data(); });
   return ncclSuccess;
 }
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t, ncclComm_t) { return ncclSuccess; }
 
 ncclResult_t ncclAllReduce(const void* data, void* result, size_t count, ncclDataType_t type,
-                           ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
-  size_t bytes = bytes_of(count, type);
-  return submit(stream, comm->exchange(offering(data, bytes), summing_into(result, bytes, type)));
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return submit_reduction(offering(data, bytes_of(count, type)), result, type, op, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* data, void* result, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return ncclAllReduce(data, comm->rank == root ? result : nullptr, count, type, op, comm, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* data, void* result, size_t count, ncclDataType_t type,
-                               ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   size_t bytes = bytes_of(count, type);
-  auto sum = summing_into(result, bytes, type);
-  return submit(stream, comm->exchange(offering(data, bytes, bytes), sum));
+  return submit_reduction(offering(data, bytes, bytes), result, type, op, comm, stream);
 }
 
 ncclResult_t ncclAllGather(const void* data, void* result, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   size_t bytes = bytes_of(count, type);
-  return submit(stream, comm->exchange(offering(data, bytes), [=](Parts& parts) {
-    for (size_t peer = 0; peer < parts.size(); peer++) {
-      parts[peer].copy(static_cast<char*>(result) + peer * bytes, bytes);
-    }
-  }));
+  return submit(stream, comm->exchange(offering(data, bytes), side_by_side(result, bytes)));
+}
+
+// The headers of NCCL before 2.28 do not declare these two.
+extern "C" ncclResult_t ncclGather(const void* data, void* result, size_t count, ncclDataType_t type,
+                                   int root, ncclComm_t comm, cudaStream_t stream) {
+  size_t bytes = bytes_of(count, type);
+  auto take = side_by_side(result, bytes, comm->rank == root);
+  return submit(stream, comm->exchange(offering(data, bytes), take));
+}
+
+extern "C" ncclResult_t ncclAlltoAll(const void* data, void* result, size_t count,
+                                     ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+  size_t bytes = bytes_of(count, type);
+  return submit(stream, comm->exchange(offering(data, bytes, bytes), side_by_side(result, bytes)));
 }
 
 ncclResult_t ncclBroadcast(const void* data, void* result, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
   size_t bytes = bytes_of(count, type);
-  return submit(stream, comm->exchange(offering(data, bytes), [=](Parts& parts) {
+  auto offer = offering(data, comm->rank == root ? bytes : 0);
+  return submit(stream, comm->exchange(offer, [=](Parts& parts) {
     parts[root].copy(static_cast<char*>(result), bytes);
   }));
 }

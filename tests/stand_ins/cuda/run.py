@@ -14,15 +14,11 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
+SITE = HERE / "site"
+"""Its entry points make torch and pytest load the stand-in's Python."""
 NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
-PACKAGE_OF_HEADER = {
-    "cu13/include/cuda_runtime_api.h": "nvidia-cuda-runtime",
-    "cu13/include/crt/host_config.h": "nvidia-cuda-crt",
-    "cu13/include/nv/target": "nvidia-cuda-cccl",
-    "cu13/include/nvml.h": "nvidia-nvml-dev",
-    "nccl/include/nccl.h": "nvidia-nccl-cu13",
-}
+HEADERS = ("cuda_runtime_api.h", "crt/host_config.h", "nv/target", "nvml.h", "nccl.h")
 
 
 def build():
@@ -32,12 +28,10 @@ def build():
     folder = Path(sys.prefix, "pretend-cuda", digest)
     if folder.exists():
         return folder
-    if missing := [
-        name for file, name in PACKAGE_OF_HEADER.items() if not (NVIDIA / file).exists()
-    ]:
-        sys.exit(f"the stand-in needs NVIDIA's headers; run: pip install {' '.join(missing)}")
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-fPIC", "-pthread"]
-    includes = [f"-I{NVIDIA / name}/include" for name in ("cu13", "nccl")]
+    if missing := [name for name in HEADERS if not any(NVIDIA.glob(f"*/include/{name}"))]:
+        sys.exit(f"the stand-in lacks {', '.join(missing)}; tox.ini names NVIDIA's packages")
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-fPIC", "-pthread"]
+    includes = [f"-I{each}" for each in NVIDIA.glob("*/include")]
     folder.parent.mkdir(exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=folder.parent))
 
@@ -63,6 +57,8 @@ def run(command):
             "LD_LIBRARY_PATH": str(folder),
             "LD_PRELOAD": str(folder / "libpretend.so"),
             "PRETEND_DIR": scratch,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.getenv("PYTHONPATH")])),
+            "TORCH_DISABLE_NATIVE_JIT": "1",  # or torch would give some ops to Triton
         }
         return subprocess.run(command, env=os.environ | variables).returncode
 
