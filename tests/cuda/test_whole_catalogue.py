@@ -1,28 +1,64 @@
-"""The commands that are meant for a GPU machine run to their end. The verdicts mean nothing here."""
+"""The commands that are meant for a GPU machine end as the stand-in's table says."""
 
-import json
+from collections import Counter
 
-import pytest
-from harness import ROOT
+from harness import ROOT, Outcome, torch_is
+from pretend_catalogue import PASSES, TABLE, InHostCode, Lacks, row_of
+
+from pytest_cudarepro._catalogue import source
+
+PLANS = {
+    f"{file.path.relative_to(ROOT)}::{name}": plan
+    for file in source.read_folder(ROOT / "repros")[0]
+    for name, plan in file.tests.items()
+}
 
 
-@pytest.mark.parametrize(
-    ("gpus", "options"),
-    [(2, ["-m", "nccl"]), (8, ["--gpus=8", "-n8", "-m", "gpu"])],
-    ids=["nccl", "eight-workers"],
-)
-def test_the_catalogue(project, gpus, options):
-    # There is no point in shrinking a wrong result where every result is wrong.
-    quick = "-ocudarepro_shrink_timeout=0.001", "-pno:cacheprovider"
-    process = project.start(ROOT / "repros", *options, *quick, env={"PRETEND_GPUS": gpus})
-    run = project.finish(process, 1800)
-    assert run.status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), run
-    reports = [json.loads(line) for line in project.lines("outcomes.jsonl")]
-    ended = [each for each in reports if each["when"] == "teardown"]
-    assert len(ended) == len({each["nodeid"] for each in reports}) >= 15
-    assert sum(each["when"] == "call" for each in reports) >= 13
-    # Each failure is the test's own: it has a kind, and no frame of the plugin's.
-    for each in reports:
-        if each["outcome"] == "failed":
-            assert each["when"] == "call" and "cudarepro_kind" in each["properties"], each["text"]
-            assert "pytest_cudarepro/_" not in each["text"], each["text"]
+def run_catalogue(project, gpus, *options):
+    """Each test's outcome, by its id without parameters."""
+    unshrunk = "-ocudarepro_shrink_timeout=0.001"  # a verdict does not depend on it
+    options = *options, unshrunk, "-pno:cacheprovider"
+    run = project.run(ROOT / "repros", *options, env={"PRETEND_GPUS": gpus})
+    assert run.status == 0, run
+    tests = {}
+    for report in run.reports:
+        tests.setdefault(report["nodeid"], Outcome()).add(report)
+    return [(nodeid.partition("[")[0], test) for nodeid, test in tests.items()]
+
+
+def check_against_the_table(nodeid, test):
+    row, plan = row_of(nodeid), PLANS[nodeid]
+    if isinstance(row, Lacks):
+        assert test.outcome == "skipped" and f"the stand-in lacks {row.what}" in test.text, nodeid
+    elif not all(torch_is(bound) for name, bound in plan.versions if name == "torch"):
+        assert test.outcome == "skipped", nodeid
+    elif plan.control:
+        assert test.outcome == "passed", nodeid
+    elif isinstance(row, InHostCode):
+        assert test.verdict == ("fixed" if torch_is(f">={row.mended_in}") else "reproduced"), nodeid
+    elif row == PASSES:
+        assert test.verdict in ("fixed", "not-reproduced"), nodeid
+    else:
+        assert test.verdict == row, nodeid
+
+
+def test_the_table_has_a_row_for_each_gpu_repro_and_no_other():
+    repros = [nodeid for nodeid, plan in PLANS.items() if plan.gpu and plan.bug]
+    assert all(map(row_of, repros))
+    assert len(TABLE) == len({nodeid.partition("::")[0] for nodeid in repros})
+
+
+def test_the_nccl_bugs(project):
+    tests = run_catalogue(project, 2, "-m", "nccl")
+    assert {nodeid for nodeid, _ in tests} == {n for n in PLANS if PLANS[n].backend == "nccl"}
+    for nodeid, test in tests:
+        check_against_the_table(nodeid, test)
+    verdicts = Counter(test.verdict for _, test in tests)
+    assert verdicts["reproduced"] + verdicts["demonstrated"] >= 3
+
+
+def test_eight_workers(project):
+    tests = run_catalogue(project, 8, "--gpus=8", "-n8", "-m", "gpu")
+    assert {nodeid for nodeid, _ in tests} == {nodeid for nodeid in PLANS if PLANS[nodeid].gpu}
+    for nodeid, test in tests:
+        check_against_the_table(nodeid, test)
