@@ -115,7 +115,12 @@ class Failure:
 
     @property
     def is_a_wait(self) -> bool:
-        return self.kind.is_collateral or self.is_a_timeout
+        return (self.kind.is_collateral or self.is_a_timeout) and not self.is_a_hang
+
+    @property
+    def is_a_hang(self) -> bool:
+        """Also where the watchdog's alarm has given the kind, and the test's time then ran out."""
+        return self.kind is Kind.HANG or self.timeout is not None
 
     @property
     def is_a_timeout(self) -> bool:

@@ -28,11 +28,13 @@ def of_step(step: Step, test_file: Path) -> Failure:
         and {waits.location(each, test_file) for each in stuck} == {location or ""}
     )
     alarms = (line for each in stuck for line in each.output.splitlines() if WATCHDOG_ALARM in line)
+    # The watchdog can be slow to abort after its alarm, which must not change the kind.
+    alarm = next(alarms, "")
     return Failure(
-        Kind.HANG,
+        Kind.COLLECTIVE_TIMEOUT if alarm else Kind.HANG,
         shown.rank if blamed or everywhere else None,
         location or test_file.name,
-        next(alarms, "") if shown.stuck else "it finished, and left the others waiting for it",
+        alarm if shown.stuck else "it finished, and left the others waiting for it",
         timeout=step.timed_out_after,
         on_all_ranks=everywhere,
     )

@@ -199,7 +199,7 @@ class PhaseRunner:
         is_echo = all(
             each.is_collateral
             or each.kind is Kind.NCCL_ERROR
-            or (must_wait and each.kind is Kind.HANG)
+            or (must_wait and each.is_a_hang)
             or (after_a_loss and each.kind.meets_a_lost_context)
             for each in later.with_others()
         )

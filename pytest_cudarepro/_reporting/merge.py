@@ -11,7 +11,6 @@ from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._execution.result import PhaseResult, RunResult
 from pytest_cudarepro._isolation.protocol import convert
-from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._reporting import sections
 from pytest_cudarepro._reporting.explanation import explain
 from pytest_cudarepro._util.text import name_ranks, ranks_by_value
@@ -128,7 +127,7 @@ def _is_xfail(failure: Failure, result: RunResult, when: Phase) -> bool:
     phase, marked = result.phases[when], result.xfail_reasons.keys()
     if failure.report or phase.at_exit or not marked:
         return False
-    if failure.rank is None or failure.kind is Kind.HANG:
+    if failure.rank is None or failure.is_a_hang:
         return all(each.rank in marked for each in phase.step.ranks if each.stuck)
     return failure.rank in marked
 

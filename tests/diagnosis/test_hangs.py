@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from outcomes import (
     TIMED_OUT,
@@ -61,6 +63,13 @@ def test_culprit(case):
 )
 def test_headline(outcomes, headline):
     assert failure_of(*outcomes, timeout=5).headline == headline
+
+
+def test_an_alarm_gives_the_kind_although_the_watchdog_has_not_yet_aborted():
+    alarmed = replace(waiting(), output=f"[Rank 0] {WATCHDOG_ALARM}")
+    failure = failure_of(alarmed, running(7), timeout=5)
+    assert failure.headline == "rank 1: collective-timeout (timeout after 5 s) in test_it.py:7"
+    assert not failure.is_collateral, "or a rejected example would excuse it"
 
 
 def test_the_message():
