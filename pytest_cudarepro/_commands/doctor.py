@@ -145,7 +145,7 @@ def _traps_of_gpus(machine: Machine) -> Iterator[Trap]:
                 f"GPU {', '.join(indices)} is in {mode} mode: {effect}.",
                 "Ask the administrator or the scheduler for the default compute mode.",
             )
-    if any(gpu.mig_slices is not None for gpu in gpus):
+    if machine.inventory.has_slices:
         yield Trap(
             "MIG is on: a process sees one slice, and NCCL cannot join slices.",
             "Run tests that need several GPUs on whole ones.",

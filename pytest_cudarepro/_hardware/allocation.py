@@ -15,8 +15,9 @@ import pytest
 from pytest_cudarepro._hardware import visibility
 from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._hardware.machine import INVENTORY_VARIABLE, LEASE_VARIABLE, Machine
-from pytest_cudarepro._hardware.placement import Placement
+from pytest_cudarepro._hardware.placement import Placement, place
 from pytest_cudarepro._hardware.requirements import describe_found
+from pytest_cudarepro._plan.markers import GpuNeeds
 from pytest_cudarepro._plan.names import STAND_IN_VARIABLE, WORKER_SLOT_VARIABLE
 from pytest_cudarepro._util.errors import BadInput
 
@@ -69,6 +70,13 @@ class GpuAllocation:
         """Whether every test runs in a remote worker, which has GPUs of its own."""
         specs = self._config.known_args_namespace.__dict__.get("tx") or []
         return self._slot is None and bool(specs) and all(map(is_remote, specs))
+
+    def place(self, needs: GpuNeeds | None, *, isolated: bool) -> Placement:
+        # Where any GPU has slices, CUDA may show this process one of those in place of a whole GPU.
+        sees_one_slice = len(self.own) == 1 and self.own[0].is_slice
+        if needs and self.machine.inventory.has_slices and not sees_one_slice:
+            isolated = True
+        return place(needs, isolated=isolated, own=self.own, usable=self.usable)
 
     def variables_for(self, gpus: Sequence[Gpu], *, by_uuid: bool = False) -> dict[str, str]:
         return visibility.variables_for(gpus, self.machine.inventory, by_uuid=by_uuid)

@@ -43,6 +43,10 @@ class Inventory:
     """Why GPUs may be missing from the list."""
     simulated: bool = False
 
+    @property
+    def has_slices(self) -> bool:
+        return any(gpu.mig_slices is not None for gpu in self.gpus)
+
 
 def to_json(inventory: Inventory) -> dict[str, Any]:
     return {

@@ -65,8 +65,7 @@ def as_uuids(gpus: Sequence[Gpu]) -> str:
 
 def variables_for(gpus: Sequence[Gpu], inventory: Inventory, *, by_uuid: bool) -> dict[str, str]:
     """What makes a process see just these GPUs. Many libraries can parse only numbers."""
-    has_slices = any(gpu.mig_slices is not None for gpu in inventory.gpus)
-    if by_uuid or has_slices or inventory.problems:  # then a number could name another GPU
+    if by_uuid or inventory.has_slices or inventory.problems:  # a number could name another GPU
         return {"CUDA_VISIBLE_DEVICES": as_uuids(gpus)}
     numbers = ",".join(str(inventory.gpus.index(gpu)) for gpu in gpus)
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": numbers}

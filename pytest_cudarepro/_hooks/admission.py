@@ -15,7 +15,6 @@ from pytest_cudarepro._adapters.interface import Adapter
 from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._hardware.allocation import GpuAllocation
-from pytest_cudarepro._hardware.placement import place
 from pytest_cudarepro._hardware.requirements import Shortfall, attainable, shortfalls
 from pytest_cudarepro._hardware.torchrun import Torchrun
 from pytest_cudarepro._hooks import planning, usage
@@ -208,9 +207,7 @@ def _lease(
 ) -> RankSpec | None:
     """Wait for the test's GPUs. If the parent cannot see just those, the test needs a rank."""
     needs = attainable(plan, allocation.usable, options.flag(item.config, "--share-gpus"))
-    placement = place(
-        needs, isolated=plan.rank_spec is not None, own=allocation.own, usable=allocation.usable
-    )
+    placement = allocation.place(needs, isolated=plan.rank_spec is not None)
     executor.lease(item.nodeid, placement)
     if placement.in_child:
         return plan.rank_spec or RankSpec()

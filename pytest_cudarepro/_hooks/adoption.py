@@ -16,7 +16,6 @@ from pytest_cudarepro._execution.repeats import Turn
 from pytest_cudarepro._execution.result import RunResult
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
-from pytest_cudarepro._hardware.placement import place
 from pytest_cudarepro._hardware.requirements import choose
 from pytest_cudarepro._hooks import planning
 from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, Errand, RunRequest
@@ -151,11 +150,7 @@ class Adoption:
         if series is None or series != self._series:
             self.end_series()
             if needs or self._allocation.choice:
-                allocation = self._allocation
-                placement = place(
-                    needs, isolated=True, own=allocation.own, usable=allocation.usable
-                )
-                executor.lease(item.nodeid, placement)
+                executor.lease(item.nodeid, self._allocation.place(needs, isolated=True))
         request = self._request(work, spec, needs)
         executor.set_up_ahead(item, request)
         keeps = series is not None and self._is_continued and not self._allocation.is_contended()

@@ -1,7 +1,7 @@
 """Which GPUs a run sees, and which tests they are enough for."""
 
 import pytest
-from machines import EIGHT_H100, MIXED, ONE_4090, simulate
+from machines import EIGHT_H100, MIXED, ONE_4090, gpu, simulate, uuid
 
 ONLY_PYTEST = "import os, pytest\n"
 
@@ -110,3 +110,17 @@ def test_a_wrong_gpus_option_is_a_usage_error(project):
     run = project.run("--gpus=8", "-n2", env=simulate(project, MIXED))
     assert run.status == pytest.ExitCode.USAGE_ERROR
     assert "found 4 visible GPUs" in run.output and "Traceback" not in run.output
+
+
+def test_a_whole_gpu_beside_a_sliced_one_is_reached_by_its_uuid(project):
+    part = gpu(1, gib=10) | {"uuid": "MIG-1"}
+    project.write("""
+        @pytest.mark.gpu(memory=os.environ["MEMORY"])
+        def test_it(pytestconfig, record_property):
+            record_property("sees", os.environ.get("CUDA_VISIBLE_DEVICES"))
+            record_property("is_a_child", pytestconfig.pluginmanager.has_plugin("cudarepro-rank"))
+    """)
+    mixed = simulate(project, [gpu(0), gpu(1, mig_slices=[part])], MEMORY="40GiB")
+    assert project.run(env=mixed)["test_it"].properties == {"sees": uuid(0), "is_a_child": True}
+    one_slice = mixed | {"CUDA_VISIBLE_DEVICES": "MIG-1", "MEMORY": "1GiB"}
+    assert not project.run(env=one_slice)["test_it"].properties["is_a_child"]
