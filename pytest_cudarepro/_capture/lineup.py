@@ -16,6 +16,7 @@ from pytest_cudarepro._diagnosis import evidence
 _RECENT_CALLS = 16
 _FAMILIES = {
     "all_gather_into_tensor": "all_gather",
+    "gather_into_tensor": "gather",
     "reduce_scatter_tensor": "reduce_scatter",
     "all_to_all_single": "all_to_all",
 }

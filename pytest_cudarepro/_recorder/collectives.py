@@ -30,6 +30,7 @@ _OPS: dict[str, tuple[str, int | None, int | None]] = {
     "broadcast_": ("broadcast", 0, None),
     "reduce_": ("reduce", 0, None),
     "gather_": ("gather", 1, 0),
+    "gather_into_tensor_": ("gather_into_tensor", 1, 0),
     "scatter_": ("scatter", 1, 0),
     "barrier": ("barrier", None, None),
     "monitored_barrier_": ("monitored_barrier", None, None),

@@ -34,6 +34,7 @@ _SIDES: dict[str, tuple[str | None, str | None]] = {
     "all_gather": (_ONE, _LIST),
     "gather": (_ONE, _LIST),
     "all_gather_into_tensor": (_ONE, _JOINED),
+    "gather_into_tensor": (_ONE, _JOINED),
     "reduce_scatter": (_LIST, _ONE),
     "scatter": (_LIST, _ONE),
     "reduce_scatter_tensor": (_JOINED, _ONE),
@@ -222,6 +223,7 @@ def _code(rank: int, call: Call, groups: Mapping[Group, str]) -> str:
     is_root = rank == call.peer
     arguments: Sequence[str | None] = {
         "gather": [given, gotten if is_root else None],
+        "gather_into_tensor": [given, gotten if is_root else None],
         "scatter": [gotten, given if is_root else None],
     }.get(call.name, [gotten, given])
     options = {

@@ -28,3 +28,27 @@ def test_ranks_that_have_enqueued_the_same_calls_in_another_order(project):
     assert made.returncode == 1 and "the test has not run" in made.stderr
     text = (project.folder / made.stdout.strip()).read_text()
     assert 'backend="nccl"' in text and "It has never run" in " ".join(text.split())
+
+
+GATHER = """
+    def train(rank):
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl", f"file://{Path.cwd()}/store", rank=rank, world_size=2)
+        part, whole = torch.ones(2, device="cuda"), torch.empty(4, device="cuda")
+        for step in range(2):
+            time.sleep(600 * rank * step)
+            dist.gather_single(part, None if rank else whole, dst=0)
+            whole.cpu()
+
+    torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+"""
+
+
+def test_a_gather_into_one_tensor_is_recorded_and_replayed(project):
+    capture(
+        project.write(GATHER, "job.py"), "-o", "run", "--stall=3", "--", sys.executable, "job.py"
+    )
+    assert answer(triage(project, "run"))[:2] == ("hang", 1)
+    assert "rank 0 waits in gather_into_tensor #2" in project.cli("triage", "run").stdout
+    made = project.cli("new", "--capture", "run", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "dist.gather_into_tensor(" in (project.folder / made.stdout.strip()).read_text()

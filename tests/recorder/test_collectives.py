@@ -1,0 +1,28 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+from pytest_cudarepro._recorder import collectives
+from pytest_cudarepro._replay import of_calls
+
+SCHEMAS = {
+    name.removeprefix("c10d::"): torch._C._get_schema(name, "")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("c10d::")
+}
+WITH_A_GROUP = [name for name, schema in SCHEMAS.items() if "ProcessGroup " in str(schema)]
+
+
+def test_every_op_of_the_installed_torch_is_recorded():
+    assert "allreduce_" in WITH_A_GROUP and set(WITH_A_GROUP) <= collectives._OPS.keys()
+
+
+@pytest.mark.parametrize("op", WITH_A_GROUP)
+def test_the_places_are_those_of_the_ops_tensors(op):
+    name, given, gotten = collectives._OPS[op]
+    arguments = SCHEMAS[op].arguments
+    tensors = {n for n, each in enumerate(arguments) if "Tensor" in str(each.type)}
+    assert {given, gotten} - {None} == (set() if "barrier" in op else tensors)
+    assert given is None or "output" not in arguments[given].name
+    assert gotten is None or "input" not in arguments[gotten].name
+    assert hasattr(dist, name) and name in of_calls._SIDES
