@@ -102,6 +102,7 @@ class Call(Struct, frozen=True, gc=False):
     """The root, or the other end."""
     tag: int = 0
     reduction: _Name | None = None
+    """Its name in `ReduceOp`, or `unknown`. A sum has none."""
     handling: str | None = None
     """The exception that the rank was handling."""
 

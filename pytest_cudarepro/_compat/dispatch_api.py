@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -97,8 +97,15 @@ def group_exists(identity: str) -> bool:
     return identity in _c10d()._world.pg_names.values()
 
 
-def number_of_reduction(boxed: Any) -> int:
-    return int(boxed.op()) if hasattr(boxed, "op") else 0
+def name_of_reduction(boxed: Any) -> str | None:
+    """As in `ReduceOp`. An older torch does not tell it."""
+    return _reductions().get(int(boxed.op())) if hasattr(boxed, "op") else None
+
+
+@cache
+def _reductions() -> dict[int, str]:
+    sorts = _native._distributed_c10d.ReduceOp.RedOpType.__members__
+    return {int(sort): name for name, sort in sorts.items()}
 
 
 def on_default_group(tell: Callable[[int, int, str], object]) -> None:

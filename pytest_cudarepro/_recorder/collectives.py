@@ -39,7 +39,6 @@ _OPS: dict[str, tuple[str, int | None, int | None]] = {
     "recv_any_source_": ("recv", None, 0),
 }
 """For each op of c10d: its name in torch.distributed, and the places of its input and output."""
-_REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
 _MOST_LAYOUTS, _MOST_SPLITS = 16, 256
 _MOST_CHANNELS = 1024
 
@@ -127,9 +126,9 @@ def _details(arguments: dict[str, Any], members: Sequence[int]) -> Record:
         if 0 < len(splits := arguments.get(f"{side}_split_sizes", ())) <= _MOST_SPLITS:
             details[f"{side}_splits"] = splits
     if "reduce_op" in arguments:
-        number = dispatch_api.number_of_reduction(arguments["reduce_op"])
-        if 0 < number < len(_REDUCTIONS):
-            details["reduction"] = _REDUCTIONS[number]
+        reduction = dispatch_api.name_of_reduction(arguments["reduce_op"])
+        if reduction != "SUM":
+            details["reduction"] = reduction or "unknown"
     return details
 
 

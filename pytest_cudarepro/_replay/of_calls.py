@@ -25,6 +25,8 @@ _Runs = tuple[tuple[Tensor | Opaque, int], ...]
 _MOST_RANKS = 8
 _SECONDS = {"gloo": 5, "nccl": 30}
 _GPU = "process_group.device"
+_REDUCTIONS = ("AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
+"""Those that a name is enough for. A pre-multiplied sum also has a factor."""
 # For each side, input and output: one piece, a list with one for each member, or those joined.
 _ONE, _LIST, _JOINED = "one", "list", "joined"
 _SIDES: dict[str, tuple[str | None, str | None]] = {
@@ -179,9 +181,15 @@ def _draft(calls: _Calls, backend: str, is_a_hang: bool, *, has_control: bool) -
         describe(calls),
         _statements(agreed)[0] if agreed else (),
         "calls_that_agree",
-        caveat="It shows only the symptom, and not why a rank made no call."
-        * (None in calls.values()),
+        caveat=" ".join(_caveats(calls)),
     )
+
+
+def _caveats(calls: _Calls) -> Iterator[str]:
+    if None in calls.values():
+        yield "It shows only the symptom, and not why a rank made no call."
+    if any(call and call.reduction not in (None, *_REDUCTIONS) for call in calls.values()):
+        yield "The capture could not read the job's reduction, and a sum stands in for it."
 
 
 def _agreed(calls: _Calls, model: Call | None) -> _Calls:
@@ -230,7 +238,7 @@ def _code(rank: int, call: Call, groups: Mapping[Group, str]) -> str:
         "src" if call.name in ("broadcast", "scatter", "recv") else "dst": call.peer,
         "output_split_sizes": list(call.output_splits) or None,
         "input_split_sizes": list(call.input_splits) or None,
-        "op": call.reduction and f"dist.ReduceOp.{call.reduction}",
+        "op": f"dist.ReduceOp.{call.reduction}" if call.reduction in _REDUCTIONS else None,
         "tag": call.tag or None,
         "group": groups.get(call.group),
     }

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from harness import torch_is
 
 from pytest_cudarepro._recorder import collectives
 from pytest_cudarepro._replay import of_calls
@@ -26,3 +27,16 @@ def test_the_places_are_those_of_the_ops_tensors(op):
     assert given is None or "output" not in arguments[given].name
     assert gotten is None or "input" not in arguments[gotten].name
     assert hasattr(dist, name) and name in of_calls._SIDES
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        (dist.ReduceOp(dist.ReduceOp.SUM), None),
+        (dist.ReduceOp(dist.ReduceOp.MAX), "MAX"),
+        (dist._make_nccl_premul_sum(0.5), "PREMUL_SUM"),
+    ],
+)
+def test_only_a_sum_is_recorded_as_a_sum(op, name):
+    recorded = collectives._details({"reduce_op": op.boxed()}, [0]).get("reduction")
+    assert recorded == (name if torch_is(">=2.8") else "unknown")

@@ -1,5 +1,6 @@
 import pytest
 from captures import calls
+from msgspec.structs import replace
 
 from pytest_cudarepro._capture import lineup
 from pytest_cudarepro._plan.kinds import Kind
@@ -38,6 +39,14 @@ def smallest(*texts):
 )
 def test_two_ranks_keep_the_difference(texts, shrunk):
     assert smallest(*texts).shrunk == shrunk
+
+
+@pytest.mark.parametrize("reduction", [None, "MAX", "PREMUL_SUM", "unknown"])
+def test_a_reduction_is_replayed_or_said_to_be_missing(reduction):
+    call = replace(calls("all_reduce", 2)[0], reduction=reduction)
+    draft = next(of_calls.of_one_call(call, {}, "gloo"))
+    assert ("op=" in draft.body[0]) == (reduction == "MAX")
+    assert ("a sum stands in" in draft.caveat) == (reduction in ("PREMUL_SUM", "unknown"))
 
 
 def test_the_jobs_text_stays_text():
