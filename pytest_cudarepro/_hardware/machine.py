@@ -99,7 +99,7 @@ class Machine:
 
     @cached_property
     def _nccl(self) -> str | None:
-        return versions.of_nccl(self.version("cuda"))
+        return versions.of_nccl(self.version("cuda"), self.environ)
 
     def _ask_driver(self) -> str | None:
         script = Path(__file__).with_name("ask_driver.py")

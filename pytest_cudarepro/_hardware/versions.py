@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.specifiers import Specifier, SpecifierSet
@@ -83,12 +85,20 @@ def of_torch_build() -> dict[str, str]:
     }
 
 
-def of_nccl(cuda: str | None) -> str | None:
+def of_nccl(cuda: str | None, environ: Mapping[str, str]) -> str | None:
     if cuda is None:
         return None
-    if wheel := of_distribution(f"nvidia-nccl-cu{cuda.partition('.')[0]}"):
+    wheel = of_distribution(f"nvidia-nccl-cu{cuda.partition('.')[0]}")
+    if wheel and not _may_load_another_nccl(environ):
         return wheel
-    # Conda and source builds have no such wheel: only torch itself knows.
-    script = "import torch; print(*torch.cuda.nccl.version()[:3], sep='.')"
-    answer = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    # Importing torch takes seconds, so it is the last resort. Conda and source builds need it too.
+    script = Path(__file__).parents[1] / "_compat/nccl_version.py"
+    answer = subprocess.run([sys.executable, script], env=environ, capture_output=True, check=False)
     return release(answer.stdout.decode(errors="replace").strip().rpartition("\n")[2])
+
+
+def _may_load_another_nccl(environ: Mapping[str, str]) -> bool:
+    folders = environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    return "nccl" in environ.get("LD_PRELOAD", "") or any(
+        os.path.exists(os.path.join(folder, "libnccl.so.2")) for folder in folders
+    )

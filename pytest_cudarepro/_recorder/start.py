@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from pytest_cudarepro._compat import dispatch_api, python_api
+from pytest_cudarepro._compat import dispatch_api, nccl_version, python_api
 from pytest_cudarepro._recorder import names
 from pytest_cudarepro._recorder.collectives import Collectives
 from pytest_cudarepro._recorder.endings import Endings
@@ -135,8 +135,7 @@ def _is_launcher() -> bool:
 
 def _versions() -> dict[str, str]:
     versions: dict[str, Any] = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
-    with suppress(Exception):
-        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))  # type: ignore[no-untyped-call]
+    versions["nccl"] = nccl_version.loaded()
     versions |= {"python": platform.python_version(), "linux": platform.release().partition("-")[0]}
     return {name: version for name, version in versions.items() if version}
 

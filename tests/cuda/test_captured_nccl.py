@@ -1,8 +1,14 @@
 """NCCL only enqueues a call, so its hangs look otherwise than gloo's."""
 
+import os
+import subprocess
 import sys
+from importlib.metadata import version
 
+import pytest
 from captures import answer, capture, triage
+
+from pytest_cudarepro._recorder import names
 
 SWAPPED = """
     def train(rank):
@@ -52,3 +58,18 @@ def test_a_gather_into_one_tensor_is_recorded_and_replayed(project):
     assert "rank 0 waits in gather_into_tensor #2" in project.cli("triage", "run").stdout
     made = project.cli("new", "--capture", "run", env={"CUDA_VISIBLE_DEVICES": ""})
     assert "dist.gather_into_tensor(" in (project.folder / made.stdout.strip()).read_text()
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_the_nccl_that_is_loaded_is_named(project, is_swapped):
+    project.write("int ncclGetVersion(int *version) { *version = 29901; return 0; }", "other.c")
+    library = project.folder / "libnccl-other.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", library.with_name("other.c"), "-o", library], check=True
+    )
+    env = {"LD_PRELOAD": f"{library} {os.environ['LD_PRELOAD']}"} if is_swapped else {}
+    expected = "2.99.1" if is_swapped else version("nvidia-nccl-cu13")
+    capture(project, "-o", "run", "--", sys.executable, "-c", "import torch; 1 / 0", env=env)
+    [notes] = project.folder.glob(f"run/*/*{names.NOTES}")
+    assert f'"nccl":"{expected}"'.encode() in notes.read_bytes()
+    assert f"nccl: {expected}\n" in project.cli("doctor", env=env).stdout
