@@ -23,8 +23,8 @@ jobs:
           - { python: "3.10", tox: oldest }
           - { python: "3.13", tox: newest }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
@@ -37,11 +37,11 @@ jobs:
     runs-on: ${{ vars.GPU_RUNNER }}
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - run: python3 -m venv .venv && .venv/bin/pip install '.[sanitizer]' numpy
       - run: .venv/bin/cudarepro doctor
-      - run: .venv/bin/python tests/gpu/run.py --records=gpu-records
-      - uses: actions/upload-artifact@v4
+      - run: .venv/bin/python tests/gpu/run.py --records=gpu-records --stop-after=4200
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: gpu-records
