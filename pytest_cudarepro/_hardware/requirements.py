@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from packaging.specifiers import SpecifierSet
+
 from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._hardware.machine import NO_SANITIZER, Machine
 from pytest_cudarepro._hardware.versions import holds
@@ -21,6 +23,8 @@ class Shortfall:
     needs: str
     found: str
     is_hardware: bool = False
+    to_install: str | None = None
+    """The requirement that would mend it, if a package is all that is missing."""
 
     def __str__(self) -> str:
         return f"needs {self.needs}; found {self.found}"
@@ -116,7 +120,10 @@ def _version_shortfalls(plan: Plan, machine: Machine) -> Iterator[Shortfall]:
     for name, specifier in plan.versions:
         version, wanted = machine.version(name), name + specifier
         if version is None and name not in VERSION_KEYS:
-            yield Shortfall(wanted, f"none (pip install {shlex.quote(wanted)})")
+            # pip takes the newest release, so a lower bound need not be typed.
+            is_open = all(each.operator in (">", ">=") for each in SpecifierSet(specifier))
+            found = f"none (pip install {shlex.quote(wanted)})"
+            yield Shortfall(wanted, found, to_install=name if is_open else wanted)
         elif not holds(version, specifier):
             yield Shortfall(wanted, f"{name} {version or 'unknown'}")
 

@@ -33,6 +33,8 @@ class NotRunnable:
     outcome: Literal["skipped", "error", "failed"]
     reason: str
     missing_hardware: Shortfall | None = None
+    to_install: tuple[str, ...] = ()
+    """The packages that it lacks, if it lacks nothing else."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,9 @@ def _unmet(item: pytest.Item, plan: Plan, allocation: GpuAllocation) -> NotRunna
         reasons.append(f"needs --repro-hazards: {plan.bug.hazard}")
     if not reasons:
         return None
-    skip = NotRunnable("skipped", ". Also ".join(reasons), missing_hardware)
+    packages = tuple(each.to_install for each in lacking if each.to_install)
+    to_install = packages if len(packages) == len(reasons) else ()
+    skip = NotRunnable("skipped", ". Also ".join(reasons), missing_hardware, to_install)
     if missing_hardware and not held_back and options.flag(config, "--strict-hardware"):
         return replace(skip, outcome="failed", reason=f"{skip.reason} (--strict-hardware)")
     return skip

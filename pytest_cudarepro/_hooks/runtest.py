@@ -351,6 +351,7 @@ def _reports_of_obstacle(
 ) -> list[pytest.TestReport]:
     if lack := obstacle.missing_hardware:
         judge.facts = replace(judge.facts, missing_hardware=lack.needs, found_hardware=lack.found)
+    judge.facts = replace(judge.facts, to_install=obstacle.to_install)
     is_error = obstacle.outcome == "error"
     first = merge.synthetic(item, "setup", "failed" if is_error else "skipped", obstacle.reason)
     judge.apply(first, None)

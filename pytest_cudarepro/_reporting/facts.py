@@ -28,6 +28,8 @@ class ReportFacts:
     example: str | None = None
     missing_hardware: str | None = None
     found_hardware: str | None = None
+    to_install: tuple[str, ...] = ()
+    """The packages that it lacks, if it lacks nothing else."""
     notices: tuple[str, ...] = ()
     duration: float | None = None
     log_folder: str | None = None
@@ -50,7 +52,10 @@ class ReportFacts:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> ReportFacts:
-        known: dict[str, Any] = {**values, "notices": tuple(values.get("notices", ()))}
+        known: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in values.items()
+        }
         return cls(**known)
 
     @classmethod

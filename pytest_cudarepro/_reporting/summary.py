@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
+from packaging.utils import canonicalize_name
 
 from pytest_cudarepro._diagnosis.rates import Rate
 from pytest_cudarepro._diagnosis.verdicts import Verdict, short_name
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 WIDTH = 100
 _WIDEST_NAME = 44
 _FEW_CLEAN_TESTS = 5
+_FEW_LINES = 4
 _COLOURS = {
     "regressed": "red",
     "different-failure": "red",
@@ -48,14 +52,17 @@ class Summary:
         self._facts[report.nodeid] = ReportFacts.of(report)
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        lines = list(closing_lines(self._facts))
+        in_full = terminalreporter.hasopt("s") or terminalreporter.verbosity > 0
+        lines = list(closing_lines(self._facts, in_full=in_full))
         if lines:
             terminalreporter.write_sep("=", "cudarepro")
         for line, colour in lines:
             terminalreporter.write_line(line, **({colour: True} if colour else {}))
 
 
-def closing_lines(tests: Mapping[str, ReportFacts]) -> Iterator[tuple[str, str | None]]:
+def closing_lines(
+    tests: Mapping[str, ReportFacts], *, in_full: bool = False
+) -> Iterator[tuple[str, str | None]]:
     """Each line with its colour, from the facts of each node id."""
     repros = [
         _Repro(one_line(short_name(facts.url)), file.rpartition("/")[2], test, facts)
@@ -67,13 +74,13 @@ def closing_lines(tests: Mapping[str, ReportFacts]) -> Iterator[tuple[str, str |
     repros.sort(key=lambda each: (order.index(each.facts.verdict), in_natural_order(each.name)))
     yield from _table([each for each in repros if each.facts.verdict != Verdict.NOT_RUN.value])
     remarks = [
-        *_not_run(repros),
+        *_not_run(repros, in_full),
         *_totals("regression test", [each for each in repros if not each.facts.rebuilt]),
         *_totals("rebuilt pattern", [each for each in repros if each.facts.rebuilt]),
         *_rates(
             {nodeid: facts.rate for nodeid, facts in tests.items() if facts.rate and not facts.url}
         ),
-        *_lack_of_hardware(list(tests.values())),
+        *_lack_of_hardware(list(tests.values()), in_full),
         *_adoption(list(tests.values())),
     ]
     if controls := [nodeid for nodeid, facts in tests.items() if facts.control and facts.failed]:
@@ -104,24 +111,53 @@ def _table(repros: list[_Repro]) -> Iterator[tuple[str, str | None]]:
         yield from ((line, _COLOURS.get(verdict)) for line in lines)
 
 
-def _not_run(repros: list[_Repro]) -> Iterator[str]:
+def _not_run(repros: list[_Repro], in_full: bool) -> Iterator[str]:
     skipped = [each for each in repros if each.facts.verdict == Verdict.NOT_RUN.value]
     if not skipped:
         return
     found = {each.facts.found_hardware for each in skipped} - {None}
     common = found.pop() if len(found) == 1 else None
+    listed = list(_each_need(skipped, repros, common))
+    is_brief = len(listed) > _FEW_LINES and not in_full
+    heading = f"{len(skipped)} of {counted(len(repros), 'repro')} did not run"
+    heading += "; -rs lists them." if is_brief else "."
+    yield from _wrapped(heading + (f" Hardware found: {common}" if common else ""))
+    yield from _in_brief([each.facts for each in skipped]) if is_brief else listed
+
+
+def _each_need(skipped: list[_Repro], repros: list[_Repro], found: str | None) -> Iterator[str]:
     by_need: dict[str, list[_Repro]] = {}
     for each in skipped:
-        reason = (each.facts.reason or "").replace(f"; found {common}", "")
+        reason = (each.facts.reason or "").replace(f"; found {found}", "")
         by_need.setdefault(one_line(reason, 400), []).append(each)
-    heading = f"{len(skipped)} of {counted(len(repros), 'repro')} did not run."
-    yield from _wrapped(heading + (f" Hardware found: {common}" if common else ""))
     tests_of_bug = Counter(each.bug for each in repros)
     for need in sorted(by_need, key=lambda need: (-len(by_need[need]), in_natural_order(need))):
         here = Counter(each.bug for each in by_need[need])
         names = (e.bug if here[e.bug] == tests_of_bug[e.bug] else e.name for e in by_need[need])
         text = f"{need}: {', '.join(dict.fromkeys(names))}"
         yield from _wrapped(text, f"{len(by_need[need]):5} not-run, ", " " * 8)
+
+
+def _in_brief(skipped: list[ReportFacts]) -> Iterator[str]:
+    hardware = Counter(facts.missing_hardware for facts in skipped if facts.missing_hardware)
+    if hardware:
+        [(commonest, _)] = hardware.most_common(1)
+        text = f"for lack of hardware, most often of {one_line(commonest)}"
+        yield from _wrapped(text, f"{hardware.total():5} ", " " * 8)
+    packages = _most_wanted([each for facts in skipped for each in facts.to_install])
+    helped = sum(bool(facts.to_install) and set(facts.to_install) <= packages for facts in skipped)
+    if helped:  # on one line, to be copied
+        yield f"{helped:5} would run after: pip install {shlex.join(sorted(packages))}"
+    if others := len(skipped) - hardware.total() - helped:
+        yield f"{others:5} for other reasons"
+
+
+def _most_wanted(requirements: list[str]) -> set[str]:
+    """One for each package, since two may exclude each other."""
+    chosen: dict[str, str] = {}
+    for requirement, _ in Counter(sorted(requirements)).most_common():
+        chosen.setdefault(canonicalize_name(re.split(r"[<>=!~ ]", requirement)[0]), requirement)
+    return set(chosen.values())
 
 
 def _totals(sort: str, repros: list[_Repro]) -> list[str]:
@@ -142,7 +178,7 @@ def _rates(tests: Mapping[str, str]) -> Iterator[str]:
             yield from _wrapped(f"{count} tests each {rate.in_words}")
 
 
-def _lack_of_hardware(tests: list[ReportFacts]) -> Iterator[str]:
+def _lack_of_hardware(tests: list[ReportFacts], in_full: bool) -> Iterator[str]:
     lacking = [facts for facts in tests if facts.missing_hardware]
     if not lacking:
         return
@@ -151,9 +187,13 @@ def _lack_of_hardware(tests: list[ReportFacts]) -> Iterator[str]:
     ending = ":" if has_news else "."
     yield f"{counted(len(lacking), 'test')} did not run for lack of hardware{ending}"
     counts = Counter(facts.missing_hardware or "" for facts in lacking if has_news)
-    for needs in sorted(counts, key=lambda needs: (-counts[needs], in_natural_order(needs))):
+    in_order = sorted(counts, key=lambda needs: (-counts[needs], in_natural_order(needs)))
+    shown = in_order if in_full or len(in_order) <= _FEW_LINES else in_order[: _FEW_LINES - 1]
+    for needs in shown:
         start = f"{counts[needs]:5} {'needs' if counts[needs] == 1 else 'need'} "
         yield from _wrapped(needs, start, " " * 8)
+    if others := sum(counts[needs] for needs in in_order[len(shown) :]):
+        yield f"{others:5} have other needs, which -rs lists"
 
 
 def _adoption(tests: list[ReportFacts]) -> Iterator[str]:

@@ -174,3 +174,16 @@ def test_a_missing_name_is_given_once_with_the_way_to_expect_it(project):
         assert verdict.count("has no attribute 'numel'") == 1
         assert (advice in verdict) is is_advised
     assert run["test_as_advised"].verdict == "reproduced"
+
+
+def test_what_did_not_run_is_listed_only_on_request(project):
+    tests = (
+        f"@pytest.mark.versions(lib{n}={bound!r})\n@pytest.mark.repro('u{n}', expect='hang')\n"
+        f"{'@pytest.mark.gpu(64)' * (n == 0)}\ndef test_{n}(): pass\n"
+        for n, bound in enumerate([">=1", ">=1", ">2", ">=1,<3", ">=1"])
+    )
+    output = project.write("".join(tests)).run().output
+    assert "4 would run after: pip install lib1 lib2 'lib3>=1,<3' lib4\n" in output
+    assert "not-run, needs" not in output
+    for option in ("-rs", "-v"):
+        assert project.run(option).output.count("not-run, needs") == 5

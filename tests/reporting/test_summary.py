@@ -12,8 +12,8 @@ def lacking(number, needs):
     return repro(number, "not-run", f"needs {needs}; found none", **facts)
 
 
-def lines(tests):
-    return [line for line, _ in closing_lines(tests)]
+def lines(tests, **options):
+    return [line for line, _ in closing_lines(tests, **options)]
 
 
 def test_the_table():
@@ -44,7 +44,8 @@ def test_it_fits_100_columns_and_loses_no_word():
     reason = f"expected hang; got rank 1: crash in {file}:12; {'and so on ' * 20}end"
     shown = lines(
         {f"repros/{file}::{name}": repro(1, "different-failure", reason)}
-        | {f"t.py::test_{n}": lacking(n, "1 GPU") for n in range(2, 60)}
+        | {f"t.py::test_{n}": lacking(n, "1 GPU") for n in range(2, 60)},
+        in_full=True,
     )
     words = " ".join(" ".join(shown).split())
     assert max(map(len, shown)) <= 100
@@ -52,6 +53,29 @@ def test_it_fits_100_columns_and_loses_no_word():
     assert "b#58, b#59" in words
 
 
+def test_a_long_list_of_what_did_not_run_is_cut_to_a_few_lines():
+    packages = [("a",), ("a", "b"), ("c<2",), ("c<2",), ("C==3",)]
+    tests = [
+        *(lacking(n, needs) for n, needs in enumerate(["2 GPUs", "1 GPU", "1 GPU"])),
+        *(repro(9, "not-run", f"needs {each}", to_install=each) for each in packages),
+        repro(8, "not-run", "needs --repro-hazards"),
+    ]
+    by_id = {f"t.py::test_{n}": facts for n, facts in enumerate(tests)}
+    assert lines(by_id)[:4] == [
+        "9 of 9 repros did not run; -rs lists them. Hardware found: none",
+        "    3 for lack of hardware, most often of 1 GPU",
+        "    4 would run after: pip install a b 'c<2'",
+        "    2 for other reasons",
+    ]
+    assert sum("not-run, needs" in line for line in lines(by_id, in_full=True)) == 7
+
+
+def test_so_is_a_long_list_of_the_needs_of_other_tests():
+    tests = {f"t.py::test_{n}": ReportFacts(missing_hardware=f"{n} GPUs") for n in range(2, 9)}
+    assert lines(tests)[3:] == ["    1 needs 4 GPUs", "    4 have other needs, which -rs lists"]
+    assert len(lines(tests, in_full=True)) == 8
+
+
 def test_facts_survive_the_way_between_workers():
-    facts = repro(1, "fixed", "", rank=0, control=True, notices=("a",))
+    facts = repro(1, "fixed", "", rank=0, control=True, notices=("a",), to_install=("b",))
     assert ReportFacts.from_dict(facts.to_dict()) == facts and ReportFacts().to_dict() == {}

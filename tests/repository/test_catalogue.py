@@ -107,7 +107,7 @@ def test_the_records_show_regression_tests():
 @pytest.mark.slow
 def test_the_catalogue_gives_the_verdicts_on_record(project):
     unshrunk = "-ocudarepro_shrink_timeout=0.01"  # a verdict does not depend on it
-    run = project.run(ROOT / "repros", "--gpus=none", "--repro-record=run.json", unshrunk)
+    run = project.run(ROOT / "repros", "--gpus=none", "--repro-record=run.json", unshrunk, "-rs")
     assert run.status == 0, run
     now, then = map(
         records.read, [project.folder / "run.json", ROOT / "repros/records/cpu-torch-2.13.json"]
