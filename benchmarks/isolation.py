@@ -1,6 +1,7 @@
 """What a two-rank all_reduce test costs here, under PyTorch's harnesses, and at the floor.
 
-Usage: python benchmarks/isolation.py [ROUNDS]. PyTorch's harnesses need `expecttest`.
+Usage: python benchmarks/isolation.py [ROUNDS [BACKEND]]. PyTorch's harnesses need `expecttest`.
+The backend is gloo or nccl. On one GPU, the two NCCL ranks of every harness share it.
 """
 
 import sys
@@ -26,8 +27,16 @@ import torch.distributed as dist
 
 TESTS, BACKEND = int(os.environ["TESTS"]), os.environ["BACKEND"]
 
+def device_of(rank):
+    if BACKEND == "gloo":
+        return "cpu"
+    if torch.cuda.device_count() > 1:
+        return f"cuda:{rank}"
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+    return "cuda:0"
+
 def check(rank):
-    values = torch.ones(4, device=f"cuda:{rank}" if BACKEND == "nccl" else "cpu")
+    values = torch.ones(4, device=device_of(rank))
     dist.all_reduce(values)
     assert values[0] == 2
 
@@ -103,10 +112,11 @@ for number in range(TESTS):
             os._exit(0)
     assert os.wait()[1] == os.wait()[1] == 0
 """
+SHARING = [*WITH_PLUGIN, "--share-gpus"]
 # Name: command, source, and the number of tests in the long run. Those to compare stand together.
 FRESH = {
     "floor": ([sys.executable], FLOOR, 200),
-    "cudarepro": (WITH_PLUGIN, PLUGIN % False, 60),
+    "cudarepro": (SHARING, PLUGIN % False, 60),
     "cudarepro, a repeat": (WITH_PLUGIN, REPEATED, 60),
     "cudarepro, 600 in the module": (WITH_PLUGIN, PLUGIN % False, 600),
     "MultiProcessTestCase": (PYTEST, MULTI_PROCESS_TEST_CASE, 4),
@@ -114,9 +124,17 @@ FRESH = {
     "torch.multiprocessing.spawn": (PYTEST, SPAWN, 4),
 }
 REUSED = {
-    "cudarepro, reuse=True": (WITH_PLUGIN, PLUGIN % True, 2000),
+    "cudarepro, reuse=True": (SHARING, PLUGIN % True, 2000),
     "MultiProcContinuousTest": (PYTEST, CONTINUOUS_TEST, 2000),
 }
+MOST_FRESH_TESTS_WITH_NCCL = 9
+"""Each takes most of a second there, and GPU time is scarce."""
+ONLY_WITH_GLOO = (
+    "cudarepro, a repeat",
+    "cudarepro, 600 in the module",
+    "the same on a fork server",  # importing the harness starts CUDA, which a fork cannot use
+    "torch.multiprocessing.spawn",
+)
 TARGETS = {
     ("MultiProcessTestCase", "cudarepro"): ">= 60",
     ("the same on a fork server", "cudarepro"): ">= 2",
@@ -138,17 +156,28 @@ def first_result(command: list[str], source: str, backend: str) -> float:
     return float(output.partition("first result at ")[2].split()[0]) - began
 
 
+def fresh_with(backend: str) -> dict[str, tuple[list[str], str, int]]:
+    if backend == "gloo":
+        return FRESH
+    return {
+        name: (command, source, min(tests, MOST_FRESH_TESTS_WITH_NCCL))
+        for name, (command, source, tests) in FRESH.items()
+        if name not in ONLY_WITH_GLOO
+    }
+
+
 def compare(backend: str, rounds: int) -> None:
     cost = {}
     # The reused tests are close to each other, so they need more rounds to tell apart.
-    for harnesses, times in ((FRESH, rounds), (REUSED, 3 * rounds)):
+    for harnesses, times in ((fresh_with(backend), rounds), (REUSED, 3 * rounds)):
         slopes = {name: partial(one_more_test, *each, backend) for name, each in harnesses.items()}
         cost |= in_turn(slopes, times)
     print(f"\n{backend}, one more test:")
     for name, values in cost.items():
         print(f"  {name:30} {median(values) * 1000:8.1f} ms (median of {len(values)})")
     for (above, below), target in TARGETS.items():
-        print(f"{above} / {below} (target {target}): {ratio(cost, above, below)}")
+        if above in cost:
+            print(f"{above} / {below} (target with gloo {target}): {ratio(cost, above, below)}")
 
     rivals = ("MultiProcessTestCase", "cudarepro")
     first = in_turn({n: partial(first_result, *FRESH[n][:2], backend) for n in rivals}, rounds)
@@ -157,8 +186,5 @@ def compare(backend: str, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    import torch
-
     print_machine()
-    for backend in ["gloo", *["nccl"] * (torch.cuda.device_count() >= 2)]:
-        compare(backend, int(sys.argv[1]) if len(sys.argv) > 1 else 5)
+    compare(sys.argv[2] if sys.argv[2:] else "gloo", int(sys.argv[1]) if sys.argv[1:] else 5)

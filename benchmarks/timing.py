@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -46,6 +47,8 @@ def run(
         raise SystemExit(
             f"{command} exited with {result.returncode}:\n{result.stdout}{result.stderr}"
         )
+    if re.search(r"\d skipped", result.stdout):
+        raise SystemExit(f"{command} skipped tests, so its time means nothing:\n{result.stdout}")
     return elapsed, result.stdout
 
 
