@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 _SHARING = (
     "NCCL ranks shared GPUs and talked over sockets: P2P, NVLink, shared memory and NVLS were"
-    " not tested. --share-gpus has not yet been tried on a GPU"
+    " not tested"
 )
 _ONLY_ONCE = "--repro-repeat ran {} only once, because it has a hazard"
 _SURVIVOR = (
