@@ -1,4 +1,4 @@
-"""A bfloat16 prod over a short first dimension faults with 2^31 columns.
+"""A bfloat16 prod over a short first dimension faults from 2^29 + 1 columns on.
 
 Cause: once the reduction is split for 32-bit indexing, float32 accumulators are written into a
 buffer sized for bfloat16. The overrun need not fault: it may land in another tensor.
