@@ -36,7 +36,10 @@ _KERNEL = re.compile(r"\bat (?!0x)(.+?)\+0x[0-9a-f]+(?: in (\S+:\d+))?")
 _OLD_KERNEL = re.compile(r"\bat 0x[0-9a-f]+ in (?:(\S+:\d+):)?(.+)")
 _THREAD = re.compile(r"thread \([\d,]+\) in block \([\d,]+\)", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?:Address|Access at|Access to|bytes at|__shared__) (0x[0-9a-f]+)")
+_PYTHON_FRAME = re.compile(r"Host Frame: \S+ in (.+\.py):(\d+)$", re.MULTILINE)
 _MAX_FINDINGS = 1000
+_MOST_LINES, _MOST_WITH_PYTHON_FRAMES = 40, 80
+"""Of one record. Python's frames come last, after dozens of torch's own."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class Finding:
     address: str | None = None
     text: str = ""
     count: int = 1
+
+    def launch_in(self, file: Path) -> str | None:
+        """The innermost line of this file on the way to the launch. The log gives no folders."""
+        frames = _PYTHON_FRAME.findall(self.text)
+        return next((f"{name}:{line}" for name, line in frames if name == file.name), None)
 
     def __str__(self) -> str:
         return (
@@ -122,7 +130,8 @@ def _records(lines: Iterable[str]) -> Iterator[list[str]]:
         if not body.startswith("  ") and record:
             yield record
             record = []
-        if body and len(record) < 40:
+        room = _MOST_WITH_PYTHON_FRAMES if _PYTHON_FRAME.search(body) else _MOST_LINES
+        if body and len(record) < room:
             record.append(body.strip())
     if record:
         yield record

@@ -99,7 +99,7 @@ class PhaseRunner:
             self._fold_echoes(intact)
             if self._request.spec.sanitize:
                 self.ranks.close()  # which brings the logs of other hosts
-                sanitizer.apply_logs(self.result)
+                sanitizer.apply_logs(self.result, self._request.target.file)
         except BaseException:
             next_test = None
             raise

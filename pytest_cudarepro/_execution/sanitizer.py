@@ -84,7 +84,7 @@ def wrap(request: RunRequest, folder: Path) -> tuple[RunRequest, list[list[str]]
     return replace(request, spec=spec), commands
 
 
-def apply_logs(result: RunResult) -> None:
+def apply_logs(result: RunResult, test_file: Path) -> None:
     """A finding fails the test. So does a log which shows that the tool checked nothing."""
     assert result.folder is not None
     phases = result.phases
@@ -96,7 +96,7 @@ def apply_logs(result: RunResult) -> None:
         for rank, log in enumerate(logs)
         if log.unchecked
     ]
-    if found := _first_finding(logs, result.folder):
+    if found := _first_finding(logs, result.folder, test_file):
         found = found.noting(*unchecked)
         phases[when] = replace(
             phase, failure=found.outweighing(phase.failure) if phase.failure else found
@@ -151,7 +151,7 @@ def _log_of(rank: int, folder: Path) -> Path:
     return folder / f"rank{rank}.sanitizer"
 
 
-def _first_finding(logs: Sequence[SanitizerLog], folder: Path) -> Failure | None:
+def _first_finding(logs: Sequence[SanitizerLog], folder: Path, test_file: Path) -> Failure | None:
     findings = [(rank, each) for rank, log in enumerate(logs) for each in log.findings]
     if not findings:
         return None
@@ -160,9 +160,9 @@ def _first_finding(logs: Sequence[SanitizerLog], folder: Path) -> Failure | None
     ranks_of: dict[str, list[int]] = {}
     for other, each in findings:
         ranks_of.setdefault(str(each), []).append(other)
-    failure = Failure(
-        Kind.SANITIZER_FINDING, rank, first.source, str(first), text, variety=first.kind
-    )
+    # Released kernels, such as torch's, carry no line numbers.
+    location = first.source or first.launch_in(test_file)
+    failure = Failure(Kind.SANITIZER_FINDING, rank, location, str(first), text, variety=first.kind)
     return failure.noting(
         "findings:",
         *(f"  {name_ranks(ranks)}: {each}" for each, ranks in list(ranks_of.items())[:50]),

@@ -29,6 +29,12 @@ def test_finding(process_group):
         report(OVERRUN)
 
 @pytest.mark.sanitize
+def test_finding_without_lineinfo():
+    frames = ["launch() [0xadb6] in ext.so"] * 50 + ["pool in functional.py:835", "f in test_it.py:7"]
+    stack = "".join(f"=========         Host Frame: {{each}}\\n" for each in frames)
+    report(OVERRUN.replace(" in fill.cu:12", "").partition("=========         Host")[0] + stack)
+
+@pytest.mark.sanitize
 def test_finding_and_lost_context():
     report(OVERRUN)
     raise RuntimeError("CUDA error: unspecified launch failure")
@@ -73,6 +79,7 @@ EXPECTED = {
     "test_missing_suppressions": ("error", "there is no such file"),
 }
 RARER = {
+    "test_finding_without_lineinfo": ("failed", "(invalid-access) in test_it.py:7"),
     "test_finding_and_lost_context": ("failed", "then rank 0: launch-failure"),
     "test_unchecked[never attached]": ("failed", "before first instrumented API call"),
     "test_unchecked[no log]": ("failed", "its log cannot be read"),

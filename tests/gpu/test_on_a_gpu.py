@@ -211,6 +211,7 @@ def test_compute_sanitizer_finds_an_overrun(project):
     if re.search("Device not supported|WDDM|Confidential compute", run["test_it[4]"].text):
         pytest.skip("compute-sanitizer refuses this device")
     assert (run["test_it[4]"].outcome, run["test_it[5]"].kind) == ("passed", "sanitizer-finding")
+    assert "sanitizer-finding (invalid-access) in test_it.py:12" in run["test_it[5]"].text
     assert (
         "Invalid __global__ write of size 4 bytes in fill by thread (4,0,0)"
         in run["test_it[5]"].text
