@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
 from results import Results
 from wheels import ROOT
 
@@ -55,7 +56,8 @@ class Call:
         if failed := self._results.failures.read():
             heading = f"these tests failed, as {self._results.failures.path.name} shows:"
             return "\n  ".join([heading, *failed])
-        if status and time.time() < self._last_start:
+        has_nothing_left = status == pytest.ExitCode.NO_TESTS_COLLECTED and self._results.outcomes()
+        if status and not has_nothing_left and time.time() < self._last_start:
             return f"pytest ended with the status {status}; its output says why"
         return None
 

@@ -13,6 +13,7 @@ SETTINGS = json.loads(os.environ["ONE_CALL"])
 OUTCOMES = SETTINGS["outcomes"]
 """Of the tests that are on record."""
 RUN_AGAIN = ("failed", "error", "skipped")
+COLLECTING = "collecting "
 
 
 def urgency(items):
@@ -54,14 +55,19 @@ class FailureKeeper:
     def __init__(self):
         self._failures = Failures(Path(SETTINGS["failures"]))
         self._texts = defaultdict(str)
+        for name in self._failures.read():
+            if name.startswith(COLLECTING):  # xdist tells only of the files that fail again
+                self._failures.set(name, "")
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            self._failures.set(COLLECTING + report.nodeid, report.longreprtext)
 
     def pytest_runtest_logreport(self, report):
         if report.failed:
             sections = (f"--- {title}\n{text}" for title, text in report.sections)
             self._texts[report.nodeid] += "\n".join([report.longreprtext, *sections, ""])
         # A test that is skipped, as after a failed probe, keeps its last report.
-        is_excused = report.skipped and not hasattr(report, "wasxfail")
-        if report.failed or (report.when in ("call", "collect") and not is_excused):
+        is_skipped = report.skipped and not hasattr(report, "wasxfail")
+        if report.failed or (report.when == "call" and not is_skipped):
             self._failures.set(report.nodeid, self._texts[report.nodeid])
-
-    pytest_collectreport = pytest_runtest_logreport

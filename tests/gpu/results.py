@@ -67,7 +67,10 @@ def _record_of(machine: Machine, folder: Path) -> tuple[Path, Record | None]:
 
 
 def _joined(earlier: Record, later: Record) -> Record:
-    tests = {test.id: test for test in (*earlier.tests, *later.tests)}
+    tests = {test.id: test for test in earlier.tests}
+    for test in later.tests:
+        if test.outcome != "skipped" or test.id not in tests:  # a skip takes no failure back
+            tests[test.id] = test
     return replace(
         later,
         modified=earlier.modified or earlier.commit != later.commit or later.modified,
