@@ -127,7 +127,7 @@ REUSED = {
     "cudarepro, reuse=True": (SHARING, PLUGIN % True, 2000),
     "MultiProcContinuousTest": (PYTEST, CONTINUOUS_TEST, 2000),
 }
-MOST_FRESH_TESTS_WITH_NCCL = 9
+MOST_FRESH_TESTS_WITH_NCCL = 20
 """Each takes most of a second there, and GPU time is scarce."""
 ONLY_WITH_GLOO = (
     "cudarepro, a repeat",
@@ -169,7 +169,8 @@ def fresh_with(backend: str) -> dict[str, tuple[list[str], str, int]]:
 def compare(backend: str, rounds: int) -> None:
     cost = {}
     # The reused tests are close to each other, so they need more rounds to tell apart.
-    for harnesses, times in ((fresh_with(backend), rounds), (REUSED, 3 * rounds)):
+    more_rounds = 3 * rounds if backend == "gloo" else rounds
+    for harnesses, times in ((fresh_with(backend), rounds), (REUSED, more_rounds)):
         slopes = {name: partial(one_more_test, *each, backend) for name, each in harnesses.items()}
         cost |= in_turn(slopes, times)
     print(f"\n{backend}, one more test:")
