@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 from agents import Agents, free_port
@@ -13,6 +14,7 @@ from harness import ROOT, source, torch_is
 from wheels import only_from, write_wheel
 
 from pytest_cudarepro import strategies
+from pytest_cudarepro._catalogue import listing
 from pytest_cudarepro._diagnosis.verdicts import Verdict
 from pytest_cudarepro._plan import names, options
 from pytest_cudarepro._plan.kinds import Kind
@@ -197,3 +199,10 @@ def test_ci_runs_the_readmes_command():
         line for line in (ROOT / ".ci/run").read_text().splitlines() if "venv .venv" in line
     ]
     assert command in PAGES[ROOT / "README.md"]
+
+
+def test_the_readme_counts_the_catalogue_as_it_is():
+    sorts = Counter(entry.sort for entry in listing.load(ROOT / "repros")[0])
+    readme = " ".join(PAGES[ROOT / "README.md"].split())
+    assert f"For {sorts['regression test']} bugs it is a *regression test*" in readme
+    assert f"For {sorts['rebuilt pattern']} it is a *rebuilt pattern*" in readme
