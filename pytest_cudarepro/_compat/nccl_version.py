@@ -16,7 +16,7 @@ def loaded() -> str | None:
             if ctypes.CDLL(library, os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(number)) == 0:
                 return f"{number.value // 10_000}.{number.value // 100 % 100}.{number.value % 100}"
     # A build that holds NCCL within itself exports none of it, and can use no other.
-    with suppress(AttributeError):
+    with suppress(Exception):  # a build may have no NCCL at all
         return ".".join(map(str, torch.cuda.nccl.version()[:3]))  # type: ignore[no-untyped-call]
     return None
 
