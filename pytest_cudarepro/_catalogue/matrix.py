@@ -33,7 +33,7 @@ def as_html(entries: Sequence[Entry]) -> str:
     choices = {
         "project": sorted({entry.project for entry in entries}),
         "kind": sorted({kind for entry in entries for kind in entry.kinds}),
-        "sort": sorted({entry.sort for entry in entries}),
+        "test": sorted({entry.sort for entry in entries}),
     }
     ids = {(by, each): f"{by}{n}" for by in choices for n, each in enumerate(choices[by])}
     hiding = "".join(
@@ -60,7 +60,7 @@ def as_html(entries: Sequence[Entry]) -> str:
             class_=" ".join(
                 [
                     ids["project", entry.project],
-                    ids["sort", entry.sort],
+                    ids["test", entry.sort],
                     *(ids["kind", k] for k in entry.kinds),
                 ]
             ),
