@@ -182,7 +182,7 @@ class Project:
     def command(self, *args, plugins=()):
         self._runs += 1
         return [
-            *(sys.executable, "-m", "pytest", "-p", "outcomes_plugin"),
+            *(sys.executable, "-m", "pytest", "-p", "outcomes_plugin", "-p", "frozen_imports"),
             *(f"-pno:{name}" for name in OTHER_PLUGINS if name not in plugins),
             f"--basetemp={self.folder / f'.temp{self._runs}'}",
             *map(str, args),
