@@ -47,19 +47,39 @@ def as_git_address(folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_address])
-@pytest.mark.slow
-def test_installed(project, tmp_path_factory, package):
-    folder = tmp_path_factory.mktemp("installed")
+def install(package, folder):
+    """Into a new environment in this folder. Returns that environment's folder of packages."""
     venv.create(folder / "venv", symlinks=True)
-    python, cudarepro = folder / "venv/bin/python", folder / "venv/bin/cudarepro"
+    python = folder / "venv/bin/python"
     # The dependencies come from this environment, after the new one's own packages.
     [packages] = folder.glob("venv/lib/python*/site-packages")
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     check(
         python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(folder / "source")
     )
+    return packages
 
+
+@pytest.mark.slow
+def test_a_git_address_installs_the_same_files_as_a_wheel(tmp_path_factory):
+    def files_of(package):
+        packages = install(package, tmp_path_factory.mktemp("installed"))
+        paths = packages.glob("pytest_cudarepro/**/*.*")
+        [entry_points] = packages.glob("pytest_cudarepro-*.dist-info/entry_points.txt")
+        return {
+            path.relative_to(packages): path.read_bytes()
+            for path in [*paths, entry_points]
+            if path.is_file() and path.suffix != ".pyc"
+        }
+
+    assert files_of(as_git_address) == files_of(as_wheel)
+
+
+@pytest.mark.slow
+def test_installed(project, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    packages = install(as_wheel, folder)
+    python, cudarepro = folder / "venv/bin/python", folder / "venv/bin/cudarepro"
     env = project.environ(PYTHONPATH=None, PYTEST_PLUGINS=None, PYTEST_ADDOPTS="-pno:randomly")
     here = {"cwd": project.folder, "env": env}
     location = check(python, "-c", "import pytest_cudarepro as p; print(p.__file__)", **here)
