@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from harness import ROOT, Outcome, torch_is
 from pretend_catalogue import PASSES, TABLE, InHostCode, Lacks, row_of
 
@@ -48,7 +49,9 @@ def test_the_table_has_a_row_for_each_gpu_repro_and_no_other():
     assert len(TABLE) == len({nodeid.partition("::")[0] for nodeid in repros})
 
 
+@pytest.mark.slow
 def test_the_nccl_bugs(project):
+    """For `tox -e faulty-torch28`. In `tox -e cuda`, the next test checks the same rows."""
     tests = run_catalogue(project, 2, "-m", "nccl")
     assert {nodeid for nodeid, _ in tests} == {n for n in PLANS if PLANS[n].backend == "nccl"}
     for nodeid, test in tests:
