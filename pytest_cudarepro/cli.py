@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from pytest_cudarepro._commands.console import warn
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan.names import VERSION
+from pytest_cudarepro._util.console import warn
 from pytest_cudarepro._util.errors import BadInput
 
 __all__ = ["main"]
@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command("doctor", "doctor", "describe this machine, and warn of known traps")
     doctor.add_argument("--json", action="store_true", help="print the inventory file")
 
-    capture = command("capture", "capture.command", "run a job, and record it to find its fault")
+    capture = command("capture", "capture", "run a job, and record it to find its fault")
     capture.usage = "%(prog)s [-o DIR] [--ops] [--stall SECONDS] -- COMMAND..."
     capture.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="default: cudarepro-capture-DATE-TIME"
@@ -64,7 +64,6 @@ def _parser() -> argparse.ArgumentParser:
         "--stall", type=float, metavar="SECONDS", help="end the job once it is quiet for this long"
     )
     capture.add_argument("job", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job")
-    capture.set_defaults(catalogue=None)
 
     triage = command("triage", "triage", "find the cause in logs, a pasted issue or a capture")
     triage.add_argument(
@@ -84,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     new.add_argument("--log", action="append", metavar="FILE", help="fill in markers from this")
     new.add_argument("--name", metavar="WHAT", help="the end of the file's name")
 
-    bisect = command("bisect", "bisect.command", "find the variables or release that flip a test")
+    bisect = command("bisect", "bisect", "find the variables or release that flip a test")
     bisect.add_argument("nodeid", metavar="NODEID")
     over = bisect.add_mutually_exclusive_group(required=True)
     over.add_argument(
@@ -109,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--markdown", action="store_true", help="print the manual's page")
     form.add_argument("--html", type=Path, metavar="FILE", help="write a page of the verdicts")
 
-    export = command("export", "export.command", "write a test as a script for upstream")
+    export = command("export", "export", "write a test as a script for upstream")
     export.add_argument("nodeid", metavar="NODEID")
     export.add_argument("-o", "--output", required=True, type=Path, metavar="FILE")
 

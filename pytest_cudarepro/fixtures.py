@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_cudarepro._hooks.usage import OWN_GPUS
+from pytest_cudarepro._items.usage import OWN_GPUS
 from pytest_cudarepro._plan.names import RANK_PLUGIN
 
 if TYPE_CHECKING:

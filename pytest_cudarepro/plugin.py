@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_cudarepro._compat import pytest_api
-from pytest_cudarepro._hooks import early_options, usage
+from pytest_cudarepro._hooks import early_options
+from pytest_cudarepro._items import usage
 from pytest_cudarepro._plan import names, options
 
 if TYPE_CHECKING:
     from pytest_cudarepro._hardware.allocation import GpuAllocation
     from pytest_cudarepro._hooks.runtest import Runner
-    from pytest_cudarepro._reporting.summary import Summary
+    from pytest_cudarepro._pytest_reports.summary import Summary
 
 pytest_plugins = ["pytest_cudarepro.fixtures"]
 
@@ -86,7 +87,7 @@ class _Parts:
 
     @cached_property
     def summary(self) -> Summary:
-        from pytest_cudarepro._reporting.summary import Summary
+        from pytest_cudarepro._pytest_reports.summary import Summary
 
         summary = Summary()
         self._config.pluginmanager.register(summary)
@@ -108,7 +109,7 @@ class _Parent:
         if self._shows_hardware:
             self._parts.allocation.check()
         if config.getoption("cudarepro_repro_record") and not self._is_worker:
-            from pytest_cudarepro._reporting.recorder import Recorder
+            from pytest_cudarepro._pytest_reports.run_record import Recorder
 
             config.pluginmanager.register(Recorder(config, self._parts.allocation))
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from pytest_cudarepro._compat.hypothesis_api import WeightedIntegers
-from pytest_cudarepro._sweeps.tensor_spec import TensorSpec
+from pytest_cudarepro._execution.sweeps.tensor_spec import TensorSpec
 
 __all__ = ["TensorSpec", "dtypes", "shapes", "sizes", "splits", "tensor_specs"]
 

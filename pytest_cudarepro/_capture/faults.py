@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_cudarepro._capture.folder import Recording
-from pytest_cudarepro._capture.records import Call, Ending, Op
+from pytest_cudarepro._capture.records import Ending
 from pytest_cudarepro._diagnosis import reading
 from pytest_cudarepro._diagnosis.evidence import Evidence
 from pytest_cudarepro._diagnosis.signatures import cause_among
+from pytest_cudarepro._facts.calls import Call, Op
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.raised import Raised
+from pytest_cudarepro._inprocess import ring
 from pytest_cudarepro._isolation.protocol import stacks
-from pytest_cudarepro._isolation.protocol.messages import Raised
-from pytest_cudarepro._plan.kinds import Kind
-from pytest_cudarepro._recorder import ring
-from pytest_cudarepro._triage.cause import Triage
-from pytest_cudarepro._triage.events import Event
+from pytest_cudarepro._logs.cause import Triage
+from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._util import places
 
 _OF_CHECKS = ("ValueError", "TypeError", "AssertionError")

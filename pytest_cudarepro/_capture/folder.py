@@ -12,8 +12,9 @@ from typing import Any
 
 import msgspec
 
-from pytest_cudarepro._capture.records import Call, Ending, Job, Note, Op, Process, Stack, State
-from pytest_cudarepro._recorder import names, ring
+from pytest_cudarepro._capture.records import Ending, Job, Note, Process, Stack, State
+from pytest_cudarepro._facts.calls import Call, Op
+from pytest_cudarepro._inprocess import names, ring
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.json_files import read_versioned
 from pytest_cudarepro._util.text import in_natural_order

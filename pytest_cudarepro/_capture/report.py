@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from pytest_cudarepro._capture import words
+from pytest_cudarepro._capture import text
+from pytest_cudarepro._capture.analysis import Finding, Inquiry, quiet_seconds
 from pytest_cudarepro._capture.folder import Recording
-from pytest_cudarepro._capture.inquiry import Finding, Inquiry, quiet_seconds
-from pytest_cudarepro._capture.records import Device, Op
 from pytest_cudarepro._diagnosis.reading import describe_status
-from pytest_cudarepro._plan.kinds import Kind
-from pytest_cudarepro._recorder import names, ring
-from pytest_cudarepro._triage import report
-from pytest_cudarepro._triage.cause import Triage
-from pytest_cudarepro._triage.errors import LogErrors
-from pytest_cudarepro._triage.events import Event, Place
+from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.calls import Device, Op
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._inprocess import names, ring
+from pytest_cudarepro._logs import report
+from pytest_cudarepro._logs.cause import Triage
+from pytest_cudarepro._logs.errors import LogErrors
+from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._util.privacy import HIDDEN, shown
 from pytest_cudarepro._util.text import counted, name_ranks, one_line, ranks_by_value
 
@@ -60,7 +61,7 @@ def to_json(inquiry: Inquiry, errors: LogErrors) -> dict[str, Any]:
     op = finding and finding.fault.op
     is_late = bool(finding and surfaces_late(finding, blamed))
     stack = blamed and finding and finding.fault.kind is Kind.HANG and blamed.stack
-    states = {rank: words.state(inquiry, rank) for rank in world.ranks}
+    states = {rank: text.state(inquiry, rank) for rank in world.ranks}
     return document | {
         "line": document["line"] or None,
         "next": finding and (_next_step(inquiry, finding, is_late) or document["next"]),
@@ -68,10 +69,10 @@ def to_json(inquiry: Inquiry, errors: LogErrors) -> dict[str, Any]:
             "state": _state_of_job(inquiry),
             "world_size": world.size,
             "all_ranks": bool(finding and finding.on_all_ranks),
-            "op": op and words.op(op),
-            "odd_values": list(words.oddities(op)) if op else [],
+            "op": op and call_text.op(op),
+            "odd_values": list(call_text.oddities(op)) if op else [],
             "suspects": list(_suspects(blamed)) if blamed and is_late else [],
-            "difference": words.difference(inquiry.difference) if inquiry.difference else [],
+            "difference": text.difference(inquiry.difference) if inquiry.difference else [],
             "stack": list(stack.frames) if stack and stack.where == document["where"] else [],
             "states": [{"ranks": of, "state": text} for text, of in ranks_by_value(states).items()],
             "missing_ranks": world.missing,
@@ -214,14 +215,14 @@ def _suspects(blamed: Recording) -> Iterator[str]:
     """Its GPU ops since the host last got a result back, which would have shown the error."""
     on_gpu = [(entry.mark, op) for entry, op in blamed.ops if _is_on_gpu(op)]
     since = takewhile(lambda each: each[0] != ring.DONE or not _waits(each[1]), reversed(on_gpu))
-    lines = list(dict.fromkeys(f"{words.op(op)} at {op.where}" for _, op in since))
+    lines = list(dict.fromkeys(f"{call_text.op(op)} at {op.where}" for _, op in since))
     if (more := len(lines) - _MOST_SUSPECTS) > 0:
         yield f"{counted(more, 'earlier op')}, and then"
     yield from reversed(lines[:_MOST_SUSPECTS])
 
 
 def _is_on_gpu(op: Op) -> bool:
-    devices = [tensor.device for _, tensor in words.tensors_of(op)]
+    devices = [tensor.device for _, tensor in call_text.tensors_of(op)]
     return "cuda" in devices or Device("cuda") in op.arguments.values()
 
 

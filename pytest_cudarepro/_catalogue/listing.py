@@ -11,9 +11,9 @@ from typing import Any
 from pytest_cudarepro._catalogue import records, source
 from pytest_cudarepro._catalogue.records import Record
 from pytest_cudarepro._diagnosis.verdicts import Verdict, short_name
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._hardware.requirements import describe_needs
 from pytest_cudarepro._hardware.versions import release
-from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._plan.markers import VERSION_KEYS, Bug
 from pytest_cudarepro._plan.plan import Plan
 from pytest_cudarepro._util.privacy import without_credentials

@@ -3,29 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
-import socket
-import threading
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 
-from pytest_cudarepro._commands.console import print_json, print_lines
-from pytest_cudarepro._hardware.inventory import Gpu, to_json
-from pytest_cudarepro._hardware.machine import INVENTORY_VARIABLE, NO_SANITIZER, Machine
-from pytest_cudarepro._hardware.requirements import gibibytes
-from pytest_cudarepro._hardware.versions import holds
-from pytest_cudarepro._util.privacy import is_shareable, without_names
-
-_VARIABLE_PREFIXES = ("NCCL_", "CUDA_", "CUBLAS_", "GLOO_", "TORCH_", "PYTORCH_")
-_ENOUGH_SHARED_MEMORY = 2**30
-
-
-@dataclass(frozen=True)
-class Trap:
-    problem: str
-    remedy: str
+from pytest_cudarepro._hardware.description import describe
+from pytest_cudarepro._hardware.inventory import to_json
+from pytest_cudarepro._hardware.machine import Machine
+from pytest_cudarepro._hardware.traps import free_shared_memory, traps
+from pytest_cudarepro._util.console import print_json, print_lines
 
 
 def run(options: Namespace) -> int:
@@ -37,140 +21,3 @@ def run(options: Namespace) -> int:
     else:
         print_lines(describe(machine))
     return 0
-
-
-def free_shared_memory() -> int | None:
-    with suppress(OSError):
-        return shutil.disk_usage("/dev/shm").free
-    return None
-
-
-def is_look_up_slow(seconds: float = 2) -> bool:
-    """The look-up that torch makes: it asks for 127.0.0.1 in its IPv6 form."""
-
-    def look_up() -> None:
-        with suppress(OSError):
-            socket.getnameinfo(("::ffff:127.0.0.1", 0), socket.NI_NUMERICSERV)
-
-    thread = threading.Thread(target=look_up, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return thread.is_alive()
-
-
-def describe(machine: Machine) -> Iterator[str]:
-    inventory = machine.inventory
-    simulated = f" (simulated by {INVENTORY_VARIABLE})" if inventory.simulated else ""
-    reasons = f" ({'; '.join(inventory.problems)})" if inventory.problems else ""
-    yield f"GPUs{simulated}: {len(inventory.gpus) or 'none'}{reasons}"
-    seen = {gpu.index for gpu in machine.seen_by_cuda}
-    for gpu in inventory.gpus:
-        yield from _describe_gpu(gpu, gpu.index in seen)
-    yield "Versions"
-    for name, version in machine.public_versions().items():
-        yield f"  {name}: {version or 'unknown'}"
-    yield f"  newest CUDA of the driver: {inventory.cuda_driver or 'unknown'}"
-    sanitizer = machine.find_sanitizer()
-    yield f"compute-sanitizer: {without_names(str(sanitizer)) if sanitizer else NO_SANITIZER}"
-    yield f"/dev/shm: {gibibytes(free_shared_memory())} free"
-    names = sorted(name for name in machine.environ if name.startswith(_VARIABLE_PREFIXES))
-    yield "Variables" if names else "Variables: none set"
-    for name in names:
-        value = machine.environ[name]
-        yield f"  {name}={value}" if is_shareable(name, value) else f"  {name} is set (not shown)"
-    found = list(traps(machine, free_shared_memory()))
-    yield "Warnings" if found else "Warnings: none"
-    for trap in found:
-        yield f"  {trap.problem}\n    {trap.remedy}"
-
-
-def traps(machine: Machine, shared_memory: int | None) -> Iterator[Trap]:
-    inventory, environ, cuda = machine.inventory, machine.environ, machine.version("cuda")
-    for problem in inventory.problems:
-        if "mismatch" in problem:
-            yield Trap(problem, "The driver was upgraded under a running kernel: reboot.")
-        elif problem != "no NVIDIA driver":
-            yield Trap(problem, "Run nvidia-smi, and look for Xid errors in the kernel's log.")
-    if holds(machine.version("linux"), "==6.11.*"):
-        yield Trap(
-            "Linux 6.11 can fail to pin 2 GiB or more (CUDA error: invalid argument), and may then"
-            " leak that RAM until reboot.",
-            "Use another kernel, or pin_memory=False for tensors over 1 GiB.",
-        )
-    if "TORCH_CUDA_SANITIZER" in environ:
-        yield Trap(
-            "TORCH_CUDA_SANITIZER turns torch's stream sanitizer on, even when it is 0.",
-            "Unset it unless you are looking for a race between streams.",
-        )
-    if holds(machine.version("torch"), "<2.13") and is_look_up_slow():
-        yield Trap(
-            "Looking up the name of 127.0.0.1 is slow, and this torch does so for every TCPStore.",
-            "Name a DNS server that answers in /etc/resolv.conf, or use the process_group fixture.",
-        )
-    if machine.version("linux") == "4.4.0":  # what gVisor calls itself, whatever its release
-        yield Trap(
-            "This looks like gVisor. Before April 2025 it listed the addresses of lo in changing"
-            " order, so that gloo's ranks could fail to connect.",
-            "If gloo complains of an address family, upgrade gVisor or turn IPv6 off.",
-        )
-    if not inventory.gpus:
-        return
-    if cuda is None:
-        yield Trap(
-            f"torch {machine.version('torch') or 'unknown'} is a CPU-only build on a GPU machine.",
-            "Install a CUDA build of torch.",
-        )
-    elif holds(inventory.cuda_driver, f"<{cuda.partition('.')[0]}"):
-        yield Trap(
-            f"The driver is too old for this torch: it supports CUDA {inventory.cuda_driver},"
-            f" and torch was built for {cuda}.",
-            f"Upgrade the driver, or install a torch built for CUDA {inventory.cuda_driver}.",
-        )
-    yield from _traps_of_gpus(machine)
-    if shared_memory is not None and shared_memory < _ENOUGH_SHARED_MEMORY:
-        yield Trap(
-            f"/dev/shm has only {gibibytes(shared_memory)} free, which NCCL and data loaders need.",
-            "Start the container with --shm-size=8g or --ipc=host.",
-        )
-
-
-def _traps_of_gpus(machine: Machine) -> Iterator[Trap]:
-    gpus, environ = machine.inventory.gpus, machine.environ
-    for mode, effect in (
-        ("exclusive-process", "a second process there gets 'busy or unavailable'"),
-        ("prohibited", "no process can use it"),
-    ):
-        if indices := [str(gpu.index) for gpu in gpus if gpu.compute_mode == mode]:
-            yield Trap(
-                f"GPU {', '.join(indices)} is in {mode} mode: {effect}.",
-                "Ask the administrator or the scheduler for the default compute mode.",
-            )
-    if machine.inventory.has_slices:
-        yield Trap(
-            "MIG is on: a process sees one slice, and NCCL cannot join slices.",
-            "Run tests that need several GPUs on whole ones.",
-        )
-    if "CUDA_VISIBLE_DEVICES" in environ and not machine.seen_by_cuda:
-        yield Trap(
-            "CUDA_VISIBLE_DEVICES hides every GPU: it is empty, invalid or names a GPU twice.",
-            "Unset it, or list indices or UUIDs.",
-        )
-    if len({gpu.name for gpu in gpus}) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        yield Trap(
-            "The GPUs differ, so CUDA may number them otherwise than nvidia-smi does.",
-            "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name GPUs by UUID.",
-        )
-
-
-def _describe_gpu(gpu: Gpu, visible: bool) -> Iterator[str]:
-    def peers(indices: tuple[int, ...] | None) -> str:
-        return "unknown" if indices is None else ",".join(map(str, indices)) or "none"
-
-    yield (
-        f"  {gpu.index}: {gpu.name or 'unknown name'}, capability {gpu.capability or 'unknown'},"
-        f" {gibibytes(gpu.memory_bytes)}, compute mode {gpu.compute_mode or 'unknown'}"
-        + ("" if visible else ", not visible to CUDA")
-    )
-    yield f"     NVLink to {peers(gpu.nvlink_peers)}; peer access to {peers(gpu.p2p_peers)}"
-    for part in gpu.mig_slices or ():
-        yield f"     MIG slice: {part.name}, {gibibytes(part.memory_bytes)}"

@@ -5,19 +5,26 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from pytest_cudarepro._catalogue import scaffold
-from pytest_cudarepro._commands.console import print_lines, warn
-from pytest_cudarepro._commands.triage import read_logs
-from pytest_cudarepro._diagnosis.failure import Failure
-from pytest_cudarepro._triage.cause import triage
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._logs.cause import triage
+from pytest_cudarepro._logs.files import read_logs
+from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
+from pytest_cudarepro._writing import scaffold
 
 
 def run(options: Namespace) -> int:
     if options.capture:
-        from pytest_cudarepro._commands import new_from_capture
+        from pytest_cudarepro._replay.replaying import replay
 
-        return new_from_capture.run(options)
+        return replay(
+            options.capture,
+            logs=options.log or [],
+            url=options.url or "",
+            name=options.name or "",
+            catalogue=options.catalogue,
+            budget=options.budget,
+        )
     if options.url is None:
         raise BadInput("give the address of an issue or pull request, or --capture DIR")
     address = scaffold.parse_url(options.url)

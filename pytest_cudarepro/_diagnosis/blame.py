@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pytest_cudarepro._diagnosis import evidence, hangs, waits
 from pytest_cudarepro._diagnosis.evidence import Evidence
-from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._diagnosis.reading import describe_status, of_rank
 from pytest_cudarepro._diagnosis.scene import scene_of
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._isolation.protocol import stacks
 from pytest_cudarepro._isolation.protocol.outcome import Step
-from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._util.text import name_ranks, ranks_by_value
 
 _TOO_CLOSE_TO_ORDER_SECONDS = 0.001

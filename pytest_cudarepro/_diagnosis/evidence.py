@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from pytest_cudarepro._diagnosis.signatures import cause_among
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._facts.kinds import Kind
 
 _OF_WAITING = (Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
 OF_PYTHON = (Kind.EXCEPTION, Kind.WRONG_RESULT)

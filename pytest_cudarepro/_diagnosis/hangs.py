@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_cudarepro._diagnosis import evidence, waits
-from pytest_cudarepro._diagnosis.failure import Failure
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._isolation.protocol import excuses, stacks
 from pytest_cudarepro._isolation.protocol.messages import WATCHDOG_ALARM
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome, Step
-from pytest_cudarepro._plan.kinds import Kind
 
 
 def of_step(step: Step, test_file: Path) -> Failure:

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_cudarepro._diagnosis.failure import Failure, Sequel
 from pytest_cudarepro._diagnosis.signatures import cause_among, classify
+from pytest_cudarepro._facts.failure import Failure, Sequel
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.raised import Chain, Raised
 from pytest_cudarepro._isolation.protocol import stacks
-from pytest_cudarepro._isolation.protocol.messages import Chain, Raised, Refused
+from pytest_cudarepro._isolation.protocol.messages import Refused
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
-from pytest_cudarepro._plan.kinds import Kind
 
 _PLAIN = (Kind.WRONG_RESULT, Kind.EXCEPTION, Kind.CRASH)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from pytest_cudarepro._diagnosis.wordings import (
+from pytest_cudarepro._diagnosis.patterns import (
     c10d,
     cuda,
     driver,
@@ -19,8 +19,8 @@ from pytest_cudarepro._diagnosis.wordings import (
     processes,
     schedulers,
 )
-from pytest_cudarepro._diagnosis.wordings.row import Standing, Wording
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._diagnosis.patterns.row import Standing, Wording
+from pytest_cudarepro._facts.kinds import Kind
 
 MAX_LINE = 4096
 """Longer lines are read in pieces, which bounds the work of every pattern."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
 
-from pytest_cudarepro._diagnosis.failure import Failure
+from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._hardware.versions import is_at_least
 from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._util.text import one_line

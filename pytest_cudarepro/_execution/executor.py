@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import pytest
 
 from pytest_cudarepro._compat import pytest_api
-from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._execution import invocation, sanitizer
 from pytest_cudarepro._execution.locate import locate
 from pytest_cudarepro._execution.phases import PhaseRunner
 from pytest_cudarepro._execution.progress import Progress
 from pytest_cudarepro._execution.result import PhaseResult, RunResult
 from pytest_cudarepro._execution.series import Series
+from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.placement import Placement
 from pytest_cudarepro._isolation.parent import launcher
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.pool import Pool
+from pytest_cudarepro._isolation.parent.rank_link import Hosts
 from pytest_cudarepro._isolation.parent.rank_set import ParentServices, RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import junit
@@ -33,8 +35,15 @@ from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import counted
 from pytest_cudarepro._util.unpatched import time
 
-if TYPE_CHECKING:
-    from pytest_cudarepro._isolation.hosts.crew import Crew
+
+class OtherHosts(Protocol):
+    """The pytest processes on other machines, of which this one is the leader."""
+
+    def start(
+        self, request: RunRequest, folder: Path, launch: Callable[[RunRequest], LocalHost]
+    ) -> Hosts:
+        """Start the ranks of every host. `launch` starts those of this one."""
+
 
 _ANNOUNCE_WAIT_SECONDS = 1.0
 
@@ -75,7 +84,7 @@ class Executor:
     ) -> None:
         self.series = Series(())
         self.progress = Progress(config)
-        self.crew: Crew | None = None
+        self.crew: OtherHosts | None = None
         """The other pytest processes, where torchrun has started some on several hosts."""
         self.has_failed_late = False
         self._config = config
@@ -205,12 +214,12 @@ class Executor:
     def _run(self, request: RunRequest, next_test: TestKey | None) -> RunResult:
         is_called, example = not request.settings.set_up_only, request.example
         if is_called and request.target.is_swept and example is None:
-            from pytest_cudarepro._execution.sweep import SweptTest
+            from pytest_cudarepro._execution.sweeps.swept_test import SweptTest
 
             return SweptTest(request, partial(self._set_up, request), self.progress).run(next_test)
         runner = self._set_up(request, True)
         if is_called and runner.result.phases["setup"].passed and runner.call() and example:
-            from pytest_cudarepro._sweeps.trial import pack
+            from pytest_cudarepro._execution.sweeps.trial import pack
 
             runner.example(pack(example), request.settings.example_timeout)
         runner.finish(next_test)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._execution.result import RunResult
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._isolation.parent.request import RunRequest
-from pytest_cudarepro._plan.kinds import Kind
 
 _LATE = "CUDA reports errors late, so the faulty kernel may have been launched at an earlier line"
 

@@ -7,12 +7,13 @@ from functools import partial
 
 from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._diagnosis.blame import diagnose
-from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._diagnosis.reading import of_rank
 from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._execution import sanitizer
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
-from pytest_cudarepro._isolation.parent.patience import GRACE_SECONDS, Trouble
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._isolation.parent.peer_deadline import GRACE_SECONDS, Trouble
 from pytest_cudarepro._isolation.parent.rank_set import RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import stacks
@@ -25,7 +26,6 @@ from pytest_cudarepro._isolation.protocol.messages import (
     TestKey,
 )
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome, Step
-from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._util.text import name_ranks
 from pytest_cudarepro._util.unpatched import time
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_cudarepro._compat.pytest_api import Phase
-from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._diagnosis.rates import Rate
 from pytest_cudarepro._diagnosis.verdicts import is_expected
+from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._isolation.protocol.messages import Report
 from pytest_cudarepro._isolation.protocol.outcome import Step
 from pytest_cudarepro._plan.markers import Bug

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_cudarepro._compat.pytest_api import Phase
-from pytest_cudarepro._diagnosis import sanitizer_log
-from pytest_cudarepro._diagnosis.failure import Failure
-from pytest_cudarepro._diagnosis.sanitizer_log import Finding, SanitizerLog
 from pytest_cudarepro._execution.result import PhaseResult, RunResult
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._isolation.parent.output import tail
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.parent.spawn import python_command, run_guarded
-from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._plan.markers import Sanitize
+from pytest_cudarepro._tools import sanitizer_log
+from pytest_cudarepro._tools.sanitizer_log import Finding, SanitizerLog
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import name_ranks
 

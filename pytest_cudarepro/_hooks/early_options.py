@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_cudarepro._compat import pytest_api
-from pytest_cudarepro._hooks.usage import TAKEN_OPTIONS
+from pytest_cudarepro._items.usage import TAKEN_OPTIONS
 from pytest_cudarepro._plan import names, options
 
 if TYPE_CHECKING:

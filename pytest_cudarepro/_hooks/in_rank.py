@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._hooks import planning, usage
 from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
+from pytest_cudarepro._items import planning, usage
 from pytest_cudarepro._plan.names import RANK_PLUGIN
 
 

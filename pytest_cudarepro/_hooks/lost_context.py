@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_cudarepro._diagnosis.failure import Failure
 from pytest_cudarepro._diagnosis.reading import from_errors
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.locate import locate
+from pytest_cudarepro._explain.text import explain
+from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._plan import options
-from pytest_cudarepro._reporting import merge
-from pytest_cudarepro._reporting.explanation import explain
-from pytest_cudarepro._reporting.judge import ReportJudge
+from pytest_cudarepro._pytest_reports import merge
+from pytest_cudarepro._pytest_reports.judge import ReportJudge
 
 
 def failure_in_parent(item: pytest.Item, call: pytest.CallInfo[None], *later: Exception) -> Failure:

@@ -11,29 +11,31 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_cudarepro._adopt.adoption import Adoption
+from pytest_cudarepro._adopt.repeats import AdoptedRepeats
 from pytest_cudarepro._compat import pytest_api, torch_api
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.repeats import Repeats, repeated
 from pytest_cudarepro._execution.result import RunResult, Section
 from pytest_cudarepro._execution.series import Series
-from pytest_cudarepro._hardware import cuda_checks, torchrun
+from pytest_cudarepro._hardware import torchrun
 from pytest_cudarepro._hardware.allocation import GpuAllocation
-from pytest_cudarepro._hooks import admission, lost_context, other_ranks, planning
-from pytest_cudarepro._hooks.admission import NO_PLAN, Admitted, NotRunnable
-from pytest_cudarepro._hooks.adopted_repeats import AdoptedRepeats
-from pytest_cudarepro._hooks.adoption import Adoption
+from pytest_cudarepro._hooks import lost_context, other_ranks
+from pytest_cudarepro._inprocess.checks import cuda_checks
 from pytest_cudarepro._isolation.parent.environment import shares_gpus
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol.convert import key_of
+from pytest_cudarepro._items import admission, planning
+from pytest_cudarepro._items.admission import NO_PLAN, Admitted, NotRunnable
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.plan import Plan, RankSpec
-from pytest_cudarepro._reporting import merge, publish
-from pytest_cudarepro._reporting.facts import Adopted, ReportFacts
-from pytest_cudarepro._reporting.judge import ReportJudge
+from pytest_cudarepro._pytest_reports import merge, publish
+from pytest_cudarepro._pytest_reports.facts import Adopted, ReportFacts
+from pytest_cudarepro._pytest_reports.judge import ReportJudge
 from pytest_cudarepro._util.unpatched import os, time
 
 if TYPE_CHECKING:
-    from pytest_cudarepro._hooks.member import Member
+    from pytest_cudarepro._hosts.session import Member
 
 _SHARING = (
     "NCCL ranks shared GPUs and talked over sockets: P2P, NVLink, shared memory and NVLS were"
@@ -224,7 +226,7 @@ class Runner:
         is_alone = hasattr(config, "workerinput") or config.option.collectonly
         if job is None or job.hosts == 1 or not job.has_store or is_alone:
             return None
-        from pytest_cudarepro._hooks.member import Member
+        from pytest_cudarepro._hosts.session import Member
 
         config.pluginmanager.register(
             member := Member(config, job, self._executor, self._allocation)
@@ -313,7 +315,7 @@ class Runner:
         if result.rate:
             judge.facts = replace(judge.facts, rate=str(result.rate))
         if result.failure and result.example is not None:
-            from pytest_cudarepro._sweeps.trial import as_code
+            from pytest_cudarepro._execution.sweeps.trial import as_code
 
             judge.facts = replace(judge.facts, example=as_code(result.example))
         return judge

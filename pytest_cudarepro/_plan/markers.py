@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan.names import BACKENDS, MAX_RANKS, MAX_REPEATS, PREFIX, SANITIZER_TOOLS
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import is_shareable

@@ -11,9 +11,9 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_cudarepro._catalogue.scaffold import literal
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._util.text import one_line
+from pytest_cudarepro._writing.scaffold import literal
 
 MOST_LINES = 45
 _WIDTH = 100

@@ -12,9 +12,10 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from pytest_cudarepro._capture import lineup, words
-from pytest_cudarepro._capture.lineup import Difference
-from pytest_cudarepro._capture.records import Call, Group, Opaque, Tensor
+from pytest_cudarepro._capture import matching
+from pytest_cudarepro._capture.matching import Difference
+from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.calls import Call, Group, Opaque, Tensor
 from pytest_cudarepro._replay import tensors
 from pytest_cudarepro._replay.draft import CannotReplay, Draft
 from pytest_cudarepro._util.text import name_ranks, ranks_by_value
@@ -84,21 +85,21 @@ def describe(calls: _Calls) -> str:
         group = (
             "" if call.group.name == "default" else f" in group {call.group.name or call.group.id}"
         )
-        return words.call(call).replace(f" #{call.number}", "") + group
+        return call_text.call(call).replace(f" #{call.number}", "") + group
 
     folded = ranks_by_value({rank: text(call) for rank, call in calls.items()})
     return "; ".join(f"{name_ranks(ranks)}: {said}" for said, ranks in folded.items())
 
 
 def _unlike(difference: Difference) -> list[int]:
-    sorts = ranks_by_value({rank: lineup.signature(c) for rank, c in difference.calls.items()})
+    sorts = ranks_by_value({rank: matching.signature(c) for rank, c in difference.calls.items()})
     return [ranks[0] for ranks in sorts.values()][:2]
 
 
 def _waiting_in_turn(difference: Difference) -> list[int]:
     """A rank and one that it waits for, or else the ranks of a short cycle."""
     absent, culprit = difference.absent, difference.culprit
-    core = lineup.cycle(absent)
+    core = matching.cycle(absent)
     if not core or (culprit is not None and culprit not in core):
         free = (
             [rank, other]

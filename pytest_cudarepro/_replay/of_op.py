@@ -11,8 +11,8 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from pytest_cudarepro._capture import words
-from pytest_cudarepro._capture.records import (
+from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.calls import (
     Argument,
     Atom,
     Constant,
@@ -86,7 +86,7 @@ def _small_enough(op: Op) -> Op:
 
 
 def _tensors(op: Op) -> list[Tensor]:
-    return [tensor for _, tensor in words.tensors_of(op)]
+    return [tensor for _, tensor in call_text.tensors_of(op)]
 
 
 def _sizes(op: Op) -> set[int]:
@@ -115,7 +115,7 @@ def _with_tensor(op: Op, place: int, new: Tensor) -> Op:
 def _with_one_odd_element(op: Op) -> Iterator[Op]:
     """Guesses: one element is to blame, and the others could all be the nearest harmless value."""
     for place, tensor in enumerate(_tensors(op)):
-        known = words.known_elements(tensor)
+        known = call_text.known_elements(tensor)
         numbers = sorted({value for _, value in known if not isinstance(value, str)})
         guesses: list[tuple[Element, Element | None]] = [
             (odd, None) for odd in ("nan", "inf", "-inf") if any(odd == v for _, v in known)
@@ -167,7 +167,7 @@ def _cropped(tensor: Tensor, size: int, new: int) -> Tensor:
         values = tuple(values[place_of(at, tensor.shape)] for at in product(*map(range, shape)))
     extremes = {
         place_of(
-            tuple(map(min, words.index(place, tensor.shape), (n - 1 for n in shape))), shape
+            tuple(map(min, call_text.index(place, tensor.shape), (n - 1 for n in shape))), shape
         ): value
         for place, value in tensor.extremes
         if math.prod(shape)
@@ -177,14 +177,14 @@ def _cropped(tensor: Tensor, size: int, new: int) -> Tensor:
 
 def _draft(op: Op, with_control: bool = False) -> Draft:
     body, all_tensors = _statements(op), _tensors(op)
-    odd = "; ".join(words.oddities(op))
+    odd = "; ".join(call_text.oddities(op))
     draft = Draft(
         "cuda_isolated",
         (),
         _GPU if _GPU in "".join(body) else "",
         body,
         (len(body) - 1,),
-        words.op(op) + f", where {odd}" * bool(odd),
+        call_text.op(op) + f", where {odd}" * bool(odd),
         holds_values=any(each.values or each.extremes for each in all_tensors),
     )
     if not with_control:

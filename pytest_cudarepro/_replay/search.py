@@ -8,15 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from pytest_cudarepro._capture import report, words
-from pytest_cudarepro._capture.inquiry import Finding, Inquiry
-from pytest_cudarepro._catalogue import matching, scaffold
-from pytest_cudarepro._diagnosis.failure import Failure
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._capture import report
+from pytest_cudarepro._capture.analysis import Finding, Inquiry
+from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._replay import of_calls, of_op
 from pytest_cudarepro._replay.draft import Bug, CannotReplay, Draft
 from pytest_cudarepro._replay.trials import Trials
 from pytest_cudarepro._util.privacy import secrets_in
+from pytest_cudarepro._writing import match_pattern, scaffold
 
 _WAITS = (Kind.HANG, Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
 _OF_THE_LAUNCHER = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_ORDER")
@@ -60,8 +61,8 @@ def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
             of_op.first_draft(op),
             partial(of_op.shrink, op),
         )
-        odd = "; ".join(words.oddities(op))
-        original = words.op(op) + f", where {odd}" * bool(odd)
+        odd = "; ".join(call_text.oddities(op))
+        original = call_text.op(op) + f", where {odd}" * bool(odd)
     elif (call := fault.call) and fault.is_own:
         made = {
             rank: each
@@ -88,7 +89,7 @@ def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
     rank = "The job" if fault.rank is None else f"Rank {fault.rank} of {world.size}"
     line = f" in {fault.where}" if fault.where else ""
     symptom = f"{rank}: {failure.what}{line}, replayed from a capture."
-    match = matching.match(failure, secrets)
+    match = match_pattern.match(failure, secrets)
     bug = Bug(url, kind, match, symptom, original, scaffold.relevant(variables))
     return Search(what, bug, first, run)
 

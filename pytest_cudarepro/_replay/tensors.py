@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import textwrap
 
-from pytest_cudarepro._capture import words
-from pytest_cudarepro._capture.records import Element, Opaque, Tensor
+from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.calls import Element, Opaque, Tensor
 from pytest_cudarepro._replay.draft import CannotReplay
 
 MOST_ELEMENTS = 1 << 27
@@ -40,7 +40,7 @@ def expression(tensor: Tensor, gpu: str) -> str:
 
 
 def statements(name: str, tensor: Tensor, gpu: str) -> list[str]:
-    known = words.known_elements(tensor)
+    known = call_text.known_elements(tensor)
     if known and len(known) == math.prod(tensor.shape) and 0 not in (tensor.strides or ()):
         listed = ", ".join(_number(value) for _, value in sorted(known))
         usual = "int64" if all(type(value) is int for _, value in known) else "float32"
@@ -61,7 +61,8 @@ def statements(name: str, tensor: Tensor, gpu: str) -> list[str]:
     else:
         lines = [f"{name} = {expression(tensor, gpu)}"]
         lines += [
-            f"{name}{words.index(place, tensor.shape)} = {_number(value)}" for place, value in known
+            f"{name}{call_text.index(place, tensor.shape)} = {_number(value)}"
+            for place, value in known
         ]
     if tensor.storage is not None:
         lines.append(f"{name}.untyped_storage().resize_({tensor.storage})")

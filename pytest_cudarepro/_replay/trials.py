@@ -17,9 +17,9 @@ from unittest.mock import patch
 import pytest
 
 from pytest_cudarepro._diagnosis.verdicts import Verdict
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._pytest_reports.facts import ReportFacts
 from pytest_cudarepro._replay.draft import MOST_LINES, Bug, Draft, lines_of_calls, source
-from pytest_cudarepro._reporting.facts import ReportFacts
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import one_line
 

@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT, beside
 
 from pytest_cudarepro._catalogue import source
-from pytest_cudarepro._commands.export.extraction import Extract
+from pytest_cudarepro._export.extraction import Extract
 from pytest_cudarepro._hardware.versions import of_distribution
 
 # The script's folder comes first on its path, so these stand in the way of the real ones.

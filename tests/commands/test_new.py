@@ -4,9 +4,10 @@ import re
 import pytest
 from logs import PEER
 
-from pytest_cudarepro._catalogue import scaffold, source
-from pytest_cudarepro._diagnosis.failure import Failure
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._catalogue import source
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._writing import scaffold
 
 URL = "https://github.com/sgl-project/sglang/issues/6246"
 NCCL_LOG = """\

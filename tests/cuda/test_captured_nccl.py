@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 from captures import answer, capture, triage
 
-from pytest_cudarepro._recorder import names
+from pytest_cudarepro._inprocess import names
 
 SWAPPED = """
     def train(rank):

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_cudarepro._diagnosis import evidence
 from pytest_cudarepro._diagnosis.evidence import Evidence
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._facts.kinds import Kind
 
 LIKELIEST_FIRST = [
     (Kind.SANITIZER_FINDING, {}),

@@ -14,8 +14,8 @@ from outcomes import (
 )
 
 from pytest_cudarepro._diagnosis import hangs
+from pytest_cudarepro._explain.text import explain
 from pytest_cudarepro._isolation.protocol.messages import WATCHDOG_ALARM, Group
-from pytest_cudarepro._reporting.explanation import explain
 
 TP, OTHER_TP, DP = Group("1", "tp", (0, 1)), Group("2", "tp", (2, 3)), Group("3", "dp", (1, 3))
 UNRECORDED = {"recorded": False}

@@ -2,7 +2,7 @@ import pytest
 from messages import HINTS, MESSAGES
 
 from pytest_cudarepro._diagnosis.signatures import classify
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._facts.kinds import Kind
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from plans import plan_of
 
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan import markers
-from pytest_cudarepro._plan.kinds import Kind
 from pytest_cudarepro._util.errors import BadInput
 
 BAD = {

@@ -2,15 +2,15 @@ import pytest
 from captures import calls
 from msgspec.structs import replace
 
-from pytest_cudarepro._capture import lineup
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._capture import matching
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._replay import of_calls
 from pytest_cudarepro._replay.draft import Bug, source
 
 
 def smallest(*texts):
-    ranks = {rank: lineup.Rank(calls(text, len(texts))) for rank, text in enumerate(texts)}
-    difference = lineup.first_mismatch(ranks) or lineup.waits(ranks)
+    ranks = {rank: matching.Rank(calls(text, len(texts))) for rank, text in enumerate(texts)}
+    difference = matching.first_mismatch(ranks) or matching.waits(ranks)
     return next(of_calls.of_difference(difference, "gloo", is_a_hang=True))
 
 

@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 from harness import ROOT, torch_is
 
-from pytest_cudarepro._catalogue import listing, records, scaffold, source
-from pytest_cudarepro._plan.kinds import Kind
+from pytest_cudarepro._catalogue import listing, records, source
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._writing import scaffold
 
 FILES, UNREADABLE = source.read_folder(ROOT / "repros")
 

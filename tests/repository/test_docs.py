@@ -16,8 +16,8 @@ from wheels import only_from, write_wheel
 from pytest_cudarepro import strategies
 from pytest_cudarepro._catalogue import listing
 from pytest_cudarepro._diagnosis.verdicts import Verdict
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan import names, options
-from pytest_cudarepro._plan.kinds import Kind
 
 PAGES = {
     path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -7,9 +7,9 @@ from collections import Counter
 
 import msgspec
 
-from pytest_cudarepro._capture.records import Call
-from pytest_cudarepro._recorder import names
-from pytest_cudarepro._recorder.ring import Ring
+from pytest_cudarepro._facts.calls import Call
+from pytest_cudarepro._inprocess import names
+from pytest_cudarepro._inprocess.ring import Ring
 
 
 def start(project, *args, env=None, **options):

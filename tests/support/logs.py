@@ -5,9 +5,9 @@ import io
 
 from messages import HINTS
 
-from pytest_cudarepro._triage.cause import triage
-from pytest_cudarepro._triage.errors import LogErrors
-from pytest_cudarepro._triage.scan import Log
+from pytest_cudarepro._logs.cause import triage
+from pytest_cudarepro._logs.errors import LogErrors
+from pytest_cudarepro._logs.scan import Log
 
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
 PEER = "RuntimeError: [pair.cc:534] Connection closed by peer [127.0.0.1]:5001"

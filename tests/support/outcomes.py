@@ -4,13 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_cudarepro._diagnosis.blame import diagnose
-from pytest_cudarepro._isolation.protocol.messages import (
-    Collective,
-    Group,
-    Raised,
-    Report,
-    Snapshot,
-)
+from pytest_cudarepro._facts.raised import Raised
+from pytest_cudarepro._isolation.protocol.messages import Collective, Group, Report, Snapshot
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome, Step
 
 FILE = Path("/project/test_it.py")

@@ -13,13 +13,12 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._hardware import cuda_driver
-from pytest_cudarepro._isolation.child import reaper
+from pytest_cudarepro._inprocess.checks import cuda_driver
 from pytest_cudarepro._isolation.child.ending.shutdown import Shutdown
 from pytest_cudarepro._isolation.child.inherited.randomness import Generators
 from pytest_cudarepro._isolation.child.inherited.temporaries import Temporaries
 from pytest_cudarepro._isolation.protocol.messages import EVERY_VARIABLE, Variables
-from pytest_cudarepro._util import places
+from pytest_cudarepro._util import places, processes
 from pytest_cudarepro._util.unpatched import fcntl, os, traceback
 
 
@@ -122,7 +121,7 @@ class Fitness:
             )
         if self.has_new_threads():
             return "starts threads", "move tensor work and thread pools into fixtures"
-        if reaper.children():
+        if processes.children():
             return "starts a process", "start it in a fixture"
         if any(map(_has_read_position, set(os.listdir("/proc/self/fd")) - self._descriptors)):
             return "leaves a file or socket open", "open it in a fixture"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from contextlib import suppress
 
-from pytest_cudarepro._isolation.child import reaper
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import (
     Clear,
@@ -16,13 +15,14 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Forked,
     Signal,
 )
+from pytest_cudarepro._util import processes
 from pytest_cudarepro._util.memory import move_into_huge_pages
 from pytest_cudarepro._util.unpatched import gc, os, select, signal, time
 
 
 def serve(channel: Channel) -> tuple[Fork | Exec, list[int]]:
     """Returns only in a forked child, with its order and descriptors."""
-    reaper.adopt_orphans()
+    processes.adopt_orphans()
     # Collections in a child would otherwise touch, and so copy, every page of torch's objects.
     gc.freeze()
     wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -31,7 +31,7 @@ def serve(channel: Channel) -> tuple[Fork | Exec, list[int]]:
     try:
         order = _ForkServer(channel, wake).run()
     except (EOFError, ConnectionError):
-        reaper.end_children()
+        processes.end_children()
         os._exit(0)
     signal.set_wakeup_fd(previous_waker)
     signal.signal(signal.SIGCHLD, handler)
@@ -59,7 +59,7 @@ class _ForkServer:
                     move_into_huge_pages()
                 if isinstance(message, Fork | Exec) and self._fork(descriptors):
                     return message, descriptors
-                if isinstance(message, Signal) and reaper.is_descendant(message.pid):
+                if isinstance(message, Signal) and processes.is_descendant(message.pid):
                     with suppress(ProcessLookupError):
                         os.kill(message.pid, message.number)
                 if isinstance(message, Clear):
@@ -97,5 +97,5 @@ class _ForkServer:
         for pid in pids:
             os.waitpid(pid, 0)
         self._live -= pids
-        reaper.end_children(spare=self._live)
+        processes.end_children(spare=self._live)
         self._channel.send(Cleared())

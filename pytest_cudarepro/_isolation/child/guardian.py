@@ -12,7 +12,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_cudarepro._isolation.child import reaper
+from pytest_cudarepro._util import processes
 
 _WATCHED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 
@@ -47,8 +47,8 @@ def _as_exit_code(status: int) -> int:
 def _fork_guarded(parent: int) -> int:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    reaper.adopt_orphans()
-    reaper.signal_when_orphaned(signal.SIGTERM)
+    processes.adopt_orphans()
+    processes.signal_when_orphaned(signal.SIGTERM)
     if os.getppid() != parent:
         raise SystemExit(1)
     child = os.fork()
@@ -66,4 +66,4 @@ def _watch(child: int) -> int:
                 return os.waitstatus_to_exitcode(status)
         return -signal.SIGTERM
     finally:
-        reaper.end_children()
+        processes.end_children()

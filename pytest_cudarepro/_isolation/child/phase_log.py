@@ -9,9 +9,9 @@ from warnings import WarningMessage
 
 import pytest
 
-from pytest_cudarepro._isolation.child import reaper
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._isolation.protocol.messages import Observations, Report
+from pytest_cudarepro._util import processes
 from pytest_cudarepro._util.text import counted
 from pytest_cudarepro._util.unpatched import time
 
@@ -35,7 +35,7 @@ class PhaseLog:
     def date_trouble(self, pids: Mapping[int, int]) -> None:
         """Call this at once: the parent learns of a death too late to tell which came first."""
         if self._first_trouble is None:
-            gone = tuple(rank for rank, pid in pids.items() if reaper.is_gone(pid))
+            gone = tuple(rank for rank, pid in pids.items() if processes.is_gone(pid))
             self._first_trouble = time.monotonic(), gone
 
     def to_report(

@@ -12,14 +12,9 @@ from typing import NoReturn, Protocol
 
 import pytest
 
-from pytest_cudarepro._hardware import cuda_checks
-from pytest_cudarepro._isolation.child import (
-    debugger,
-    fork_safety,
-    native_stack,
-    rendezvous,
-    snapshot,
-)
+from pytest_cudarepro._inprocess import native_stack
+from pytest_cudarepro._inprocess.checks import cuda_checks
+from pytest_cudarepro._isolation.child import debugger, fork_safety, rendezvous, snapshot
 from pytest_cudarepro._isolation.child.ending import shutdown
 from pytest_cudarepro._isolation.child.inherited import exit_handlers
 from pytest_cudarepro._isolation.child.phase_log import PhaseLog

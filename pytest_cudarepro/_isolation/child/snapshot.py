@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._isolation.child import native_stack
+from pytest_cudarepro._inprocess import native_stack
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import (
     BlockingCall,

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._isolation.child import fork_safety, fork_server, native_stack, rendezvous
+from pytest_cudarepro._inprocess import native_stack
+from pytest_cudarepro._isolation.child import fork_safety, fork_server, rendezvous
 from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
 from pytest_cudarepro._isolation.child.importing import run_collector, run_rank, run_survey
 from pytest_cudarepro._isolation.protocol.channel import Channel

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pytest_cudarepro._facts.stacks import END_OF_NATIVE_FRAMES
 from pytest_cudarepro._isolation.parent.environment import HASH_SEED, seconds_to_abort
 from pytest_cudarepro._isolation.parent.fork_server_handle import Collector, ForkServer
 from pytest_cudarepro._isolation.parent.output import Output
@@ -252,7 +253,7 @@ class RankHandle:
         self._fatal_signal = self._fatal_signal or stacks.fatal_signal(dump)
         if self._fatal_signal:
             self._note_death()
-            is_done = stacks.END_OF_NATIVE_FRAMES in dump  # it may now be writing a core file
+            is_done = END_OF_NATIVE_FRAMES in dump  # it may now be writing a core file
             self._kill_at = math.inf if is_done else time.monotonic() + _NATIVE_FRAMES_SECONDS
 
     def _note_death(self) -> None:

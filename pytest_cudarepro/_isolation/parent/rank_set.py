@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_cudarepro._isolation.parent.patience import GRACE_SECONDS, Patience, Trouble, Weigh
+from pytest_cudarepro._isolation.parent.peer_deadline import GRACE_SECONDS, Patience, Trouble, Weigh
 from pytest_cudarepro._isolation.parent.rank_link import Hosts, RankLink, RankState
 from pytest_cudarepro._isolation.protocol import excuses, stacks
 from pytest_cudarepro._isolation.protocol.messages import (

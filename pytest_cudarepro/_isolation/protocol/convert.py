@@ -11,7 +11,8 @@ from warnings import WarningMessage
 
 import pytest
 
-from pytest_cudarepro._isolation.protocol.messages import Chain, Raised, TestKey, Warned
+from pytest_cudarepro._facts.raised import Chain, Raised
+from pytest_cudarepro._isolation.protocol.messages import TestKey, Warned
 from pytest_cudarepro._util import exceptions, places
 from pytest_cudarepro._util.text import cut
 from pytest_cudarepro._util.unpatched import traceback

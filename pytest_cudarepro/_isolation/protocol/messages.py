@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pytest_cudarepro._facts.raised import Chain
 from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._isolation.protocol.topology import Topology
 
@@ -276,31 +277,6 @@ class TerminalGrant:
 
 
 # From a rank to the parent.
-
-
-@dataclass(frozen=True)
-class Raised:
-    """An exception as plain data, which crosses processes where the exception might not."""
-
-    type: str
-    message: str
-    location: str | None = None
-    """The innermost line of the user's code that it passed through: `test_x.py:14`."""
-    is_assertion: bool = False
-    is_exit: bool = False
-    origin: tuple[str, int] | None = None
-    """The file and line that raised it."""
-    lacks_a_name: bool = False
-    """A variable, a module, or an attribute that the test asks for does not exist."""
-    was_handled: bool = False
-    """The next error arose while this one was being handled, and does not name it as its cause."""
-
-    def __str__(self) -> str:
-        return f"{self.type}: {self.message}" if self.message else self.type
-
-
-Chain = tuple[Raised, ...]
-"""An exception, after those that led to it."""
 
 
 @dataclass(frozen=True)

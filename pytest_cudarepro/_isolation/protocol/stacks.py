@@ -5,24 +5,15 @@ from __future__ import annotations
 import linecache
 import re
 import signal
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from pytest_cudarepro._facts.stacks import FATAL_SIGNALS, Frame
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 from pytest_cudarepro._util import places
 
 # A real-time signal, so that tests keep SIGUSR1 and SIGUSR2 for themselves.
 DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7
-FATAL_SIGNALS = {
-    "Aborted": signal.SIGABRT,
-    "Bus error": getattr(signal, "SIGBUS", signal.SIGSEGV),
-    "Floating point exception": signal.SIGFPE,
-    "Floating-point exception": signal.SIGFPE,
-    "Illegal instruction": signal.SIGILL,
-    "Segmentation fault": signal.SIGSEGV,
-}
-END_OF_NATIVE_FRAMES = "End of the native frames"
 
 _FATAL = re.compile(f"Fatal Python error: ({'|'.join(FATAL_SIGNALS)})")
 _NATIVE_FRAME = re.compile(r"^(\S.*?) ?\[(0x[0-9a-f]+)\]$", re.MULTILINE)
@@ -32,16 +23,9 @@ _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _HARNESS = re.compile(
     r"/(_pytest|pluggy|pytest_cudarepro/_isolation)/|/_compat/(hypothesis|python)_api\.py$"
 )
-_OUR_CHECKS = re.compile(r"/pytest_cudarepro/_\w+/(cuda_\w+|torch_api)\.py$")
+_OUR_CHECKS = re.compile(r"/pytest_cudarepro/(_inprocess/checks/\w+|_compat/torch_api)\.py$")
 _NATIVE_WAIT = re.compile(r"\.wait\(|store\.get\(")
 _TORCH_WRAPPERS = ("wrapper", "wait", "decorate_context")
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str
-    line: str
-    function: str
 
 
 def threads(dump: str, test_file: Path | None = None) -> list[list[Frame]]:

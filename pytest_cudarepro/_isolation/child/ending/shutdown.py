@@ -13,7 +13,7 @@ from typing import NoReturn
 import pytest
 
 from pytest_cudarepro._compat import python_api, torch_api
-from pytest_cudarepro._isolation.child import native_stack
+from pytest_cudarepro._inprocess import native_stack
 from pytest_cudarepro._isolation.child.ending import leftovers
 from pytest_cudarepro._isolation.child.ending.native import NativeExit
 from pytest_cudarepro._isolation.child.inherited.frozen_objects import FrozenObjects

@@ -1,0 +1,1 @@
+"""`--adopt-ranks`: running the tests of other harnesses in our ranks."""

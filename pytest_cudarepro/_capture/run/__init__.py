@@ -1,0 +1,1 @@
+"""Running a job under `cudarepro capture`, and watching it from outside."""

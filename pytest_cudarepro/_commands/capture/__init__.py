@@ -1,1 +1,0 @@
-"""`cudarepro capture`: run a job with the recorder in it."""

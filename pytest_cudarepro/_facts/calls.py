@@ -1,0 +1,132 @@
+"""Collectives and ops, with their tensors. These types are also a part of a capture's format."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MOST_RANKS = 1 << 17
+
+
+RankNumber = Annotated[int, Meta(ge=0, le=MOST_RANKS)]
+
+
+_Size = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+
+
+_Shape = Annotated[tuple[_Size, ...], Meta(max_length=64)]
+
+
+# These become parts of a test's code.
+_Name = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,99}\Z")]
+
+
+_Dotted = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,99}\.[A-Za-z0-9_]{1,200}\Z")]
+
+
+_NotFinite = Literal["nan", "inf", "-inf"]
+
+
+Element = int | float | _NotFinite
+
+
+class Tagged(Struct, tag_field="is", tag=str.lower, frozen=True):
+    pass
+
+
+class Tensor(Tagged, frozen=True):
+    dtype: _Name
+    shape: _Shape
+    device: _Name = "cpu"
+    strides: _Shape | None = None
+    """Only if it is not contiguous."""
+    storage: _Size | None = None
+    """Its bytes, only if they are too few for the tensor."""
+    values: tuple[Element, ...] | None = None
+    extremes: tuple[tuple[_Size, Element], ...] = ()
+    """Some elements of a larger tensor, each after its place in row-major order."""
+    fill: Element | None = None
+    """What a replay gives all other elements."""
+
+
+class Float(Tagged, frozen=True):
+    text: _NotFinite
+
+
+class Constant(Tagged, frozen=True):
+    name: _Name
+
+
+class Device(Tagged, frozen=True):
+    type: _Name
+
+
+class Opaque(Tagged, frozen=True):
+    what: str
+
+
+Atom = Tensor | Float | Constant | Device | Opaque | bool | int | float | str | None
+
+
+Argument = Atom | tuple[Atom, ...]
+
+
+class Op(Struct, frozen=True):
+    name: _Dotted
+    overload: _Name
+    arguments: dict[_Name, Argument]
+    positional: _Size
+    where: str | None = None
+
+
+class Group(Struct, frozen=True):
+    id: str
+    name: str
+    span: tuple[RankNumber, RankNumber, int] | None = None
+    listed: tuple[RankNumber, ...] = ()
+    world: int = 0
+    """How many default groups the job had destroyed before it."""
+
+    def __post_init__(self) -> None:
+        if self.span and not self.span[2]:
+            raise ValueError("its step is 0")
+
+    @property
+    def members(self) -> Sequence[int]:
+        return range(*self.span) if self.span else self.listed
+
+
+class Call(Struct, frozen=True, gc=False):
+    index: _Size
+    """Its place among all calls of its rank."""
+    at: float
+    name: _Name
+    group: Group
+    number: _Size
+    """Its place, from 1, among the group's collectives, or the sends or receives of one pair."""
+    where: str | None = None
+    inputs: tuple[tuple[Tensor | Opaque, RankNumber], ...] = ()
+    """Each layout, with the number of tensors in a row that have it."""
+    outputs: tuple[tuple[Tensor | Opaque, RankNumber], ...] = ()
+    input_bytes: _Size = 0
+    output_bytes: _Size = 0
+    input_splits: tuple[int, ...] = ()
+    output_splits: tuple[int, ...] = ()
+    peer: RankNumber | None = None
+    """The root, or the other end."""
+    tag: int = 0
+    reduction: _Name | None = None
+    """Its name in `ReduceOp`, or `unknown`. A sum has none."""
+    handling: str | None = None
+    """The exception that the rank was handling."""
+
+    @property
+    def is_between_two(self) -> bool:
+        return self.name in ("send", "recv")
+
+    @property
+    def channel(self) -> Hashable:
+        """What its number counts in."""
+        return (self.group, self.name, self.peer) if self.is_between_two else self.group

@@ -1,0 +1,1 @@
+"""Checks that run inside the process of a test: late CUDA errors and leaks."""

@@ -1,0 +1,270 @@
+"""The next thing to try for a failure: by its evidence, or else by its kind."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._logs.cause import Triage
+from pytest_cudarepro._logs.culprit import ALL_WAITED
+
+_FIND_THE_KERNEL = (
+    "The error may have surfaced later than its cause. Run with CUDA_LAUNCH_BLOCKING=1, set in the"
+    " workers too (--cuda-locate), then under compute-sanitizer (--sanitize=memcheck)."
+)
+_NEXT_STEPS = {
+    Kind.CRASH: "Run with PYTHONFAULTHANDLER=1, which prints the stack of a process that crashes.",
+    Kind.HANG: "Run it as a ranks(n) test, which shows the collective that each rank is in.",
+    Kind.WRONG_RESULT: "Sweep the sizes with @given, to find where the result goes wrong.",
+    Kind.EXCEPTION: "Read this exception's traceback: the other errors only follow from it.",
+    Kind.DEVICE_SIDE_ASSERT: "Read the assertion that the kernel printed, usually an index out of"
+    " range. CUDA_LAUNCH_BLOCKING=1 (--cuda-locate) shows the call that launched it.",
+    Kind.INVALID_ARGUMENT: "Check for a pinned allocation over 1 GiB on Linux 6.11, expandable"
+    " segments shared between processes, and on CUDA 13 a dimension over 65,535. Run cudarepro"
+    " doctor.",
+    Kind.INVALID_CONFIGURATION: "Look for a batch or head count over 65,535, or an empty tensor."
+    " A sweep with sizes() finds the boundary.",
+    Kind.OUT_OF_MEMORY: "Check for other processes on the GPU, then for a leak (--cuda-leaks).",
+    Kind.DEVICE_UNAVAILABLE: "Check the compute mode with cudarepro doctor: in exclusive-process"
+    " mode a GPU refuses a second process.",
+    Kind.NO_KERNEL_IMAGE: "Compare the GPU's capability with torch.cuda.get_arch_list(), and"
+    " rebuild any extension for it.",
+    Kind.DRIVER_MISMATCH: "Run cudarepro doctor, which compares the driver with this torch.",
+    Kind.FORK_AFTER_INIT: "Start processes with spawn, or fork before anything touches CUDA.",
+    Kind.CUDA_ERROR: "Run with CUDA_LAUNCH_BLOCKING=1 and CUDA_LOG_FILE=stderr.",
+    Kind.CUBLAS_ERROR: "cuBLAS often fails only because an earlier kernel has failed, or because"
+    " memory has run out. Run with CUDA_LAUNCH_BLOCKING=1 (the launch_blocking fixture).",
+    Kind.CUDNN_ERROR: "Run with CUDA_LAUNCH_BLOCKING=1, then with torch.backends.cudnn.enabled ="
+    " False.",
+    Kind.NCCL_ERROR: "Run with NCCL_DEBUG=WARN, and read the first NCCL WARN of any rank.",
+    Kind.COLLECTIVE_TIMEOUT: "These errors are only echoes. Fetch the logs of the ranks that did"
+    " not time out. As a ranks(n) test, the report shows the collective that each rank is in.",
+    Kind.HARDWARE_FAULT: "The GPU or its link is at fault, and not the job. Read the Xid lines in"
+    " dmesg and the output of nvidia-smi -q -d ECC, then move the job and report the node.",
+    Kind.HOST_OUT_OF_MEMORY: "The host's memory ran out, and not the GPU's. Ask for more (Slurm's"
+    " --mem), or use fewer data loader workers and less offloading.",
+    Kind.STOPPED: "The job was ended from outside. The scheduler's records say by whom and why.",
+    Kind.RENDEZVOUS_ERROR: "Not every rank reached the store. Check that all nodes have started,"
+    " agree on MASTER_ADDR, MASTER_PORT and the world's size, and can reach that port.",
+    Kind.SANITIZER_FINDING: "Fix the first finding; build with -lineinfo to get its source line.",
+}
+_SHARED_MEMORY = (
+    "/dev/shm is probably too small. cudarepro doctor shows its room; in a container, raise it"
+    " with --shm-size or use --ipc=host."
+)
+_ALL_WAITED = (
+    "Either the ranks are in different collectives, or the network has stalled. Compare SeqNum and"
+    " OpType between the ranks, or run with TORCH_DISTRIBUTED_DEBUG=DETAIL."
+)
+_OF_NCCL = (Kind.NCCL_ERROR, Kind.INVALID_ARGUMENT, Kind.CUDA_ERROR)
+_BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
+    ((Kind.CRASH,), "SIGBUS", _SHARED_MEMORY),
+    (
+        (Kind.CRASH, Kind.HOST_OUT_OF_MEMORY),
+        "^SIGKILL",
+        "SIGKILL most often comes from Linux, when the host's memory runs out. dmesg on that node"
+        " shows whether it did.",
+    ),
+    (
+        (Kind.CRASH,),
+        "EnforceNotMet|op.preamble",
+        "gloo aborts like this when the ranks' tensors differ in size.",
+    ),
+    (
+        (Kind.CRASH,),
+        "^SIGILL",
+        "A library uses an instruction that this CPU lacks. Rebuild it on this machine.",
+    ),
+    (
+        (Kind.CRASH,),
+        "^ ",
+        "Only the end of the process is in this log. Fetch that process's own output, which has the"
+        " reason.",
+    ),
+    ((Kind.NCCL_ERROR,), "/dev/shm|shared memory|posix_fallocate", _SHARED_MEMORY),
+    (
+        _OF_NCCL,
+        r"nvls|NVLink SHARP",
+        "NVLink SHARP has failed. Run with NCCL_NVLS_ENABLE=0, and check that the fabric manager is"
+        " running.",
+    ),
+    (
+        (Kind.NCCL_ERROR,),
+        "nvshmem",
+        "NVSHMEM could not start. Run with NVSHMEM_DEBUG=INFO, and check the InfiniBand devices"
+        " that it picks.",
+    ),
+    (
+        (Kind.NCCL_ERROR,),
+        "ibv_(?:reg_mr|create_[cq][qp])",
+        "InfiniBand could not lock memory. Raise the limit with ulimit -l unlimited, in the"
+        " container too.",
+    ),
+    (
+        (Kind.NCCL_ERROR,),
+        "NET/IB|ibv_",
+        "InfiniBand has failed, or the peer that the line names has died. Read that peer's log, and"
+        " check the links with ibstat. NCCL_IB_DISABLE=1 rules the network out.",
+    ),
+    (
+        (Kind.NCCL_ERROR,),
+        "Duplicate GPU|using the same GPU",
+        "Two ranks have the same GPU. Call torch.cuda.set_device(local_rank) before the first"
+        " collective, and start no more ranks than GPUs.",
+    ),
+    (
+        (Kind.NCCL_ERROR,),
+        "truncated",
+        "The ranks' tensors probably differ in size. TORCH_DISTRIBUTED_DEBUG=DETAIL checks each"
+        " collective.",
+    ),
+    (
+        (Kind.NCCL_ERROR,),
+        r"socket\w+: |connect (?:to|failed)|no socket interface",
+        "The nodes cannot reach each other on the interface that NCCL chose. Name the right one in"
+        " NCCL_SOCKET_IFNAME.",
+    ),
+    (
+        (Kind.INVALID_ARGUMENT,),
+        "Cuda failure",
+        "NCCL met this CUDA error. Compare the NCCL_* variables of all ranks when it happens: they"
+        " must agree, above all on NCCL_CUMEM_ENABLE.",
+    ),
+    (
+        (Kind.INVALID_CONFIGURATION,),
+        "out of resource",
+        "The kernel needs more than this GPU has. Use smaller blocks, or fewer stages.",
+    ),
+    (
+        (Kind.DEVICE_UNAVAILABLE,),
+        "ordinal|invalid_?device",
+        "A rank asked for a GPU that it cannot see. Start no more ranks than there are visible"
+        " GPUs, and choose the GPU by the local rank.",
+    ),
+    (
+        (Kind.DEVICE_UNAVAILABLE,),
+        "no cuda|no_?device",
+        "This process sees no GPU. Check CUDA_VISIBLE_DEVICES, and that the job, the container or"
+        " the Ray actor was given one.",
+    ),
+    (
+        (Kind.CUDA_ERROR, Kind.FORK_AFTER_INIT),
+        "CUDA unknown error|no nvidia driver|driver initialization|not yet initialized|stub"
+        " library|not compiled"
+        " with|CUDA initialization|cudaGetDeviceCount",
+        "CUDA did not start. Run nvidia-smi and cudarepro doctor, which check the driver and this"
+        " build of torch.",
+    ),
+    (
+        (Kind.CUDA_ERROR,),
+        "cutlass|_status_|cufft|nvrtc|ptxas",
+        "A kernel library has refused the call. Check the shapes, types and alignment that it"
+        " supports on this GPU.",
+    ),
+    (
+        (Kind.CUDA_ERROR,),
+        "captur",
+        "A call is not allowed while a CUDA graph is captured. Run without graphs to confirm it.",
+    ),
+    (
+        (Kind.CUBLAS_ERROR,),
+        "NOT_INITIALIZED|ALLOC_FAILED",
+        "cuBLAS could not start, most often because the GPU's memory is full. Check for other"
+        " processes on the GPU.",
+    ),
+    (
+        (Kind.CONTEXT_LOST,),
+        "over nvlink",
+        "Either a kernel has used a peer's memory wrongly, or NVLink has failed. The Xid lines in"
+        " dmesg tell which.",
+    ),
+    (
+        (Kind.OUT_OF_MEMORY,),
+        "RESOURCE_?EXHAUSTED|xla",
+        "XLA and TensorFlow reserve most of the GPU at the start. Check for other processes on it,"
+        " then reduce the batch.",
+    ),
+    (
+        (Kind.RENDEZVOUS_ERROR,),
+        "failed to (?:listen|bind)|already in use",
+        "The store's port is taken. Choose another MASTER_PORT, or end the earlier job that holds"
+        " it.",
+    ),
+    (
+        (Kind.HANG,),
+        "heartbeat monitor|watchdog got stuck",
+        "A CUDA or NCCL call has blocked torch's watchdog. Take this rank's stacks with py-spy dump"
+        " --native while it hangs.",
+    ),
+    (
+        (Kind.HANG,),
+        "RPC call|iteration timed|watchdog.timeout",
+        "A worker of the engine is stuck. Take each worker's stack with py-spy dump while it hangs,"
+        " and read the workers' own logs.",
+    ),
+    (
+        (Kind.COLLECTIVE_TIMEOUT,),
+        "DeepEP",
+        "A peer did not reach DeepEP's dispatch or combine. Read the logs of all nodes for an"
+        " earlier error.",
+    ),
+    (
+        (Kind.EXCEPTION,),
+        "between collectives",
+        "The ranks are in different collectives. Look for a branch that only some of them take.",
+    ),
+    (
+        (Kind.STOPPED,),
+        "time limit|walltime|RUNLIMIT|deadline",
+        "The job reached its time limit. If it had stopped printing long before, it was hanging;"
+        " otherwise ask for more time.",
+    ),
+    (
+        (Kind.STOPPED,),
+        "^SIGHUP",
+        "The job's terminal was closed. torchrun does not survive that under nohup; use tmux or"
+        " setsid.",
+    ),
+    ((Kind.STOPPED,), "node failure", "A node has failed. The scheduler's log says which."),
+]
+"""The kinds, what the signal or the lines of that kind must show, and the advice."""
+_LOGS_TO_FETCH = (
+    (
+        "actor|raylet|executing (?:a|this) task",
+        "the dead worker's worker-*.err and raylet.out, in /tmp/ray/session_latest/logs on its"
+        " node",
+    ),
+    ("engine|sigquit", "the engine's whole output, with the lines of its workers"),
+    (
+        "store|recvValue|should dump",
+        "the log of the node that hosts the store, which is usually rank 0's",
+    ),
+)
+
+
+def next_step(found: Triage) -> str:
+    cause = found.cause
+    alike = [each.text for each in found.echoes if each.kind is found.kind][:100]
+    if found.kind is Kind.PEER_LOST:
+        return _only_echoes(found.rank, cause.text)
+    # The line that gives the reason need not be the first of its kind.
+    texts = [cause.text, *alike] if found.kind in (*_OF_NCCL, Kind.STOPPED) else [cause.text]
+    for kinds, pattern, advice in _BY_EVIDENCE:
+        signed = (f"{cause.signal} {text}" for text in texts)
+        if found.kind in kinds and any(re.search(pattern, each, re.IGNORECASE) for each in signed):
+            return advice
+    if found.rank_note == ALL_WAITED:
+        return _ALL_WAITED
+    if found.kind is Kind.COLLECTIVE_TIMEOUT and found.rank is not None:
+        return f"These errors are only echoes. Fetch the log of rank {found.rank}, the silent one."
+    return _NEXT_STEPS.get(found.kind, _FIND_THE_KERNEL)
+
+
+def _only_echoes(rank: int | None, text: str) -> str:
+    fitting = (log for pattern, log in _LOGS_TO_FETCH if re.search(pattern, text, re.IGNORECASE))
+    log = next(fitting, "the logs of all ranks") if rank is None else f"the log of rank {rank}"
+    return (
+        f"These errors are only echoes of another process's end. Fetch {log}. If a process has"
+        " finished without an error, it made fewer collective calls than the others. If its output"
+        " breaks off, dmesg on its node shows whether it was killed."
+    )

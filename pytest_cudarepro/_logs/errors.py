@@ -1,0 +1,43 @@
+"""The errors of one job, from all of its logs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pytest_cudarepro._logs import reader
+from pytest_cudarepro._logs.events import Event
+from pytest_cudarepro._logs.facts import Facts
+from pytest_cudarepro._logs.ranks import Job, Roster
+from pytest_cudarepro._logs.scan import Log
+
+
+@dataclass
+class LogErrors:
+    events: list[Event] = field(default_factory=list)
+    facts: Facts = field(default_factory=Facts)
+    roster: Roster = field(default_factory=Roster)
+    hides_ranks: bool = False
+    earlier_failures: int = 0
+    """Of runs before the one that is kept."""
+    is_a_folder: bool = False
+    """Then the launcher's own output may well be missing."""
+
+    def add(self, log: Log, name: str) -> None:
+        facts = Facts()
+        run, failures = reader.read(log, name, facts)
+        earlier = max(failures - 1, 0)
+        self.merge(LogErrors([*run.events.values()], facts, run.roster, run.hides_ranks, earlier))
+
+    def merge(self, other: LogErrors) -> None:
+        self.events += other.events
+        self.facts.merge(other.facts)
+        self.roster.merge(other.roster)
+        self.hides_ranks |= other.hides_ranks
+        self.earlier_failures = max(self.earlier_failures, other.earlier_failures)
+
+    def settle(self) -> Job:
+        """Give each event its rank."""
+        job = Job(self.roster)
+        for event in self.events:
+            event.rank = job.rank_of(event.claim)
+        return job

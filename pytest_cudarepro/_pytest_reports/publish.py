@@ -1,0 +1,79 @@
+"""Handing the reports and warnings of a test that ran in ranks to pytest's own hooks."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import pytest
+
+from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._compat.pytest_api import Phase
+from pytest_cudarepro._execution.result import RunResult
+from pytest_cudarepro._isolation.protocol import convert
+from pytest_cudarepro._isolation.protocol.messages import Warned
+from pytest_cudarepro._pytest_reports import merge, subtests
+from pytest_cudarepro._pytest_reports.judge import ReportJudge
+
+EXAMPLE: pytest.StashKey[dict[str, object] | None] = pytest.StashKey()
+"""A sweep's failing example, else the last that passed."""
+
+
+def reports(item: pytest.Item, result: RunResult, judge: ReportJudge) -> list[pytest.TestReport]:
+    made: list[pytest.TestReport] = []
+    phases: list[Phase] = ["setup", "call", "teardown"]
+    for when in phases:
+        if when != "call" or when in result.phases:
+            report = merge.merge(item, result, when)
+            judge.apply(report, result.phases[when].failure if when in result.phases else None)
+            if when in result.phases and not hasattr(report, "wasxfail"):
+                step = result.phases[when].step
+                made += subtests.merged(item, step, name_the_ranks=result.ranks > 1)
+            made.append(report)
+    if result.statistics:
+        from pytest_cudarepro._compat.hypothesis_api import STATISTICS_ATTRIBUTE
+
+        setattr(made[-1], STATISTICS_ATTRIBUTE, result.statistics)
+    return made
+
+
+def relay_warnings(item: pytest.Item, result: RunResult) -> None:
+    """Each warning as often as the rank that gave it most often."""
+    warnings: Counter[Warned] = Counter()
+    for report in [*result.reports, *result.last_reports]:
+        if report.warnings:
+            warnings |= Counter(report.warnings)
+    for warned in warnings.elements():
+        item.ihook.pytest_warning_recorded.call_historic(
+            kwargs={
+                "warning_message": convert.to_warning(warned),
+                "when": "runtest",
+                "nodeid": item.nodeid,
+                "location": None,
+            }
+        )
+
+
+def log(
+    item: pytest.Item,
+    made: list[pytest.TestReport],
+    judge: ReportJudge | None,
+    nextitem: pytest.Item | None,
+) -> None:
+    """Log the reports, and leave the scopes that this process entered for earlier tests.
+
+    Reports that another host has made need no judge.
+    """
+    if call := pytest_api.leave_scopes(item, nextitem):
+        failed = pytest.TestReport.from_item_and_call(item, call)
+        if made[-1].failed:
+            merge.add_explanation(made[-1], failed.longreprtext)
+        else:
+            made[-1].outcome, made[-1].longrepr = "failed", failed.longrepr
+    reporter = item.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and item.config.getoption("setupshow", False):
+        reporter.ensure_newline()  # or the outcome would follow the name of a fixture
+    hooks = item.ihook
+    for report in made:
+        if judge:
+            judge.stamp(report)
+        hooks.pytest_runtest_logreport(report=report)

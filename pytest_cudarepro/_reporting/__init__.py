@@ -1,1 +1,0 @@
-"""From the result of a test to what the user reads."""

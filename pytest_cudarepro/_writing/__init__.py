@@ -1,0 +1,1 @@
+"""Writing Python source: repro files, and values as code."""

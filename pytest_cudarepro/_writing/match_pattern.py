@@ -1,0 +1,98 @@
+"""From an error's message to the `match` of a repro, which is committed and so holds no secret.
+
+Only plain words are copied. Any other word may be a value, and becomes a wildcard.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from pytest_cudarepro._diagnosis.patterns.row import Standing
+from pytest_cudarepro._diagnosis.signatures import read_line
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._util.secrets import Secrets, names_a_credential
+
+_NOT_IN_ITS_OWN_WORDS = (
+    Kind.COLLECTIVE_TIMEOUT,
+    Kind.HANG,
+    Kind.PEER_LOST,
+    Kind.HOST_OUT_OF_MEMORY,
+    Kind.STOPPED,
+)
+"""In a test, the plugin notices these before the program that has reported them in the log."""
+_MOST_WORDS = 12
+_ANY_WORD = r"\S+"
+_WORD = re.compile(
+    r"[\[(`]?(?!0x)(?P<core>[\w-]{1,40}|is/are)(?:\(s?\))?[\])`]?[,:.]?",
+    re.ASCII,
+)
+_LETTERS = r"(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,5}s?)"
+_PLAIN = re.compile(
+    rf"{_LETTERS}(?:[-/]{_LETTERS})?"
+    r"|_{0,2}[a-z]{1,12}(?:_[a-z]{1,12}){0,3}_{0,2}|[A-Z]{1,12}(?:_[A-Z]{1,12}){1,3}"
+    r"|(?:cu|nccl|nv)[a-z]*(?:[A-Z][a-z]{2,}|[A-Z]+$)+|(?:CU|NCCL|NV)(?:[A-Z_]+|[A-Z]?[a-z]+)|-"
+    # Numbers, sizes, and the names of torch's that have a number.
+    r"|-?\d+(?:x\d+)*[A-Za-z]{0,3}|(?:mat|batch|dim|rank|b?float|u?int|complex|fp|bf|sm_)\d+"
+)
+_UNSPEAKABLE = re.compile(r"[b-df-hj-np-tv-xz]{6}")
+_BEFORE_A_NAME = re.compile(r"(?:user(?:name)?|account|host(?:name)?):?", re.IGNORECASE)
+_OF_MODELS = re.compile(r"\w*tokens|keys|key\(s\)")
+"""These are a text's tokens and a checkpoint's keys, and the words after them tell errors apart."""
+
+
+def match(found: Failure, secrets: Secrets) -> str | None:
+    """The words of the error that should recur: no place, no particular number and no secret."""
+    if found.kind is Kind.CRASH:
+        return found.signal
+    if found.kind in _NOT_IN_ITS_OWN_WORDS:
+        return None
+    text = secrets.hide(found.message)
+    if nccl := re.search(r"Cuda failure (?:\d+ )?('[A-Za-z ]+')", text):
+        return rf"Cuda failure (\d+ )?{nccl[1]}"
+    if key := re.match(r"KeyError: '([^']*)'", text):
+        is_safe = _is_plain(key[1]) and not re.search(r"\d{4}", key[1])
+        return key[0] if is_safe else "KeyError"
+    if found.kind is Kind.DEVICE_SIDE_ASSERT:
+        return "device-side assert"  # a kernel's own words are not in the exception
+    reading = read_line(found.message)
+    if reading and reading.standing is Standing.WITNESS:
+        return None
+    raised = re.match(r"(?:[\w.]*\.)?(\w+(?:Error|Exception)): ", text)
+    message = re.split(r"\w(?:Error|Exception): |NCCL WARN |={9} ", text)[-1]
+    if reading and reading.words and reading.kind is not Kind.SANITIZER_FINDING:
+        own = re.search(f"(?i)(?:CUDA (?:driver )?error: )?{re.escape(reading.words)}.*", text)
+        message = own[0] if own else message
+    elif raised and names_a_credential(raised[1]):
+        return raised[1]  # the message of an InvalidTokenError may be just the token
+    words = list(_recurring_words(message))
+    if set(words) <= {_ANY_WORD}:
+        return None
+    return " ".join(words).rstrip(",:.")
+
+
+def _recurring_words(message: str) -> Iterator[str]:
+    """Up to the first path, address or secret, or a word such as `password` that announces one."""
+    for word in message.split()[:_MOST_WORDS]:
+        parts = _WORD.fullmatch(word)
+        if re.fullmatch(r"'\w+'[,:.]?", word):
+            yield _ANY_WORD
+        elif parts is None:
+            return
+        elif _is_plain(parts["core"]):
+            yield re.sub(r"\d+", r"\\d+", re.sub(r"[][().]", r"\\\g<0>", word.removesuffix(".")))
+        else:
+            yield _ANY_WORD
+        if word.endswith(".") or _announces_a_secret(word):
+            return
+
+
+def _announces_a_secret(word: str) -> bool:
+    if _OF_MODELS.fullmatch(word):
+        return False
+    return names_a_credential(word) or bool(_BEFORE_A_NAME.fullmatch(word))
+
+
+def _is_plain(word: str) -> bool:
+    return bool(_PLAIN.fullmatch(word)) and not _UNSPEAKABLE.search(word)

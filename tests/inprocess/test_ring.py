@@ -1,0 +1,68 @@
+import json
+import random
+
+import pytest
+
+from pytest_cudarepro._inprocess import ring
+
+SIZE = 2048
+
+
+def filled(path, records, keepsakes=tuple):
+    written = ring.Ring(path, SIZE, keepsakes)
+    for record in records:
+        written.write(record)
+    return written
+
+
+def read(path):
+    entries, is_whole = ring.read(path.read_bytes(), SIZE)
+    return [json.loads(each.text) for each in entries], is_whole
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_always_holds_the_last_records_in_order(tmp_path, seed):
+    rng, written, records = random.Random(seed), filled(tmp_path / "ring", []), []
+    for number in range(150):
+        records.append([number, "\n\0é" * rng.randrange(30)])
+        written.write(records[-1])
+        kept, is_whole = read(tmp_path / "ring")
+        assert is_whole and kept == records[-len(kept) :] and len(kept) >= min(len(records), 3)
+    assert (tmp_path / "ring").stat().st_size == SIZE
+
+
+def test_a_keepsake_is_never_lost(tmp_path):
+    written = filled(tmp_path / "ring", ["kept"], lambda: ["kept"])
+    for number in range(500):
+        written.write("x" * (number % 200))
+        assert "kept" in read(tmp_path / "ring")[0]
+
+
+def test_a_mark_does_not_touch_the_record_that_has_taken_its_place(tmp_path):
+    written = filled(tmp_path / "ring", [])
+    first = written.write("first", ring.OPEN)
+    for number in range(200):
+        last = written.write(number, ring.OPEN)
+    written.mark(first, ring.RAISED)
+    written.mark(last, ring.DONE)
+    entries, _ = ring.read((tmp_path / "ring").read_bytes(), SIZE)
+    assert [each.mark for each in entries] == [ring.OPEN] * (len(entries) - 1) + [ring.DONE]
+    assert written.write("x" * SIZE) is None
+
+
+@pytest.mark.parametrize("count", [30, 300], ids=["first-lap", "later-lap"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: content[:1000],
+        lambda content: content[:200] + b"?" + content[201:],
+        lambda content: content[:100] + bytes(100) + content[200:],
+    ],
+    ids=["cut", "changed", "zeroed"],
+)
+def test_damage_is_noticed_and_the_rest_is_read(tmp_path, count, damage):
+    filled(path := tmp_path / "ring", range(count))
+    whole, _ = read(path)
+    path.write_bytes(damage(path.read_bytes()))
+    kept, is_whole = read(path)
+    assert not is_whole and len(kept) > 20 and set(kept) <= set(whole)
