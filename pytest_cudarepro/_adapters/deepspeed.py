@@ -12,10 +12,10 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._adapters.interface import (
+    HarnessCall,
     Launcher,
     Process,
     Surroundings,
-    Work,
     base_named,
     find_misfit,
 )
@@ -78,7 +78,7 @@ def _launch(test: Any, size: int, launcher: Launcher) -> None:
         process = Process(name="SpawnProcess-{}", is_daemon=False, start_method="spawn")
     else:
         process = Process(name="ForkServerPoolWorker-{}", is_daemon=True, start_method="forkserver")
-    work = Work(
+    work = HarnessCall(
         function=partial(_in_a_rank, test, size),
         module=type(test).__module__,
         ranks=size,

@@ -41,7 +41,7 @@ class Process:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class HarnessCall:
     """What a harness would have started processes for."""
 
     function: Callable[..., str | None]
@@ -78,7 +78,7 @@ class Launcher(Protocol):
     def gpus(self) -> int:
         """How many GPUs a test can have at most."""
 
-    def launch(self, work: Work) -> Ended:
+    def launch(self, work: HarnessCall) -> Ended:
         """Raises `RuntimeError` if the work fails. The report then shows the ranks' failure."""
 
 

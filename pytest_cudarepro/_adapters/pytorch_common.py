@@ -15,8 +15,8 @@ import pytest
 
 from pytest_cudarepro._adapters.interface import (
     Ended,
+    HarnessCall,
     Launcher,
-    Work,
     base_named,
     find_misfit,
 )
@@ -47,7 +47,7 @@ class Harness:
         return base_named(cls, self.name)
 
 
-def launch(launcher: Launcher, work: Work) -> Ended:
+def launch(launcher: Launcher, work: HarnessCall) -> Ended:
     """An xdist worker sees one GPU, so only the ranks can tell how many the test needs.
 
     The work's function takes the number of ranks before its other arguments.

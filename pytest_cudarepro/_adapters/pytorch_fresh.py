@@ -16,10 +16,10 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._adapters.interface import (
+    HarnessCall,
     Launcher,
     Process,
     Surroundings,
-    Work,
 )
 from pytest_cudarepro._adapters.pytorch_common import (
     NOT_RUN,
@@ -77,7 +77,7 @@ def _run_and_check(
     skips = _skips_by_exit_code(base)
     with tempfile.TemporaryDirectory() as folder:
         marks = Path(folder)
-        work = Work(
+        work = HarnessCall(
             function=partial(_in_a_fresh_rank, type(case), name, case.file_name, options, marks),
             module=type(case).__module__,
             ranks=ranks,

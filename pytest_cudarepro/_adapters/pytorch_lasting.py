@@ -14,10 +14,10 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._adapters.interface import (
+    HarnessCall,
     Launcher,
     Process,
     Surroundings,
-    Work,
 )
 from pytest_cudarepro._adapters.pytorch_common import (
     Harness,
@@ -72,7 +72,7 @@ class _Queue:
     def get(self, timeout: float | None = None) -> str:
         """The harness would skip the rest of the class after a failure that this returned."""
         __tracebackhide__ = True
-        work = Work(
+        work = HarnessCall(
             function=partial(_in_a_lasting_rank, self._cls, self._test_id),
             module=self._cls.__module__,
             ranks=self._ranks,

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_cudarepro._adapters.interface import Adapter, Ended, Work
+from pytest_cudarepro._adapters.interface import Adapter, Ended, HarnessCall
 from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.repeats import Turn
@@ -18,7 +18,7 @@ from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
 from pytest_cudarepro._hardware.requirements import choose
-from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, Errand, RunRequest
+from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, PickledHarnessCall, RunRequest
 from pytest_cudarepro._isolation.protocol.messages import Spawn
 from pytest_cudarepro._items import planning
 from pytest_cudarepro._plan.markers import Env, GpuNeeds
@@ -95,7 +95,7 @@ class Adoption:
         self._series = None
         return self._executor.let_ranks_leave()
 
-    def launch(self, work: Work) -> Ended:
+    def launch(self, work: HarnessCall) -> Ended:
         __tracebackhide__ = True
         if not 1 <= work.ranks <= MAX_RANKS:
             pytest.fail(
@@ -142,7 +142,7 @@ class Adoption:
         report.longrepr = of_ranks.longrepr
         return failure
 
-    def _run(self, work: Work) -> RunResult:
+    def _run(self, work: HarnessCall) -> RunResult:
         item, executor = self._item, self._executor
         spec = self._spec(work)
         needs = self._needs(work)
@@ -160,7 +160,7 @@ class Adoption:
             executor.end_series()
         return result
 
-    def _spec(self, work: Work) -> RankSpec:
+    def _spec(self, work: HarnessCall) -> RankSpec:
         """The test's own markers, and options such as `--sanitize`, apply to its ranks."""
         asked = self._plan.rank_spec or RankSpec()
         return RankSpec(
@@ -173,13 +173,13 @@ class Adoption:
             is_adopted=True,
         )
 
-    def _needs(self, work: Work) -> GpuNeeds | None:
+    def _needs(self, work: HarnessCall) -> GpuNeeds | None:
         """Its own harness would show it every GPU. Only workers that divide them take fewer."""
         is_divided = len(self._allocation.own) < self.gpus
         needs = self._plan.gpu or GpuNeeds(min(work.gpus, self.gpus) if is_divided else self.gpus)
         return needs if needs.count and choose(needs, self._allocation.usable) else None
 
-    def _request(self, work: Work, spec: RankSpec, needs: GpuNeeds | None) -> RunRequest:
+    def _request(self, work: HarnessCall, spec: RankSpec, needs: GpuNeeds | None) -> RunRequest:
         item, plan = self._item, replace(self._plan, gpu=needs)
         request = planning.request_for(item, plan, spec, (item.path,), self._allocation)
         ours = {LEASE_VARIABLE, *dict(request.devices.visibility)}
@@ -201,14 +201,14 @@ class Adoption:
         # The test may have put back a variable that an import had changed.
         variables = {name: place.environ.get(name) for name, _ in on_import}
         variables.update(self._changes_in(place.environ, ours))
-        errand = Errand(
+        harness_call = PickledHarnessCall(
             pickled=pickle.dumps(work.function),
             variables=tuple(variables.items()),
             on_import=on_import,
             spawns=spawns,
             reset=work.reset,
         )
-        target = replace(request.target, case=None, swept_function=None, errand=errand)
+        target = replace(request.target, case=None, swept_function=None, harness_call=harness_call)
         request = replace(request, target=target)
         return self._turn.of(request) if self._turn else request
 

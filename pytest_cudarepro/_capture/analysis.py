@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pytest_cudarepro._capture import faults, matching
 from pytest_cudarepro._capture.faults import Fault
 from pytest_cudarepro._capture.folder import Capture, Recording
-from pytest_cudarepro._capture.matching import Difference
+from pytest_cudarepro._capture.matching import Mismatch
 from pytest_cudarepro._capture.world import World, has_finished, world_of
 from pytest_cudarepro._diagnosis import evidence
 from pytest_cudarepro._diagnosis.reading import describe_status
@@ -32,27 +32,27 @@ class Finding:
     """Its rank, line and call are those of the rank to blame."""
     note: str | None = None
     """Why the rank is unknown, or how it was inferred."""
-    difference: Difference | None = None
+    difference: Mismatch | None = None
     """The difference between the ranks' calls, if that is the cause."""
     on_all_ranks: bool = False
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class CaptureAnalysis:
     """All that is known of a capture."""
 
     capture: Capture
     world: World
     finding: Finding | None
-    told: Triage | None = None
+    log_cause: Triage | None = None
     """The cause by the job's output alone."""
     faults: Mapping[int, Fault] = field(default_factory=dict)
     ranks: Mapping[int, matching.Rank] = field(default_factory=dict)
-    difference: Difference | None = None
+    difference: Mismatch | None = None
 
 
-def investigate(capture: Capture, errors: LogErrors) -> Inquiry:
-    world, told = world_of(capture), triage(errors)
+def analyse(capture: Capture, errors: LogErrors) -> CaptureAnalysis:
+    world, log_cause = world_of(capture), triage(errors)
     own = {
         rank: fault
         for rank, each in world.ranks.items()
@@ -60,17 +60,17 @@ def investigate(capture: Capture, errors: LogErrors) -> Inquiry:
     }
     ranks = {rank: _standing(each, own.get(rank)) for rank, each in world.ranks.items()}
     mismatch = matching.first_mismatch(ranks)
-    inquiry = Inquiry(capture, world, None, told, own, ranks, mismatch)
-    cause = _first_fault(inquiry)
+    analysis = CaptureAnalysis(capture, world, None, log_cause, own, ranks, mismatch)
+    cause = _first_fault(analysis)
     if cause is None:
-        return inquiry
+        return analysis
     if mismatch and _follows_from(cause, mismatch, ranks):
-        return replace(inquiry, finding=_blame_by_calls(cause, mismatch, inquiry))
+        return replace(analysis, finding=_blame_by_calls(cause, mismatch, analysis))
     if cause.kind in _OF_WAITING or cause.is_an_echo:
         waits = matching.waits(ranks)
-        finding = _blame_by_calls(cause, waits, inquiry) if waits else _all_alike(cause, inquiry)
-        return replace(inquiry, finding=finding, difference=waits or mismatch)
-    return replace(inquiry, finding=_blame_by_itself(cause, inquiry))
+        finding = _blame_by_calls(cause, waits, analysis) if waits else _all_alike(cause, analysis)
+        return replace(analysis, finding=finding, difference=waits or mismatch)
+    return replace(analysis, finding=_blame_by_itself(cause, analysis))
 
 
 def quiet_seconds(capture: Capture) -> float:
@@ -95,38 +95,42 @@ def _standing(recording: Recording, fault: Fault | None) -> matching.Rank:
     return matching.Rank(recording.calls, not recording.flaw, where, is_idle or finished, finished)
 
 
-def _first_fault(inquiry: Inquiry) -> Fault | None:
-    capture, world, told = inquiry.capture, inquiry.world, inquiry.told
-    found = [each for each in inquiry.faults.values() if each.kind is not Kind.STOPPED]
+def _first_fault(analysis: CaptureAnalysis) -> Fault | None:
+    capture, world, log_cause = analysis.capture, analysis.world, analysis.log_cause
+    found = [each for each in analysis.faults.values() if each.kind is not Kind.STOPPED]
     statuses = {host.state.status for host in capture.hosts}
     cuts = [host.state.cut for host in capture.hosts if host.state.cut]
     is_stalled = any(cut.signal is None for cut in cuts)
     if not (found or is_stalled) and statuses == {0}:
         return None
-    if told and _counts(told, inquiry):
-        found.append(faults.of_the_output(told, dict(world.ranks)))
+    if log_cause and _counts(log_cause, analysis):
+        found.append(faults.of_the_output(log_cause, dict(world.ranks)))
     if any(each.is_own for each in found):
         return _earliest(found)
     timeouts = [each for each in found if each.kind is Kind.COLLECTIVE_TIMEOUT]
     if timeouts:
         return _earliest(timeouts)
     quiet, running = quiet_seconds(capture), not all(map(has_finished, world.ranks.values()))
-    vanished = None if is_stalled and found else _vanished(inquiry)
+    vanished = None if is_stalled and found else _vanished(analysis)
     if vanished and (found or cuts or any(host.is_live for host in capture.hosts)):
         return vanished
     if is_stalled or (quiet >= QUIET_SECONDS and running and not found):
         return Fault(Kind.HANG, None, 0, f"no rank made a call or printed for {quiet:.0f} s")
     if found:
         return _earliest(found)
-    stops = [each for each in inquiry.faults.values() if each.kind is Kind.STOPPED]
+    stops = [each for each in analysis.faults.values() if each.kind is Kind.STOPPED]
     stops += [Fault(Kind.STOPPED, None, 0, f"it got {c.signal}", c.signal or "") for c in cuts]
-    stops += [faults.of_the_output(told, {})] if told and told.kind is Kind.STOPPED else []
-    return replace(stops[0], rank=None, where=None) if stops else vanished or _outside(inquiry)
+    stops += (
+        [faults.of_the_output(log_cause, {})]
+        if log_cause and log_cause.kind is Kind.STOPPED
+        else []
+    )
+    return replace(stops[0], rank=None, where=None) if stops else vanished or _outside(analysis)
 
 
-def _outside(inquiry: Inquiry) -> Fault | None:
+def _outside(analysis: CaptureAnalysis) -> Fault | None:
     """The job has failed, though none of its ranks is known to have."""
-    capture, ranks = inquiry.capture, inquiry.world.ranks
+    capture, ranks = analysis.capture, analysis.world.ranks
     status = next(filter(None, (host.state.status for host in capture.hosts)), None)
     if status is None:
         return None
@@ -144,46 +148,48 @@ def _earliest(found: Sequence[Fault]) -> Fault:
     return found[evidence.cause([each.evidence for each in found], is_dated=True)]
 
 
-def _counts(told: Triage, inquiry: Inquiry) -> bool:
+def _counts(log_cause: Triage, analysis: CaptureAnalysis) -> bool:
     """Whether the output tells of a fault that the ranks' own records lack."""
-    known, ranks = inquiry.faults, inquiry.world.ranks
-    if told.kind is Kind.STOPPED or told.rank in known:
+    known, ranks = analysis.faults, analysis.world.ranks
+    if log_cause.kind is Kind.STOPPED or log_cause.rank in known:
         return False
-    if told.rank is None and any(each.is_own for each in known.values()):
+    if log_cause.rank is None and any(each.is_own for each in known.values()):
         return False
     # A job prints errors that it has handled, and an earlier run has printed its own.
-    suspects = [each for rank, each in ranks.items() if told.rank in (rank, None)]
+    suspects = [each for rank, each in ranks.items() if log_cause.rank in (rank, None)]
     has_one_died = any(each.gone_at and not has_finished(each) for each in suspects)
-    if told.kind.is_collateral or told.kind.loses_context:
-        return not inquiry.world.earlier_runs or has_one_died
-    is_over = all(host.state.status and not host.state.cut for host in inquiry.capture.hosts)
+    if log_cause.kind.is_collateral or log_cause.kind.loses_context:
+        return not analysis.world.earlier_runs or has_one_died
+    is_over = all(host.state.status and not host.state.cut for host in analysis.capture.hosts)
     return has_one_died or is_over
 
 
-def _vanished(inquiry: Inquiry) -> Fault | None:
+def _vanished(analysis: CaptureAnalysis) -> Fault | None:
     """The one rank that was gone first, if it has left no word."""
-    ranks, hosts = inquiry.world.ranks, inquiry.capture.hosts
+    ranks, hosts = analysis.world.ranks, analysis.capture.hosts
     ends = {
         rank: each.ending.at if each.ending else each.gone_at or math.inf
         for rank, each in ranks.items()
-        if rank not in inquiry.faults
+        if rank not in analysis.faults
     }
     first = [rank for rank, at in ends.items() if at == min(ends.values()) < math.inf]
     if len(first) != 1 or ranks[first[0]].ending or ranks[first[0]].flaw:
         return None
-    if told := inquiry.told:
+    if log_cause := analysis.log_cause:
         pid = ranks[first[0]].path.name.partition("-")[0]
-        texts = (each.text for each in told.echoes)
-        if told.kind is Kind.STOPPED or any(re.search(rf"\b{pid}\b.*SIGTERM", t) for t in texts):
+        texts = (each.text for each in log_cause.echoes)
+        if log_cause.kind is Kind.STOPPED or any(
+            re.search(rf"\b{pid}\b.*SIGTERM", t) for t in texts
+        ):
             return None
-    waits = matching.waits(inquiry.ranks)
+    waits = matching.waits(analysis.ranks)
     if waits and waits.culprit not in (None, first[0]) and first[0] in waits.calls:
         return None  # it was waiting itself, and a launcher has ended it
-    status = hosts[0].state.status if len(inquiry.capture.recordings) == 1 else None
+    status = hosts[0].state.status if len(analysis.capture.recordings) == 1 else None
     return faults.of_vanished(first[0], ranks[first[0]], status)
 
 
-def _follows_from(cause: Fault, mismatch: Difference, ranks: Mapping[int, matching.Rank]) -> bool:
+def _follows_from(cause: Fault, mismatch: Mismatch, ranks: Mapping[int, matching.Rank]) -> bool:
     """A dead rank's own fault comes first, unless it is the abort or the error of the mismatch."""
     if not any(matching.is_recent(call, ranks[rank]) for rank, call in mismatch.calls.items()):
         return False
@@ -195,7 +201,7 @@ def _follows_from(cause: Fault, mismatch: Difference, ranks: Mapping[int, matchi
     return call is not None and cause.op is None and cause.where == call.where
 
 
-def _blame_by_calls(cause: Fault, difference: Difference, inquiry: Inquiry) -> Finding:
+def _blame_by_calls(cause: Fault, difference: Mismatch, analysis: CaptureAnalysis) -> Finding:
     rank, noticed = difference.culprit, cause.rank
     call: Call | None = None
     op: Op | None = None
@@ -207,24 +213,24 @@ def _blame_by_calls(cause: Fault, difference: Difference, inquiry: Inquiry) -> F
     elif call := difference.calls.get(rank):
         where, note = call.where, f"the other ranks agree, and rank {rank} differs"
     else:
-        where, note = inquiry.ranks[rank].where, f"the other ranks wait for rank {rank}"
-        if not inquiry.ranks[rank].has_finished:
-            op = faults.open_op(inquiry.world.ranks[rank], where)
+        where, note = analysis.ranks[rank].where, f"the other ranks wait for rank {rank}"
+        if not analysis.ranks[rank].has_finished:
+            op = faults.open_op(analysis.world.ranks[rank], where)
     text = cause.text
-    if noticed not in (None, rank) and noticed in inquiry.faults:
+    if noticed not in (None, rank) and noticed in analysis.faults:
         text = f"rank {noticed}: {text}"
     blamed = replace(cause, rank=rank, where=where, call=call, op=op, text=text)
     return Finding(blamed, note, difference)
 
 
-def _all_alike(cause: Fault, inquiry: Inquiry) -> Finding:
+def _all_alike(cause: Fault, analysis: CaptureAnalysis) -> Finding:
     """The ranks have made the same calls, as far as they were recorded."""
-    ranks, world, told = inquiry.ranks, inquiry.world, inquiry.told
+    ranks, world, log_cause = analysis.ranks, analysis.world, analysis.log_cause
     unknown = replace(cause, rank=None, where=None, call=None, op=None)
     if unseen := [*world.missing, *(rank for rank, each in ranks.items() if not each.is_whole)]:
         return Finding(unknown, f"the calls of {name_ranks(unseen)} are needed to tell")
     if not ranks:
-        return Finding(cause, told.rank_note if told else None)
+        return Finding(cause, log_cause.rank_note if log_cause else None)
     stuck = {rank: each for rank, each in ranks.items() if not each.has_finished}
     outside = {
         rank: each.where
@@ -243,20 +249,22 @@ def _all_alike(cause: Fault, inquiry: Inquiry) -> Finding:
     return Finding(unknown, "all ranks have made the same calls, so none is singled out")
 
 
-def _blame_by_itself(cause: Fault, inquiry: Inquiry) -> Finding:
+def _blame_by_itself(cause: Fault, analysis: CaptureAnalysis) -> Finding:
     if cause.kind is Kind.STOPPED:
         return Finding(cause, "the job was ended from outside, and not by a rank")
-    if cause.rank not in inquiry.faults:
-        is_told = inquiry.told and inquiry.told.cause.text == cause.text
-        return Finding(cause, inquiry.told.rank_note if inquiry.told and is_told else None)
+    if cause.rank not in analysis.faults:
+        is_told = analysis.log_cause and analysis.log_cause.cause.text == cause.text
+        return Finding(
+            cause, analysis.log_cause.rank_note if analysis.log_cause and is_told else None
+        )
     alike = [
         each
-        for each in inquiry.faults.values()
+        for each in analysis.faults.values()
         if (each.kind, each.signal, each.where) == (cause.kind, cause.signal, cause.where)
     ]
-    if len(alike) == inquiry.world.size > 1 and cause.where:
+    if len(alike) == analysis.world.size > 1 and cause.where:
         return Finding(alike[0], on_all_ranks=True)
-    own = {rank: inquiry.world.ranks[rank].host for rank, f in inquiry.faults.items() if f.is_own}
+    own = {rank: analysis.world.ranks[rank].host for rank, f in analysis.faults.items() if f.is_own}
     if len(own) == 1:
         return Finding(cause)
     order = "by the clocks of their hosts" if len(set(own.values())) > 1 else "as far as is known"

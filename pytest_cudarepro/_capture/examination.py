@@ -9,24 +9,29 @@ from typing import Any
 
 from pytest_cudarepro._capture import folder
 from pytest_cudarepro._capture import report as capture_report
-from pytest_cudarepro._capture.analysis import QUIET_SECONDS, Inquiry, investigate, quiet_seconds
+from pytest_cudarepro._capture.analysis import (
+    QUIET_SECONDS,
+    CaptureAnalysis,
+    analyse,
+    quiet_seconds,
+)
 from pytest_cudarepro._logs.files import LogFiles, read_logs
 from pytest_cudarepro._logs.look_alikes import look_alikes_of
 
 
 def examine_capture(
     paths: Sequence[Path], logs: Sequence[str], catalogue: Path | None
-) -> tuple[Inquiry, dict[str, Any]]:
+) -> tuple[CaptureAnalysis, dict[str, Any]]:
     """What is known of it, and its report as JSON."""
     capture = folder.read(paths)
     own = [str(path) for host in capture.hosts for path in host.logs]
     errors = LogFiles().read(own)
     errors.merge(read_logs(logs))
-    inquiry = investigate(capture, errors)
-    document = capture_report.to_json(inquiry, errors)
-    found = capture_report.as_triage(inquiry, errors)
+    analysis = analyse(capture, errors)
+    document = capture_report.to_json(analysis, errors)
+    found = capture_report.as_triage(analysis, errors)
     document["look_alikes"] = look_alikes_of(catalogue, found, errors) if found else []
-    return inquiry, document
+    return analysis, document
 
 
 def await_a_sign_of_life(paths: Sequence[Path]) -> None:

@@ -72,11 +72,18 @@ def of_another_process(recording: Recording) -> Fault | None:
     return replace(fault, rank=None) if fault and not recording.is_a_launcher else None
 
 
-def of_the_output(told: Triage, ranks: dict[int, Recording]) -> Fault:
-    recording = None if told.rank is None else ranks.get(told.rank)
-    at = recording.gone_at if recording and not told.cause.is_plain else None
-    cause = told.cause
-    return Fault(told.kind, told.rank, at or math.inf, cause.text, cause.signal, told.place.where)
+def of_the_output(log_cause: Triage, ranks: dict[int, Recording]) -> Fault:
+    recording = None if log_cause.rank is None else ranks.get(log_cause.rank)
+    at = recording.gone_at if recording and not log_cause.cause.is_plain else None
+    cause = log_cause.cause
+    return Fault(
+        log_cause.kind,
+        log_cause.rank,
+        at or math.inf,
+        cause.text,
+        cause.signal,
+        log_cause.place.where,
+    )
 
 
 def of_vanished(rank: int, recording: Recording, status: int | None) -> Fault:

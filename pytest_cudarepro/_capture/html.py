@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pytest_cudarepro._capture import report, text
-from pytest_cudarepro._capture.analysis import Inquiry
+from pytest_cudarepro._capture.analysis import CaptureAnalysis
 from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Group
 from pytest_cudarepro._util.html import Markup, document, element
@@ -38,15 +38,15 @@ class _Row(NamedTuple):
     is_blamed: bool
 
 
-def page(inquiry: Inquiry, facts: dict[str, Any]) -> str:
+def page(analysis: CaptureAnalysis, facts: dict[str, Any]) -> str:
     """`facts` are those of `report.to_json`."""
-    rows = ranks_by_value({rank: _row(inquiry, rank) for rank in inquiry.ranks})
+    rows = ranks_by_value({rank: _row(analysis, rank) for rank in analysis.ranks})
     before = max((len(row.before) for row in rows), default=0)
     after = max((len(row.after) for row in rows), default=0)
     head = [
         element("th", "Ranks"),
         *[element("th", "Last calls, the oldest first", colspan=str(before))] * bool(before),
-        *[element("th", "First difference")] * bool(inquiry.difference),
+        *[element("th", "First difference")] * bool(analysis.difference),
         *[element("th", "Later calls", colspan=str(after))] * bool(after),
         element("th", "State"),
     ]
@@ -59,16 +59,16 @@ def page(inquiry: Inquiry, facts: dict[str, Any]) -> str:
                 *[element("small", "the cause")] * row.is_blamed,
             ),
             *map(_cell, [_Cell()] * (before - len(row.before)) + list(row.before)),
-            *[_cell(row.at_difference, is_marked=True)] * bool(inquiry.difference),
+            *[_cell(row.at_difference, is_marked=True)] * bool(analysis.difference),
             *map(_cell, list(row.after) + [_Cell()] * (after - len(row.after))),
             element("td", row.state),
             class_="blamed" * row.is_blamed,
         )
         for row, ranks in sorted(rows.items(), key=lambda item: not item[0].is_blamed)
     ]
-    if missing := inquiry.world.missing:
+    if missing := analysis.world.missing:
         gap = element(
-            "td", "not recorded", colspan=str(before + after + bool(inquiry.difference) + 1)
+            "td", "not recorded", colspan=str(before + after + bool(analysis.difference) + 1)
         )
         body.append(element("tr", element("th", one_line(name_ranks(missing), 300)), gap))
     title = report.headline(facts)
@@ -83,8 +83,8 @@ def page(inquiry: Inquiry, facts: dict[str, Any]) -> str:
     )
 
 
-def _row(inquiry: Inquiry, rank: int) -> _Row:
-    calls, difference = list(inquiry.ranks[rank].calls), inquiry.difference
+def _row(analysis: CaptureAnalysis, rank: int) -> _Row:
+    calls, difference = list(analysis.ranks[rank].calls), analysis.difference
     names = _names_of({call.group for call in calls})
     marked = difference.calls.get(rank) if difference else None
     position = calls.index(marked) if marked else len(calls)
@@ -93,10 +93,10 @@ def _row(inquiry: Inquiry, rank: int) -> _Row:
         tuple(_of_call(call, rank, names) for call in calls[:position][-_BEFORE:]),
         _of_call(marked, rank, names) if marked else _Cell("no call" if is_awaited else ""),
         tuple(_of_call(call, rank, names) for call in calls[position + 1 :][:_AFTER]),
-        text.state(inquiry, rank),
-        inquiry.finding is not None
-        and inquiry.finding.fault.rank == rank
-        and not inquiry.finding.on_all_ranks,
+        text.state(analysis, rank),
+        analysis.finding is not None
+        and analysis.finding.fault.rank == rank
+        and not analysis.finding.on_all_ranks,
     )
 
 

@@ -35,7 +35,7 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Difference:
+class Mismatch:
     calls: Mapping[int, Call]
     absent: Mapping[int, frozenset[int]] = field(default_factory=dict)
     """For each rank, those that have not made its call. Empty if the calls met and do not fit."""
@@ -46,7 +46,7 @@ class Difference:
         return not self.absent
 
 
-def first_mismatch(ranks: Mapping[int, Rank]) -> Difference | None:
+def first_mismatch(ranks: Mapping[int, Rank]) -> Mismatch | None:
     """The first calls that have met in a group, and cannot work together."""
     meetings: dict[Hashable, dict[int, Call]] = defaultdict(dict)
     for rank, each in ranks.items():
@@ -63,7 +63,7 @@ def first_mismatch(ranks: Mapping[int, Rank]) -> Difference | None:
     if len(pairs := _unfit_splits(calls)) > 1 and len(common := set.intersection(*pairs)) == 1:
         (odd,) = common
     is_outvoted = len(calls) - 1 > len(first.group.members) / 2
-    return Difference(calls, culprit=odd if is_outvoted else None)
+    return Mismatch(calls, culprit=odd if is_outvoted else None)
 
 
 def is_recent(call: Call, rank: Rank) -> bool:
@@ -103,7 +103,7 @@ def _fit(meeting: Mapping[int, Call]) -> bool:
     return len(calls) == 1 or sent <= room or calls[0].tag != calls[1].tag
 
 
-def waits(ranks: Mapping[int, Rank]) -> Difference | None:
+def waits(ranks: Mapping[int, Rank]) -> Mismatch | None:
     """The call in which each rank waits, and for whom."""
     counts = _Counts(ranks)
     calls, absent = {}, {}
@@ -116,7 +116,7 @@ def waits(ranks: Mapping[int, Rank]) -> Difference | None:
             absent[rank] = counts.absent_from(rank, calls[rank])
     if not calls:
         return _other_tags(ranks) or _other_order(ranks)
-    return Difference(calls, absent, _culprit(calls, absent, ranks))
+    return Mismatch(calls, absent, _culprit(calls, absent, ranks))
 
 
 def cycle(absent: Mapping[int, frozenset[int]]) -> set[int]:
@@ -184,18 +184,18 @@ class _Counts:
         return frozenset([call.peer] * (made[call.peer][group, answer, rank] < call.number))
 
 
-def _other_tags(ranks: Mapping[int, Rank]) -> Difference | None:
+def _other_tags(ranks: Mapping[int, Rank]) -> Mismatch | None:
     last = {rank: each.calls[-1] for rank, each in ranks.items() if each.calls and each.is_whole}
     for rank, call in last.items():
         if call.name == "send" and call.peer is not None and (other := last.get(call.peer)):
             is_pair = (other.name, other.peer, other.number) == ("recv", rank, call.number)
             if is_pair and other.tag != call.tag:
                 absent = {rank: frozenset([call.peer]), call.peer: frozenset([rank])}
-                return Difference({rank: call, call.peer: other}, absent)
+                return Mismatch({rank: call, call.peer: other}, absent)
     return None
 
 
-def _other_order(ranks: Mapping[int, Rank]) -> Difference | None:
+def _other_order(ranks: Mapping[int, Rank]) -> Mismatch | None:
     """NCCL only enqueues a call, so ranks that wait for each other may have made all their calls.
 
     This plays the calls as if each waited for all members. Where ranks have long made them in
@@ -225,4 +225,4 @@ def _other_order(ranks: Mapping[int, Rank]) -> Difference | None:
         rank: frozenset(call.group.members) - arrived[call.group, call.number]
         for rank, call in calls.items()
     }
-    return Difference(calls, absent, _culprit(calls, absent, ranks))
+    return Mismatch(calls, absent, _culprit(calls, absent, ranks))

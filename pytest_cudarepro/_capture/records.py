@@ -62,7 +62,7 @@ class Job(Struct, frozen=True):
     """The name of the command's own process."""
 
 
-class Cut(Struct, frozen=True):
+class Termination(Struct, frozen=True):
     """The moment at which the job was told to end. What comes later is no evidence."""
 
     at: float
@@ -79,6 +79,6 @@ class State(Struct, frozen=True):
     """The seconds without a call or output, until now or until the first rank ended."""
     status: int | None = None
     """The exit code, or minus the signal."""
-    cut: Cut | None = None
+    cut: Termination | None = None
     gone: dict[str, float] = field(default_factory=dict)
     """When each process was found dead."""

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from pytest_cudarepro._capture import text
-from pytest_cudarepro._capture.analysis import Finding, Inquiry, quiet_seconds
+from pytest_cudarepro._capture.analysis import CaptureAnalysis, Finding, quiet_seconds
 from pytest_cudarepro._capture.folder import Recording
 from pytest_cudarepro._diagnosis.reading import describe_status
 from pytest_cudarepro._facts import call_text
@@ -27,9 +27,9 @@ _READ_BY_THE_HOST = ("aten._local_scalar_dense", "aten.nonzero", "aten.equal")
 _UNSEEN = "No recorder sees CUDA graphs, direct Triton launches, or NCCL called through ctypes."
 
 
-def as_triage(inquiry: Inquiry, errors: LogErrors) -> Triage | None:
+def as_triage(analysis: CaptureAnalysis, errors: LogErrors) -> Triage | None:
     """In the terms of a log, so that advice and look-alikes are found in the same way."""
-    if (finding := inquiry.finding) is None:
+    if (finding := analysis.finding) is None:
         return None
     fault = finding.fault
     alike = [
@@ -39,7 +39,7 @@ def as_triage(inquiry: Inquiry, errors: LogErrors) -> Triage | None:
         and (each.text[:80] in fault.text or each.signal == fault.signal != "")
     ]
     printed = next((each for each in alike if each.rank == fault.rank), alike[0] if alike else None)
-    file, line = (printed.file, printed.line) if printed else (inquiry.capture.hosts[0].folder, 0)
+    file, line = (printed.file, printed.line) if printed else (analysis.capture.hosts[0].folder, 0)
     cause = Event(fault.kind, None, str(file), line, one_line(fault.text, 600), fault.signal)
     made = fault.op or fault.call
     echoes = tuple(each for each in errors.events if each is not printed)
@@ -47,9 +47,9 @@ def as_triage(inquiry: Inquiry, errors: LogErrors) -> Triage | None:
     return Triage(fault.kind, cause, fault.rank, finding.note, echoes, place)
 
 
-def to_json(inquiry: Inquiry, errors: LogErrors) -> dict[str, Any]:
-    document = report.to_json(as_triage(inquiry, errors), errors)
-    world, finding = inquiry.world, inquiry.finding
+def to_json(analysis: CaptureAnalysis, errors: LogErrors) -> dict[str, Any]:
+    document = report.to_json(as_triage(analysis, errors), errors)
+    world, finding = analysis.world, analysis.finding
     blamed = (
         world.ranks.get(finding.fault.rank) if finding and finding.fault.rank is not None else None
     )
@@ -61,22 +61,22 @@ def to_json(inquiry: Inquiry, errors: LogErrors) -> dict[str, Any]:
     op = finding and finding.fault.op
     is_late = bool(finding and surfaces_late(finding, blamed))
     stack = blamed and finding and finding.fault.kind is Kind.HANG and blamed.stack
-    states = {rank: text.state(inquiry, rank) for rank in world.ranks}
+    states = {rank: text.state(analysis, rank) for rank in world.ranks}
     return document | {
         "line": document["line"] or None,
-        "next": finding and (_next_step(inquiry, finding, is_late) or document["next"]),
+        "next": finding and (_next_step(analysis, finding, is_late) or document["next"]),
         "capture": {
-            "state": _state_of_job(inquiry),
+            "state": _state_of_job(analysis),
             "world_size": world.size,
             "all_ranks": bool(finding and finding.on_all_ranks),
             "op": op and call_text.op(op),
             "odd_values": list(call_text.oddities(op)) if op else [],
             "suspects": list(_suspects(blamed)) if blamed and is_late else [],
-            "difference": text.difference(inquiry.difference) if inquiry.difference else [],
+            "difference": text.difference(analysis.difference) if analysis.difference else [],
             "stack": list(stack.frames) if stack and stack.where == document["where"] else [],
             "states": [{"ranks": of, "state": text} for text, of in ranks_by_value(states).items()],
             "missing_ranks": world.missing,
-            "problems": list(_problems(inquiry)),
+            "problems": list(_problems(analysis)),
         },
     }
 
@@ -88,8 +88,8 @@ def surfaces_late(finding: Finding, blamed: Recording | None) -> bool:
     return is_of_a_kernel and kind is not Kind.HARDWARE_FAULT and not is_blocking
 
 
-def command_again(inquiry: Inquiry, *, blocking: bool) -> str:
-    command = shlex.join(inquiry.capture.hosts[0].job.command) or "COMMAND"
+def command_again(analysis: CaptureAnalysis, *, blocking: bool) -> str:
+    command = shlex.join(analysis.capture.hosts[0].job.command) or "COMMAND"
     hint = f" (with your own value for each {HIDDEN})" * (HIDDEN in command)
     return f"{'CUDA_LAUNCH_BLOCKING=1 ' * blocking}cudarepro capture --ops -- {command}{hint}"
 
@@ -134,8 +134,8 @@ def explanation(document: dict[str, Any]) -> Iterator[str]:
     yield from report.look_alike_lines(document)
 
 
-def _state_of_job(inquiry: Inquiry) -> str:
-    hosts = inquiry.capture.hosts
+def _state_of_job(analysis: CaptureAnalysis) -> str:
+    hosts = analysis.capture.hosts
     if any(host.state.cut and host.state.cut.signal is None for host in hosts):
         return "the job was ended after a stall"
     if any(host.is_live for host in hosts):
@@ -146,12 +146,12 @@ def _state_of_job(inquiry: Inquiry) -> str:
     return f"the job ended with {describe_status(max(statuses, key=abs))}"
 
 
-def _problems(inquiry: Inquiry) -> Iterator[str]:
-    world = inquiry.world
-    yield from inquiry.capture.problems[:10]
-    if any((host.folder / names.HAS_WARNED).exists() for host in inquiry.capture.hosts):
+def _problems(analysis: CaptureAnalysis) -> Iterator[str]:
+    world = analysis.world
+    yield from analysis.capture.problems[:10]
+    if any((host.folder / names.HAS_WARNED).exists() for host in analysis.capture.hosts):
         yield "some recording was turned off, as the warning in the job's output says"
-    elif not (world.ranks or inquiry.capture.recordings):
+    elif not (world.ranks or analysis.capture.recordings):
         yield "no process was recorded: none imported torch, or PYTHONPATH did not reach it"
     elif not world.ranks:
         yield "no rank was recorded: none got as far as its group, or PYTHONPATH did not reach it"
@@ -164,7 +164,7 @@ def _problems(inquiry: Inquiry) -> Iterator[str]:
     flaws = {rank: each.flaw for rank, each in world.ranks.items() if each.flaw}
     for flaw, ranks in ranks_by_value(flaws).items():
         yield f"the recording of {one_line(name_ranks(ranks), 80)} {flaw}"
-    rank = inquiry.finding.fault.rank if inquiry.finding else None
+    rank = analysis.finding.fault.rank if analysis.finding else None
     if rank is not None and rank in world.ranks and world.ranks[rank].lacks_ops:
         yield f"the ops of rank {rank} are cut short or damaged"
     if world.earlier_runs:
@@ -172,23 +172,23 @@ def _problems(inquiry: Inquiry) -> Iterator[str]:
     handled = {
         rank: each.calls[-1].handling
         for rank, each in world.ranks.items()
-        if inquiry.finding and each.calls and each.calls[-1].handling and not each.ending
+        if analysis.finding and each.calls and each.calls[-1].handling and not each.ending
     }
     for error, ranks in list(ranks_by_value(handled).items())[:3]:
         yield f"{one_line(name_ranks(ranks), 80)} made its last call while handling {error}"
 
 
-def _next_step(inquiry: Inquiry, finding: Finding, is_late: bool) -> str | None:
-    fault, hosts = finding.fault, inquiry.capture.hosts
+def _next_step(analysis: CaptureAnalysis, finding: Finding, is_late: bool) -> str | None:
+    fault, hosts = finding.fault, analysis.capture.hosts
     has_ops, difference = any(host.job.ops for host in hosts), finding.difference
     make_a_test = "cudarepro new --capture makes a test of it."
     if is_late:
         return (
             "CUDA reports an error later than the launch that has caused it. Run again with"
-            f" launches blocked: {command_again(inquiry, blocking=True)} . {_UNSEEN}"
+            f" launches blocked: {command_again(analysis, blocking=True)} . {_UNSEEN}"
         )
     if fault.kind is Kind.HANG and not any(h.state.cut for h in hosts) and hosts[0].is_live:
-        seconds = quiet_seconds(inquiry.capture)
+        seconds = quiet_seconds(analysis.capture)
         return (
             f"A step that takes more than {seconds:.0f} s looks the same. If the job's steps are"
             f" faster, it hangs. {make_a_test if difference else ''}"
@@ -196,7 +196,7 @@ def _next_step(inquiry: Inquiry, finding: Finding, is_late: bool) -> str | None:
     if difference and (fault.rank is None or fault.call):
         return f"Look for a branch or a size that depends on a rank's own data. {make_a_test}"
     if difference:
-        verb = "ended early" if inquiry.ranks[fault.rank or 0].has_finished else "does not go on"
+        verb = "ended early" if analysis.ranks[fault.rank or 0].has_finished else "does not go on"
         return f"Find out why rank {fault.rank} {verb}. The others only wait for it."
     if fault.kind is Kind.HANG:
         return f"The recorded calls do not explain it. See where each rank is. {_UNSEEN}"
@@ -207,7 +207,7 @@ def _next_step(inquiry: Inquiry, finding: Finding, is_late: bool) -> str | None:
     if fault.kind in (Kind.EXCEPTION, Kind.CRASH) and fault.where and fault.signal != "SIGBUS":
         if has_ops:
             return "No op has failed, so the error lies in Python, in autograd or in compiled code."
-        return f"To get the op and its values, run: {command_again(inquiry, blocking=False)}"
+        return f"To get the op and its values, run: {command_again(analysis, blocking=False)}"
     return None
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_cudarepro._capture.analysis import Inquiry
-from pytest_cudarepro._capture.matching import Difference
+from pytest_cudarepro._capture.analysis import CaptureAnalysis
+from pytest_cudarepro._capture.matching import Mismatch
 from pytest_cudarepro._facts.call_text import call, group
 from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
 
 _MOST_LINES = 12
 
 
-def difference(found: Difference) -> list[str]:
+def difference(found: Mismatch) -> list[str]:
     """A line for each call that some ranks have made, those nearest to the culprit first."""
     sorts = {
         rank: (call(each), each.group, each.where, found.absent.get(rank))
@@ -32,11 +32,11 @@ def difference(found: Difference) -> list[str]:
     return lines + [f"and {len(folded) - _MOST_LINES} more"] * (len(folded) > _MOST_LINES)
 
 
-def state(inquiry: Inquiry, rank: int) -> str:
+def state(analysis: CaptureAnalysis, rank: int) -> str:
     """How it has ended, or where it is."""
-    recording, standing = inquiry.world.ranks[rank], inquiry.ranks[rank]
+    recording, standing = analysis.world.ranks[rank], analysis.ranks[rank]
     at = f" at {standing.where}" if standing.where else ""
-    if fault := inquiry.faults.get(rank):
+    if fault := analysis.faults.get(rank):
         return f"{fault.kind}{f' ({fault.signal})' if fault.signal else ''}{at}"
     if standing.has_finished:
         return "finished"

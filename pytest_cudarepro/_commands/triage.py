@@ -48,11 +48,11 @@ def _is_a_capture(name: str) -> bool:
 
 def _run_on_a_capture(paths: Sequence[Path], logs: Sequence[str], options: Namespace) -> int:
     await_a_sign_of_life(paths)
-    inquiry, document = examine_capture(paths, logs, options.catalogue)
+    analysis, document = examine_capture(paths, logs, options.catalogue)
     if options.html:
-        html.PAGE.write(options.html, page(inquiry, document))
+        html.PAGE.write(options.html, page(analysis, document))
     if options.json:
         print_json(document)
     else:
         print_lines([capture_report.headline(document), *capture_report.explanation(document)])
-    return 0 if inquiry.finding else _NO_ERROR_FOUND
+    return 0 if analysis.finding else _NO_ERROR_FOUND

@@ -30,7 +30,7 @@ class Evidence:
     """It mentions a CUDA error, but has none of CUDA's messages."""
     log: str = ""
     """Places in different logs say nothing of what came first."""
-    is_hearsay: bool = False
+    is_indirect: bool = False
     is_last_words: bool = False
     """An exception that the log soon follows with other errors, so that it was not handled."""
     is_stale: bool = False
@@ -63,7 +63,7 @@ class _Suspect(IntEnum):
     EXCEPTION_BEFORE_A_STOP = auto()
     LOST_PEER = auto()
     END_OF_A_WAIT = auto()
-    HEARSAY = auto()
+    INDIRECT = auto()
 
 
 _OF_A_WAIT = dict(
@@ -101,7 +101,7 @@ def _weigh_dated(each: Evidence) -> tuple[_Suspect, float]:
 
 
 def _weigh_printed(evidence: Sequence[Evidence]) -> list[tuple[_Suspect, float]]:
-    first_hand = [each for each in evidence if not each.is_hearsay]
+    first_hand = [each for each in evidence if not each.is_indirect]
     is_context_lost = any(each.kind.loses_context for each in first_hand)
     waits: dict[int | None, list[Evidence]] = {}
     raised_at: dict[int | None, float] = {}
@@ -121,8 +121,8 @@ def _weigh_printed(evidence: Sequence[Evidence]) -> list[tuple[_Suspect, float]]
     )
 
     def suspect(each: Evidence) -> _Suspect:
-        if each.is_hearsay:
-            return _Suspect.HEARSAY
+        if each.is_indirect:
+            return _Suspect.INDIRECT
         if each.follows_a_peer:
             return _Suspect.END_OF_A_WAIT
         if on_the_gpu := _on_the_gpu(each, is_context_lost):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_cudarepro._diagnosis.signatures import cause_among, classify
-from pytest_cudarepro._facts.failure import Failure, Sequel
+from pytest_cudarepro._facts.failure import Failure, RelatedError
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.raised import Chain, Raised
 from pytest_cudarepro._isolation.protocol import stacks
@@ -84,7 +84,7 @@ def _from_chain(chain: Chain, rank: int | None, output: str) -> Failure:
         message,
         "\n".join([*map(str, chain[first:]), message]),
         variety="SystemExit" if chain[position].is_exit else None,
-        sequels=tuple(Sequel("then", None, "", str(each)) for each in rest),
+        related=tuple(RelatedError("then", None, "", str(each)) for each in rest),
         others=tuple(_from_chain((each,), rank, "") for each in rest if each.lacks_a_name),
         origin=(chain[position].type, chain[position].origin),
         missing_name="\n".join(dict.fromkeys([*missing, message])) if missing else "",

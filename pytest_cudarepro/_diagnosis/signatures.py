@@ -19,14 +19,14 @@ from pytest_cudarepro._diagnosis.patterns import (
     processes,
     schedulers,
 )
-from pytest_cudarepro._diagnosis.patterns.row import Standing, Wording
+from pytest_cudarepro._diagnosis.patterns.row import MessagePattern, Source
 from pytest_cudarepro._facts.kinds import Kind
 
 MAX_LINE = 4096
 """Longer lines are read in pieces, which bounds the work of every pattern."""
 
 _SPEAKERS = (cuda, libraries, driver, nccl, c10d, schedulers, launchers, engines, processes)
-WORDINGS = [row for speaker in _SPEAKERS for row in speaker.TABLE]
+PATTERNS = [row for speaker in _SPEAKERS for row in speaker.TABLE]
 _PRECEDENCE = (
     *(Kind.SANITIZER_FINDING, Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS),
     *(Kind.MISALIGNED_ADDRESS, Kind.ILLEGAL_INSTRUCTION, Kind.LAUNCH_FAILURE),
@@ -101,7 +101,7 @@ class Reading:
     """What one line says."""
 
     kind: Kind | None
-    standing: Standing = Standing.OWN
+    source: Source = Source.OWN
     signal: str = ""
     ends_run: bool = False
     parts: Mapping[str, str] = field(default_factory=dict)
@@ -123,7 +123,7 @@ def read_line(line: str) -> Reading | None:
     kind = best.kind if best else None
     if not (kind and kind.loses_context) or kind is Kind.HARDWARE_FAULT:
         for each in found:
-            if each.standing is Standing.HARMLESS:
+            if each.source is Source.HARMLESS:
                 return each
     if kind in _LIBRARY_KINDS and "userwarning: " in text:  # torch falls back on another kernel
         return None
@@ -136,15 +136,15 @@ def read_line(line: str) -> Reading | None:
 def _precedence(reading: Reading) -> tuple[bool, bool, int]:
     return (
         reading.kind is None,
-        reading.standing is Standing.HEARSAY,
+        reading.source is Source.INDIRECT,
         _PRECEDENCE.index(reading.kind),
     )
 
 
 @cache
-def _by_keyword() -> dict[str, list[tuple[int, Wording]]]:
-    table: dict[str, list[tuple[int, Wording]]] = {}
-    for position, row in enumerate(WORDINGS):
+def _by_keyword() -> dict[str, list[tuple[int, MessagePattern]]]:
+    table: dict[str, list[tuple[int, MessagePattern]]] = {}
+    for position, row in enumerate(PATTERNS):
         table.setdefault(row.keyword, []).append((position, row))
     return table
 
@@ -160,7 +160,7 @@ def _readings(text: str) -> Iterator[Reading]:
                 if "signal" in parts
                 else row.signal
             )
-            reading = Reading(kind, row.standing, name, row.ends_run, parts, found[0])
+            reading = Reading(kind, row.source, name, row.ends_run, parts, found[0])
             # That is how launchers end the peers of a rank that has failed.
             is_echo = kind is Kind.CRASH and name in ("SIGTERM", "SIGINT", "SIGHUP")
             yield replace(reading, kind=None) if is_echo else reading
@@ -195,7 +195,7 @@ def classify(text: str) -> tuple[Kind, str] | None:
         (reading.kind, line.strip())
         for line in dict.fromkeys(text.splitlines())
         if (reading := read_line(line))
-        and reading.standing is not Standing.HEARSAY
+        and reading.source is not Source.INDIRECT
         and reading.kind
         and reading.kind not in (Kind.CRASH, Kind.EXCEPTION)
     ]
@@ -205,7 +205,7 @@ def classify(text: str) -> tuple[Kind, str] | None:
 def reports_a_wait(line: str) -> bool:
     """Whether the line says that its process has waited in vain, although its kind does not."""
     reading = read_line(line)
-    return reading is not None and reading.standing is Standing.WAITING
+    return reading is not None and reading.source is Source.WAITING
 
 
 def cause_among(kinds: list[Kind]) -> int:

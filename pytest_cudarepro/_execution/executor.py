@@ -132,10 +132,10 @@ class Executor:
 
     def run(self, request: RunRequest, next_test: TestKey | None = None) -> RunResult:
         """The ranks are kept if they are fit for `next_test`."""
-        began, errand = time.time(), request.target.errand
+        began, harness_call = time.time(), request.target.harness_call
         try:
-            if errand and errand.reset:
-                errand.reset()
+            if harness_call and harness_call.reset:
+                harness_call.reset()
             result = self._run(request, next_test)
         except (HarnessError, BadInput, OSError) as error:
             self._end_ranks()
@@ -271,7 +271,7 @@ class Executor:
             swept=target.is_swept,
             check_leaks=settings.check_leaks,
             post_mortem=debug and settings.post_mortem,
-            errand=target.errand.pickled if target.errand else None,
+            harness_call=target.harness_call.pickled if target.harness_call else None,
             line=target.line,
             absent_from=target.absent_from,
         )

@@ -13,7 +13,7 @@ from pytest_cudarepro._execution import sanitizer
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._isolation.parent.peer_deadline import GRACE_SECONDS, Trouble
+from pytest_cudarepro._isolation.parent.peer_deadline import GRACE_SECONDS, StopReason
 from pytest_cudarepro._isolation.parent.rank_set import RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import stacks
@@ -139,15 +139,15 @@ class PhaseRunner:
             return step
         return replace(step, timed_out_after=own_limit or self._order.timeout)
 
-    def _weigh(self, outcome: RankOutcome, *, searching: bool = False) -> Trouble:
+    def _weigh(self, outcome: RankOutcome, *, searching: bool = False) -> StopReason:
         failure, bug = of_rank(outcome, self._request.target.file), self._request.bug
         if failure is None:
-            return Trouble.EXCUSED
+            return StopReason.EXCUSED
         if failure.is_collateral:
-            return Trouble.TIMED_OUT if failure.is_a_timeout else Trouble.LOST_A_PEER
+            return StopReason.TIMED_OUT if failure.is_a_timeout else StopReason.LOST_A_PEER
         is_bug = bug is not None and "setup" in self.result.phases and is_expected(bug, failure)
         is_xfail = failure.report is None and outcome.rank in self.result.xfail_reasons
-        return Trouble.EXCUSED if (is_bug or is_xfail) and not searching else Trouble.FAILURE
+        return StopReason.EXCUSED if (is_bug or is_xfail) and not searching else StopReason.FAILURE
 
     def _diagnose(self, step: Step) -> Failure | None:
         return None if step.went_well else diagnose(step, self._request.target.file, self._seed)
@@ -188,7 +188,7 @@ class PhaseRunner:
         )
 
     def _fold_echoes(self, intact: bool) -> None:
-        """Trouble in teardown that merely follows from an earlier failure or a lost rank."""
+        """StopReason in teardown that merely follows from an earlier failure or a lost rank."""
         teardown = self.result.phases.get("teardown")
         if teardown is None or teardown.failure is None:
             return

@@ -8,7 +8,7 @@ from pytest_cudarepro._diagnosis import waits
 from pytest_cudarepro._diagnosis.scene import Scene
 from pytest_cudarepro._diagnosis.waits import Waits
 from pytest_cudarepro._explain.stack_text import describe_stacks
-from pytest_cudarepro._facts.failure import Boundary, Failure, Link, Sequel
+from pytest_cudarepro._facts.failure import Boundary, Failure, Link, RelatedError
 from pytest_cudarepro._plan.names import SEED_VARIABLE
 from pytest_cudarepro._util.privacy import is_shareable
 from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
@@ -24,7 +24,7 @@ def explain(failure: Failure, *, brief: bool = False) -> str:
     lines = [failure.headline]
     if failure.message:
         lines.append(f"  {one_line(failure.message, 400)}")
-    lines += _first(list(_sequels(failure.sequels, brief)), most, "  and {} more errors")
+    lines += _first(list(_related_errors(failure.related, brief)), most, "  and {} more errors")
     lines += failure.notes
     if failure.boundary:
         lines.append(describe_boundary(failure.boundary))
@@ -49,9 +49,9 @@ def _first(items: list[str], most: int | None, rest: str) -> list[str]:
     return [*items[:most], rest.format(len(items) - most)]
 
 
-def _sequels(sequels: Sequence[Sequel], brief: bool) -> Iterator[str]:
+def _related_errors(related: Sequence[RelatedError], brief: bool) -> Iterator[str]:
     alike: dict[tuple[Link, str], dict[str, list[int]]] = {}
-    for link, rank, what, message in sequels:
+    for link, rank, what, message in related:
         ranks = alike.setdefault((link, what), {}).setdefault(one_line(message), [])
         ranks += [] if rank is None or rank in ranks else [rank]
     for (link, what), messages in alike.items():

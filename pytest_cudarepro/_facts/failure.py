@@ -25,7 +25,7 @@ def symptom_of(what: str, error: str) -> str:
     return f"{what} ({name}, message {digest})" if name.isidentifier() else what
 
 
-class Sequel(NamedTuple):
+class RelatedError(NamedTuple):
     """Another error of the test, which its report lists under the cause."""
 
     link: Link
@@ -60,7 +60,7 @@ class Failure:
     """The rank that reported it, where that rank was only waiting for the culprit."""
     is_flaky: bool = False
     on_all_ranks: bool = False
-    sequels: tuple[Sequel, ...] = ()
+    related: tuple[RelatedError, ...] = ()
     notes: tuple[str, ...] = ()
     scenes: tuple[Scene, ...] = ()
     boundary: Boundary | None = None
@@ -110,6 +110,12 @@ class Failure:
         return symptom_of(what, self.message if self.kind is Kind.EXCEPTION else "")
 
     @property
+    def lines(self) -> frozenset[str]:
+        """Each line of the user's code at which a rank has failed or stands, as `test_x.py:14`."""
+        states = " ".join(text for scene in self.scenes for text in scene.waits.states.values())
+        return frozenset(re.findall(r"\S+:\d+", f"{self.location} {states}"))
+
+    @property
     def is_collateral(self) -> bool:
         return self.is_a_wait or self.follows_a_peer
 
@@ -139,18 +145,18 @@ class Failure:
 
     def listing(self, link: Link, *failures: Failure) -> Failure:
         listed = (
-            Sequel(link, None, each.headline, each.message)
+            RelatedError(link, None, each.headline, each.message)
             if each.on_all_ranks
-            else Sequel(link, each.rank, each.what, each.message)
+            else RelatedError(link, each.rank, each.what, each.message)
             for each in failures
         )
-        return replace(self, sequels=(*self.sequels, *listed))
+        return replace(self, related=(*self.related, *listed))
 
     def outweighing(self, other: Failure) -> Failure:
         return replace(
             self,
             text=f"{self.text}\n{other.text}",
-            sequels=(*self.listing("then", other).sequels, *other.sequels),
+            related=(*self.listing("then", other).related, *other.related),
             notes=(*self.notes, *other.notes),
             scenes=(*self.scenes, *other.scenes),
             others=(*self.others, *(each for each in other.with_others() if each.missing_name)),

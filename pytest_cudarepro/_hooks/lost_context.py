@@ -32,7 +32,7 @@ def blame(
     judge: ReportJudge,
 ) -> None:
     """`request` would run the test in a rank, which `--cuda-locate` does."""
-    failure = replace(failure, sequels=(), notes=())
+    failure = replace(failure, related=(), notes=())
     whole_test = replace(request, target=replace(request.target, swept_function=None))
     notes = locate(whole_test, failure, executor.run)
     notice = _notice(config, report.nodeid)

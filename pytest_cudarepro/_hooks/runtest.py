@@ -35,7 +35,7 @@ from pytest_cudarepro._pytest_reports.judge import ReportJudge
 from pytest_cudarepro._util.unpatched import os, time
 
 if TYPE_CHECKING:
-    from pytest_cudarepro._hosts.session import Member
+    from pytest_cudarepro._hosts.session import HostSession
 
 _SHARING = (
     "NCCL ranks shared GPUs and talked over sockets: P2P, NVLink, shared memory and NVLS were"
@@ -221,15 +221,15 @@ class Runner:
             request = self._request(item, current.admitted.plan, RankSpec())
             lost_context.blame(item.config, report, failure, request, self._executor, current.judge)
 
-    def _join_other_hosts(self) -> Member | None:
+    def _join_other_hosts(self) -> HostSession | None:
         config, job = self._config, self._torchrun
         is_alone = hasattr(config, "workerinput") or config.option.collectonly
         if job is None or job.hosts == 1 or not job.has_store or is_alone:
             return None
-        from pytest_cudarepro._hosts.session import Member
+        from pytest_cudarepro._hosts.session import HostSession
 
         config.pluginmanager.register(
-            member := Member(config, job, self._executor, self._allocation)
+            member := HostSession(config, job, self._executor, self._allocation)
         )
         return member
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import get_args
 
 from pytest_cudarepro._hosts import host_messages
-from pytest_cudarepro._hosts.host_messages import Command, Letter, LogName, News
+from pytest_cudarepro._hosts.host_messages import Command, Letter, LogName, RankStatus
 from pytest_cudarepro._hosts.remote import POLL_SECONDS
-from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, Mail
+from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, StoreChannel
 from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
@@ -27,7 +27,7 @@ _NO_TERMINAL = "only ranks on the first host can have the terminal"
 Launch = Callable[[], tuple[LocalHost, RunRequest, SetUp]]
 
 
-def serve(mail: Mail, launch: Launch) -> None:
+def serve(mail: StoreChannel, launch: Launch) -> None:
     """Return when the leader has closed the run, and this host's ranks are gone."""
     leader = mail.peers[LEADER]
     try:
@@ -41,12 +41,14 @@ def serve(mail: Mail, launch: Launch) -> None:
 
 
 class _Follower:
-    def __init__(self, mail: Mail, host: LocalHost, request: RunRequest, order: SetUp) -> None:
+    def __init__(
+        self, mail: StoreChannel, host: LocalHost, request: RunRequest, order: SetUp
+    ) -> None:
         self._mail, self._leader = mail, mail.peers[LEADER]
         self._host, self._request, self._order = host, request, order
         self._ranks = {rank.index: rank for rank in host.ranks}
         self._commands = dict.fromkeys(self._ranks, 0)
-        self._last_news: dict[int, News] = {}
+        self._last_news: dict[int, RankStatus] = {}
 
     def serve(self) -> None:
         try:
@@ -62,7 +64,7 @@ class _Follower:
         with suppress(HarnessError):  # the leader has closed the run, and expects no error now
             self._host.close()
         for index, rank in self._ranks.items():
-            self._say(host_messages.Remains(index, rank.take_output(), self._logs(index)))
+            self._say(host_messages.RankLogs(index, rank.take_output(), self._logs(index)))
 
     def _take_commands(self) -> bool:
         while letter := self._mail.take(self._leader):
@@ -74,7 +76,7 @@ class _Follower:
             self._obey(self._ranks[letter.rank], letter.deed)
         return True
 
-    def _obey(self, rank: RankHandle, deed: host_messages.Deed) -> None:
+    def _obey(self, rank: RankHandle, deed: host_messages.Order) -> None:
         match deed:
             case "set up":
                 mortal = self._request.spec.may_die
@@ -115,7 +117,7 @@ class _Follower:
 
     def _tell_news(self, rank: RankHandle) -> None:
         outcome, snapshot = rank.outcome(), rank.snapshot
-        news = News(
+        news = RankStatus(
             rank.index,
             self._commands[rank.index],
             rank.state,

@@ -9,9 +9,16 @@ from itertools import count
 from pathlib import Path
 
 from pytest_cudarepro._hardware.torchrun import Torchrun
-from pytest_cudarepro._hosts.host_messages import Arrived, Done, Farewell, Hello, Start, Welcome
+from pytest_cudarepro._hosts.host_messages import (
+    Arrived,
+    Done,
+    FinalExitCode,
+    Hello,
+    Start,
+    Welcome,
+)
 from pytest_cudarepro._hosts.remote import SeveralHosts
-from pytest_cudarepro._hosts.store_channel import LEADER, Mail, Peer
+from pytest_cudarepro._hosts.store_channel import LEADER, Peer, StoreChannel
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.request import RunRequest, Share
 from pytest_cudarepro._isolation.protocol.topology import LOOPBACK
@@ -20,8 +27,8 @@ from pytest_cudarepro._plan.names import VERSION
 _BLOCKING = "CUDA_LAUNCH_BLOCKING", "1"
 
 
-class Crew:
-    def __init__(self, torchrun: Torchrun, mail: Mail) -> None:
+class HostGroup:
+    def __init__(self, torchrun: Torchrun, mail: StoreChannel) -> None:
         self.torchrun, self.mail = torchrun, mail
         self.is_leading = torchrun.member == LEADER
         self._first_on_host: dict[int, Peer] = {}
@@ -103,9 +110,9 @@ class Crew:
         """The highest of all. An agent whose workers have passed waits minutes for the others."""
         mail, peers = self.mail, self.mail.peers.values()
         if not self.is_leading:
-            return max(own, mail.skip_to(mail.peers[LEADER], Farewell).exit_code)
+            return max(own, mail.skip_to(mail.peers[LEADER], FinalExitCode).exit_code)
         code = max(own, *(mail.skip_to(peer, Done).exit_code for peer in peers))
-        mail.send(peers, Farewell(code))
+        mail.send(peers, FinalExitCode(code))
         return code
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 import msgspec
 
-from pytest_cudarepro._isolation.parent.rank_link import RankState
+from pytest_cudarepro._isolation.parent.rank_link import RankStage
 from pytest_cudarepro._isolation.protocol.messages import (
     LiveText,
     Quit,
@@ -25,7 +25,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
 from pytest_cudarepro._isolation.protocol.outcome import Vitals
 
 LogName = Literal["stdout", "stderr", "stacks", "sanitizer"]
-Deed = Literal[
+Order = Literal[
     "set up", "call", "tear down", "leave", "join", "hang up",
     "look", "inspect", "dump stacks", "give evidence", "kill", "dismiss",
 ]  # fmt: skip
@@ -52,7 +52,7 @@ class Welcome:
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     """Says only that its sender is alive."""
 
 
@@ -67,7 +67,7 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Farewell:
+class FinalExitCode:
     exit_code: int
     """For every member."""
 
@@ -122,17 +122,17 @@ class Broken:
 @dataclass(frozen=True)
 class Command:
     rank: int
-    deed: Deed
+    deed: Order
 
 
 @dataclass(frozen=True)
-class News:
+class RankStatus:
     """The whole state of a rank. Its times are on its own host's clock."""
 
     rank: int
     commands: int
     """How many of them it has had."""
-    state: RankState
+    state: RankStage
     vitals: Vitals
     ready: Ready | None
     report: Report | None
@@ -165,7 +165,7 @@ class Close:
 
 
 @dataclass(frozen=True)
-class Remains:
+class RankLogs:
     rank: int
     output: dict[str, str]
     logs: dict[LogName, str]
@@ -177,9 +177,9 @@ class Closed:
 
 
 Letter = (
-    Hello | Welcome | Beat | GiveUp | Done | Farewell
+    Hello | Welcome | Heartbeat | GiveUp | Done | FinalExitCode
     | Arrived | Reported
-    | Start | Broken | Command | News | Asked | Evidence | Close | Remains | Closed
+    | Start | Broken | Command | RankStatus | Asked | Evidence | Close | RankLogs | Closed
 )  # fmt: skip
 _TYPES: dict[str, Any] = {each.__name__: each for each in get_args(Letter)}
 
@@ -225,7 +225,7 @@ def decode(data: bytes) -> Envelope:
         letter = msgspec.convert(whole["body"], _TYPES[whole["type"]])
         if isinstance(letter, Reported):
             msgspec.convert(letter.reports, tuple[_ReportData, ...])
-        elif isinstance(letter, News) and letter.report:
+        elif isinstance(letter, RankStatus) and letter.report:
             msgspec.convert([letter.report.data, *letter.report.subtests], list[_ReportData])
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(error) from None

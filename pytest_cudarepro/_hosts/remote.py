@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_cudarepro._hosts import host_messages
-from pytest_cudarepro._hosts.host_messages import Command, Deed, Evidence, Letter, News
-from pytest_cudarepro._hosts.store_channel import HostLost, Mail, Peer
+from pytest_cudarepro._hosts.host_messages import Command, Evidence, Letter, Order, RankStatus
+from pytest_cudarepro._hosts.store_channel import HostLost, Peer, StoreChannel
 from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
-from pytest_cudarepro._isolation.parent.rank_link import RankLink, RankState
+from pytest_cudarepro._isolation.parent.rank_link import RankLink, RankStage
 from pytest_cudarepro._isolation.protocol.messages import (
     Call,
     HangUp,
@@ -27,7 +27,7 @@ from pytest_cudarepro._isolation.protocol.outcome import HarnessError, RankOutco
 
 POLL_SECONDS = 0.005
 """Letters and local ranks cannot be waited for in one call."""
-_DEEDS: dict[type, Deed] = {
+_DEEDS: dict[type, Order] = {
     SetUp: "set up",
     Call: "call",
     TearDown: "tear down",
@@ -42,11 +42,11 @@ class RemoteRank:
 
     def __init__(self, index: int, peer: Peer, hosts: SeveralHosts) -> None:
         self.index, self.peer = index, peer
-        self.state = RankState.RUNNING
+        self.state = RankStage.RUNNING
         self.snapshot: Snapshot | None = None
         self.alarm_at = -math.inf
         self.stack_bytes = 0
-        self.news: News | None = None
+        self.news: RankStatus | None = None
         self._hosts = hosts
         self._commands = 0
         self._reply: object = None
@@ -61,7 +61,7 @@ class RemoteRank:
 
     @property
     def is_running(self) -> bool:
-        return self.state is not RankState.DISMISSED and self._vitals.exit_status is None
+        return self.state is not RankStage.DISMISSED and self._vitals.exit_status is None
 
     def order(self, message: object) -> None:
         self._reply = self.snapshot = None
@@ -86,7 +86,7 @@ class RemoteRank:
         self._command("kill")
 
     def dismiss(self) -> None:
-        self.state = RankState.DISMISSED
+        self.state = RankStage.DISMISSED
         self._command("dismiss")
 
     def may_yet_abort(self) -> bool:
@@ -116,22 +116,24 @@ class RemoteRank:
         return self._output
 
     def hear(
-        self, letter: News | host_messages.Asked | Evidence | host_messages.Remains, folder: Path
+        self,
+        letter: RankStatus | host_messages.Asked | Evidence | host_messages.RankLogs,
+        folder: Path,
     ) -> None:
         match letter:
-            case News() if letter.commands == self._commands:  # else newer news is on its way
+            case RankStatus() if letter.commands == self._commands:  # else newer news is on its way
                 self._mirror(letter)
             case host_messages.Asked():
                 self._requests.append(letter.text or letter.quit)
             case Evidence():
                 self._evidence = letter
-            case host_messages.Remains():
+            case host_messages.RankLogs():
                 self._output = letter.output
                 for name, text in letter.logs.items():
                     with suppress(OSError):  # a full disk must not change the outcome
                         (folder / f"rank{self.index}.{name}").write_text(text, "utf-8", "replace")
 
-    def _mirror(self, news: News) -> None:
+    def _mirror(self, news: RankStatus) -> None:
         """Two clocks compare only roughly. In doubt, a death came before an error."""
         earlier, peer = self.news, self.peer
         if earlier is None or earlier.alarm_at != news.alarm_at:
@@ -142,7 +144,7 @@ class RemoteRank:
         self.news, self.state = news, news.state
         self.snapshot, self.stack_bytes = news.snapshot, news.stack_bytes
 
-    def _command(self, deed: Deed) -> None:
+    def _command(self, deed: Order) -> None:
         self._commands += 1
         self._hosts.mail.send([self.peer], Command(self.index, deed))
 
@@ -150,7 +152,7 @@ class RemoteRank:
 class SeveralHosts:
     """The `Hosts` of a test whose followers have been told to start."""
 
-    def __init__(self, mail: Mail, peers: Mapping[int, Peer], folder: Path) -> None:
+    def __init__(self, mail: StoreChannel, peers: Mapping[int, Peer], folder: Path) -> None:
         """`peers` has the member that runs each rank which is not on this host."""
         self.mail = mail
         self._folder = folder
@@ -197,13 +199,15 @@ class SeveralHosts:
                 while not isinstance(letter := self.mail.take(peer), host_messages.Closed):
                     if letter is None:
                         self.mail.wait()
-                    elif isinstance(letter, host_messages.Remains):
+                    elif isinstance(letter, host_messages.RankLogs):
                         self._read(peer, letter)
 
     def _read(self, peer: Peer, letter: Letter) -> None:
         if isinstance(letter, host_messages.Broken):
             raise HarnessError(f"on host {peer.host}: {letter.error}")
-        if not isinstance(letter, News | host_messages.Asked | Evidence | host_messages.Remains):
+        if not isinstance(
+            letter, RankStatus | host_messages.Asked | Evidence | host_messages.RankLogs
+        ):
             raise self.mail.out_of_turn(peer, letter)
         rank = self._remote.get(letter.rank)
         if rank is None or rank.peer is not peer:

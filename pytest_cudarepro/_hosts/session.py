@@ -12,9 +12,9 @@ from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.torchrun import Torchrun
 from pytest_cudarepro._hosts import agreement, follower
-from pytest_cudarepro._hosts.group import Crew
+from pytest_cudarepro._hosts.group import HostGroup
 from pytest_cudarepro._hosts.host_messages import Reported, Start
-from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, Mail
+from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, StoreChannel
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import convert
@@ -31,7 +31,7 @@ _STOP = "cudarepro: the run cannot go on without all its hosts"
 _ELSEWHERE = NotRunnable("skipped", "its ranks do not run here")
 
 
-class Member:
+class HostSession:
     def __init__(
         self,
         config: pytest.Config,
@@ -42,7 +42,7 @@ class Member:
         self._config, self._executor, self._allocation = config, executor, allocation
         self._torchrun = torchrun
         self._seconds = options.seconds(config, "cudarepro_host_timeout")
-        self._crew: Crew | None = None
+        self._crew: HostGroup | None = None
         self._tests: dict[pytest.Item, Plan] = {}
         self._reports: list[dict[str, Any]] | None = None
         """Of the test that this member is leading."""
@@ -64,8 +64,8 @@ class Member:
             for item, plan in plans
             if isinstance(plan, Plan) and 1 < plan.hosts <= self._torchrun.hosts
         }
-        mail = Mail(self._torchrun, self._seconds, self._executor.progress.tick)
-        crew = self._crew = self._executor.crew = Crew(self._torchrun, mail)
+        mail = StoreChannel(self._torchrun, self._seconds, self._executor.progress.tick)
+        crew = self._crew = self._executor.crew = HostGroup(self._torchrun, mail)
         try:
             welcome = crew.greet(tuple(item.nodeid for item in self._tests), self._executor.seed)
         except HostLost as error:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._hardware.torchrun import Torchrun
 from pytest_cudarepro._hosts import host_messages
-from pytest_cudarepro._hosts.host_messages import Beat, Done, Envelope, GiveUp, Letter
+from pytest_cudarepro._hosts.host_messages import Done, Envelope, GiveUp, Heartbeat, Letter
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.text import as_ranges, one_line
 from pytest_cudarepro._util.unpatched import threading, time
@@ -46,7 +46,7 @@ class Peer:
     parts_read: int = 0
 
 
-class Mail:
+class StoreChannel:
     """The leader's peers are all the others, and a follower's is the leader.
 
     One thread talks to the store. It may block there for long, so the caller keeps the time.
@@ -161,7 +161,7 @@ class Mail:
             is_busy = bool(self._outbox)
             if time.monotonic() > next_beat:
                 next_beat = time.monotonic() + min(self._seconds / 10, 1)
-                self._outbox.extend([(peer, Beat()) for peer in self.peers.values()])
+                self._outbox.extend([(peer, Heartbeat()) for peer in self.peers.values()])
             while self._outbox:
                 self._post(store, *self._outbox.popleft())
             if leave_by is not None:
@@ -201,7 +201,7 @@ class Mail:
         peer.lag_here, peer.lag_there = min(peer.lags), envelope.lag
         if isinstance(envelope.letter, GiveUp):
             self.give_up(envelope.letter.reason)
-        elif not isinstance(envelope.letter, Beat) and self.trouble is None:
+        elif not isinstance(envelope.letter, Heartbeat) and self.trouble is None:
             peer.inbox.append(envelope.letter)
             self._has_news.set()
 

@@ -48,10 +48,10 @@ class Journal:
         self.notes = self._ring(names.NOTES, lambda: list(self._lasting.values()))
         self.ops = self._ring(names.OPS, tuple) if self.with_ops else None
 
-    def open_calls(self, keepsakes: Callable[[], Iterable[Record]]) -> None:
+    def open_calls(self, pinned_records: Callable[[], Iterable[Record]]) -> None:
         self.open()
         if self.notes and not self.calls:
-            self.calls = self._ring(names.CALLS, keepsakes)
+            self.calls = self._ring(names.CALLS, pinned_records)
 
     def note(self, record: Record) -> None:
         """The last note of each sort is never overwritten."""
@@ -101,8 +101,8 @@ class Journal:
         reason = f"{type(error).__name__}: {error}"
         names.warn_once(self.folder, f"recording is off, and the job goes on ({reason})")
 
-    def _ring(self, ending: str, keepsakes: Callable[[], Iterable[Record]]) -> Ring:
-        return Ring(self._path.with_suffix(ending), names.RING_BYTES[ending], keepsakes)
+    def _ring(self, ending: str, pinned_records: Callable[[], Iterable[Record]]) -> Ring:
+        return Ring(self._path.with_suffix(ending), names.RING_BYTES[ending], pinned_records)
 
 
 def _is_from_a_handler_of_the_job(error: Exception) -> bool:

@@ -24,11 +24,13 @@ encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan
 
 
 class Ring:
-    def __init__(self, path: Path, size: int, keepsakes: Callable[[], Iterable[object]]) -> None:
-        """`keepsakes` are written again twice in each lap, so that they are never lost."""
+    def __init__(
+        self, path: Path, size: int, pinned_records: Callable[[], Iterable[object]]
+    ) -> None:
+        """`pinned_records` are written again twice in each lap, so that they are never lost."""
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         os.posix_fallocate(self._file, 0, size)
-        self._size, self._keepsakes = size, keepsakes
+        self._size, self._pinned_records = size, pinned_records
         self._written, self._refresh_at = 0, size // 2
         self._lock = threading.RLock()
 
@@ -44,8 +46,8 @@ class Ring:
             if self._written >= self._refresh_at:
                 self._refresh_at = self._written + self._size // 2
                 room = self._size // 4
-                for keepsake in self._keepsakes():
-                    text = encode(keepsake).encode()
+                for pinned in self._pinned_records():
+                    text = encode(pinned).encode()
                     if (room := room - len(text)) > 0:
                         self._put(text, DONE)
         return position

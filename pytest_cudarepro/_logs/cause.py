@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pytest_cudarepro._diagnosis import evidence
 from pytest_cudarepro._diagnosis.evidence import Evidence
-from pytest_cudarepro._diagnosis.patterns.row import Standing
+from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs import culprit
 from pytest_cudarepro._logs.errors import LogErrors
@@ -56,7 +56,7 @@ def _has_ended_a_rank(event: Event, errors: LogErrors, job: Job) -> bool:
 
 
 def _cause(suspects: Sequence[Event]) -> Event:
-    first_hand = [each for each in suspects if each.standing is not Standing.HEARSAY]
+    first_hand = [each for each in suspects if each.source is not Source.INDIRECT]
     roots = [each for each in first_hand if each.is_root]
     if roots and all(each.is_a_death for each in first_hand):
         suspects = roots
@@ -81,14 +81,14 @@ def _cause(suspects: Sequence[Event]) -> Event:
 def _as_evidence(event: Event, position: int, is_an_echo: bool) -> Evidence:
     assert event.kind is not None
     return Evidence(
-        Kind.COLLECTIVE_TIMEOUT if event.standing is Standing.WAITING else event.kind,
+        Kind.COLLECTIVE_TIMEOUT if event.source is Source.WAITING else event.kind,
         event.rank,
         position,
         event.signal,
         follows_a_peer=is_an_echo,
         is_vague=event.is_vague,
         log=event.file,
-        is_hearsay=event.standing is Standing.HEARSAY,
+        is_indirect=event.source is Source.INDIRECT,
         is_stale=event.is_stale,
         is_last_words=event.is_last_words,
         is_exit=event.is_a_death and not event.signal,

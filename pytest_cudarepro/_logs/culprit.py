@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_cudarepro._diagnosis import evidence
-from pytest_cudarepro._diagnosis.patterns.row import Standing
+from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._logs.ranks import Job, Scope
@@ -19,7 +19,7 @@ _Blame = tuple[int | None, str | None]
 def find(cause: Event, events: Sequence[Event], job: Job, *, hides_ranks: bool) -> _Blame:
     if cause.kind is Kind.STOPPED:
         return None, "the job was ended from outside, and not by a rank"
-    if cause.standing is Standing.WAITING:
+    if cause.source is Source.WAITING:
         return None, "this process was only waiting, and the log does not say for which rank"
     if cause.kind and cause.kind.is_collateral:
         return _absent(cause, events, job, hides_ranks)
@@ -29,7 +29,7 @@ def find(cause: Event, events: Sequence[Event], job: Job, *, hides_ranks: bool) 
     ):
         return None, "several of srun's tasks have ended, and the log does not say which was first"
     is_unsigned = all(each.claim is None for each in events if each.kind is cause.kind)
-    if rank is None and is_unsigned and cause.standing is Standing.OWN and job.size:
+    if rank is None and is_unsigned and cause.source is Source.OWN and job.size:
         silent, why = _absent(cause, events, job, hides_ranks)
         rank, note = (None, note) if silent is None or cause.is_plain else (silent, why)
     return rank, "; ".join(filter(None, [cause.detail, note])) or None
@@ -67,7 +67,7 @@ def _named_by_a_launcher(cause: Event, events: Sequence[Event]) -> _Blame:
         if each.claim and (each.rank is not None or each.claim.scope is not Scope.TASK)
     }
     waiting = {each.rank for each in events if each.is_waiting}
-    is_of_a_process = cause.standing is Standing.OWN or cause.kind is Kind.HOST_OUT_OF_MEMORY
+    is_of_a_process = cause.source is Source.OWN or cause.kind is Kind.HOST_OUT_OF_MEMORY
     if is_of_a_process and len(dead) == 1 and not waiting & {None, *dead} and None not in dead:
         (rank,) = dead
         return rank, f"the line has no rank, but rank {rank} is the only one that has died"

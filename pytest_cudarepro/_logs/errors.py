@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pytest_cudarepro._logs import reader
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._logs.facts import Facts
-from pytest_cudarepro._logs.ranks import Job, Roster
+from pytest_cudarepro._logs.ranks import Job, SeenRanks
 from pytest_cudarepro._logs.scan import Log
 
 
@@ -15,7 +15,7 @@ from pytest_cudarepro._logs.scan import Log
 class LogErrors:
     events: list[Event] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)
-    roster: Roster = field(default_factory=Roster)
+    seen_ranks: SeenRanks = field(default_factory=SeenRanks)
     hides_ranks: bool = False
     earlier_failures: int = 0
     """Of runs before the one that is kept."""
@@ -26,18 +26,20 @@ class LogErrors:
         facts = Facts()
         run, failures = reader.read(log, name, facts)
         earlier = max(failures - 1, 0)
-        self.merge(LogErrors([*run.events.values()], facts, run.roster, run.hides_ranks, earlier))
+        self.merge(
+            LogErrors([*run.events.values()], facts, run.seen_ranks, run.hides_ranks, earlier)
+        )
 
     def merge(self, other: LogErrors) -> None:
         self.events += other.events
         self.facts.merge(other.facts)
-        self.roster.merge(other.roster)
+        self.seen_ranks.merge(other.seen_ranks)
         self.hides_ranks |= other.hides_ranks
         self.earlier_failures = max(self.earlier_failures, other.earlier_failures)
 
     def settle(self) -> Job:
         """Give each event its rank."""
-        job = Job(self.roster)
+        job = Job(self.seen_ranks)
         for event in self.events:
             event.rank = job.rank_of(event.claim)
         return job

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing
+from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs.ranks import Claim
+from pytest_cudarepro._logs.ranks import RankLabel
 
 
 @dataclass(slots=True)
@@ -23,12 +23,12 @@ class Event:
     """An error and its repeats in one process. A mere notice of trouble has no kind."""
 
     kind: Kind | None
-    claim: Claim | None
+    claim: RankLabel | None
     file: str
     line: int
     text: str
     signal: str = ""
-    standing: Standing = Standing.OWN
+    source: Source = Source.OWN
     rank: int | None = None
     """It is settled once all logs are read."""
     count: int = 1
@@ -56,11 +56,9 @@ class Event:
     @property
     def is_waiting(self) -> bool:
         is_collateral = self.kind is not None and self.kind.is_collateral
-        return self.standing is Standing.WAITING or (
-            is_collateral and self.standing is Standing.OWN
-        )
+        return self.source is Source.WAITING or (is_collateral and self.source is Source.OWN)
 
     @property
     def is_a_death(self) -> bool:
         """A launcher's word on the end of a process."""
-        return self.standing is Standing.WITNESS and self.kind is Kind.CRASH
+        return self.source is Source.SUPERVISOR and self.kind is Kind.CRASH

@@ -80,4 +80,4 @@ def last_failed(common: LogErrors, runs: Sequence[tuple[str, LogErrors]]) -> Log
 
 
 def _prefixed(errors: LogErrors) -> set[int]:
-    return {rank for _, rank in errors.roster.pairs}
+    return {rank for _, rank in errors.seen_ranks.pairs}

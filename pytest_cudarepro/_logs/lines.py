@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing
+from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import Reading, read_line
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs import ranks
-from pytest_cudarepro._logs.ranks import Claim
+from pytest_cudarepro._logs.ranks import RankLabel
 from pytest_cudarepro._util.text import without_colour
 
 # Where a progress bar ends, or one rank cuts into another's line.
@@ -48,7 +48,7 @@ class LogMessage:
 
     whole: str
     body: str
-    claim: Claim | None
+    claim: RankLabel | None
     pid: str
     """As Ray's and vLLM's prefixes give it."""
     is_raised: bool = False
@@ -98,7 +98,7 @@ def only_in_a_string(message: LogMessage, reading: Reading) -> bool:
     return (
         '"' in message.body
         and not message.is_exception
-        and reading.standing is Standing.OWN
+        and reading.source is Source.OWN
         and not _has_kind(re.sub('"[^"]*"', "", message.body))
     )
 

@@ -24,7 +24,7 @@ class Scope(Enum):
     """An engine's worker, by its place in a tensor-parallel group."""
 
 
-class Claim(NamedTuple):
+class RankLabel(NamedTuple):
     """What a line, or the name of its file, says of its process."""
 
     scope: Scope
@@ -106,7 +106,7 @@ KEYWORDS = (
 )
 
 
-def claim_of(line: str) -> Claim | None:
+def claim_of(line: str) -> RankLabel | None:
     # Within the messages of any group but the default one, a number is a place in that group.
     line = _SUBGROUP.split(line, 1)[0]
     if not _OF_TORCH.search(line):
@@ -115,18 +115,18 @@ def claim_of(line: str) -> Claim | None:
                 return claim
     for scope, pattern in (*_PREFIXES, (Scope.WORLD, _IN_WORDS)):
         if found := pattern.search(line):
-            return Claim(scope, int(found[1]))
+            return RankLabel(scope, int(found[1]))
     return None
 
 
-def _in_a_grid(name: str, pattern: re.Pattern[str]) -> Claim | None:
+def _in_a_grid(name: str, pattern: re.Pattern[str]) -> RankLabel | None:
     places = {axis: int(n) for axis, n in re.findall(r"(?<![A-Z]_)([A-Z]+)(\d+)", name)}
     if not places.keys() & {"TP", "PP", "DP"}:
         return None
     # vLLM counts its expert-parallel ranks through all replicas.
     if pattern is _WORKER and "EP" in places and "PP" not in places:
-        return Claim(Scope.WORLD, places["EP"])
-    return Claim(
+        return RankLabel(Scope.WORLD, places["EP"])
+    return RankLabel(
         Scope.GRID,
         places.get("TP", 0),
         _SGLANG * (pattern is _SCHEDULER),
@@ -135,11 +135,11 @@ def _in_a_grid(name: str, pattern: re.Pattern[str]) -> Claim | None:
     )
 
 
-def claim_in_name(path: str) -> Claim | None:
+def claim_in_name(path: str) -> RankLabel | None:
     if found := _OF_TORCHRUN.fullmatch(path):
-        return Claim(Scope.NODE, int(found[2]), found[1])
+        return RankLabel(Scope.NODE, int(found[2]), found[1])
     if found := _IN_NAME.search(path):
-        return Claim(Scope.NODE if found[1] else Scope.WORLD, int(found[2]))
+        return RankLabel(Scope.NODE if found[1] else Scope.WORLD, int(found[2]))
     return None
 
 
@@ -149,28 +149,28 @@ def is_labelled(head: str) -> bool:
     return 3 * sum(bool(_LABEL.match(line)) for line in lines) >= len(lines)
 
 
-def without_label(line: str) -> tuple[Claim | None, str]:
+def without_label(line: str) -> tuple[RankLabel | None, str]:
     found = _LABEL.match(line)
-    return (Claim(Scope.TASK, int(found[1])), line[found.end() :]) if found else (None, line)
+    return (RankLabel(Scope.TASK, int(found[1])), line[found.end() :]) if found else (None, line)
 
 
 @dataclass
-class Roster:
+class SeenRanks:
     """What a run shows of its ranks."""
 
-    claims: set[Claim] = field(default_factory=set)
+    claims: set[RankLabel] = field(default_factory=set)
     sizes: dict[str, int] = field(default_factory=dict)
-    pairs: set[tuple[Claim, int]] = field(default_factory=set)
+    pairs: set[tuple[RankLabel, int]] = field(default_factory=set)
     """Where one line gives both a number within a node, or a task's, and the rank."""
     has_unknown_nodes: bool = False
     has_launcher: bool = False
 
-    def add(self, claim: Claim | None) -> None:
+    def add(self, claim: RankLabel | None) -> None:
         if claim and claim.number < MOST_RANKS > len(self.claims):
             self.claims.add(claim)
 
-    def pair(self, claim: Claim, rank: int) -> None:
-        self.add(Claim(Scope.WORLD, rank))
+    def pair(self, claim: RankLabel, rank: int) -> None:
+        self.add(RankLabel(Scope.WORLD, rank))
         if len(self.pairs) < MOST_RANKS:
             self.pairs.add((claim, rank))
 
@@ -189,7 +189,7 @@ class Roster:
         self.has_launcher |= bool(_LAUNCHER.search(line))
         return bool(found)
 
-    def learn_prefixes(self, text: str, of_file: Claim | None, *, has_labels: bool) -> None:
+    def learn_prefixes(self, text: str, of_file: RankLabel | None, *, has_labels: bool) -> None:
         ranks = set(map(int, _OF_TORCH.findall(text)))
         if stated := [int(size) for size in _ONE_OF.findall(text)]:
             self.has_at_least(max(stated))
@@ -197,15 +197,15 @@ class Roster:
             self.pair(of_file, *ranks)
         for scope, pattern in (*_PREFIXES[:3], _PREFIXES[4], *[(Scope.TASK, _LABEL)] * has_labels):
             for number in set(pattern.findall(text)):
-                self.add(Claim(scope, int(number)))
+                self.add(RankLabel(scope, int(number)))
         for scope, pattern in ((Scope.NODE, _BOTH), *[(Scope.TASK, _LABELLED)] * has_labels):
             for own, rank in set(pattern.findall(text)):
-                self.pair(Claim(scope, int(own)), int(rank))
+                self.pair(RankLabel(scope, int(own)), int(rank))
         for pattern in (_WORKER, _SCHEDULER) if re.search(r"[TPD]P\d", text) else ():
             for name in set(pattern.findall(text)):
                 self.add(_in_a_grid(name, pattern))
 
-    def merge(self, other: Roster) -> None:
+    def merge(self, other: SeenRanks) -> None:
         self.claims |= other.claims
         self.pairs |= other.pairs
         for name, size in other.sizes.items():
@@ -215,14 +215,16 @@ class Roster:
 
 
 class Job:
-    """The ranks for which the claims of a whole roster stand."""
+    """The ranks for which the claims of a whole seen_ranks stand."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster, sizes = roster, roster.sizes
-        self._by_scope = {scope: [c for c in roster.claims if c.scope is scope] for scope in Scope}
-        self._paired: dict[Claim, set[int]] = {}
+    def __init__(self, seen_ranks: SeenRanks) -> None:
+        self._roster, sizes = seen_ranks, seen_ranks.sizes
+        self._by_scope = {
+            scope: [c for c in seen_ranks.claims if c.scope is scope] for scope in Scope
+        }
+        self._paired: dict[RankLabel, set[int]] = {}
         self._offsets: dict[tuple[Scope, str], set[int]] = {}
-        for claim, rank in roster.pairs:
+        for claim, rank in seen_ranks.pairs:
             self._paired.setdefault(claim, set()).add(rank)
             self._offsets.setdefault((claim.scope, claim.node), set()).add(rank - claim.number)
         shifted = {scope for (scope, _), offsets in self._offsets.items() if offsets != {0}}
@@ -232,12 +234,12 @@ class Job:
         )
         self.has_several_nodes = (
             Scope.NODE in shifted
-            or sizes.get("nodes", 1 + roster.has_unknown_nodes) > 1
+            or sizes.get("nodes", 1 + seen_ranks.has_unknown_nodes) > 1
             or len({claim.node for claim in self._by_scope[Scope.NODE] if claim.node}) > 1
             or 0 < sizes.get("per node", 0) < max(sizes.get("world", 0), *(n + 1 for n in world), 0)
             or (is_beyond_a_node and "per node" not in sizes)
         )
-        self._tasks_are_ranks = not (roster.has_launcher or Scope.TASK in shifted)
+        self._tasks_are_ranks = not (seen_ranks.has_launcher or Scope.TASK in shifted)
         self._grid = self._shape_of_grid()
         # With data-parallel attention, SGLang counts its ranks through all replicas.
         workers = self._by_scope[Scope.GRID]
@@ -245,7 +247,7 @@ class Job:
             each.node == _SGLANG and each.number >= each.replica and not each.stage
             for each in workers
         )
-        self.seen = {each for each in map(self.rank_of, roster.claims) if each is not None}
+        self.seen = {each for each in map(self.rank_of, seen_ranks.claims) if each is not None}
 
     @property
     def size(self) -> int | None:
@@ -268,7 +270,7 @@ class Job:
         """Whether it has nodes of which the log does not say how many."""
         return self._roster.has_unknown_nodes and self.size is None
 
-    def rank_of(self, claim: Claim | None) -> int | None:
+    def rank_of(self, claim: RankLabel | None) -> int | None:
         if claim is None or claim.scope is Scope.WORLD:
             return claim and claim.number
         if paired := self._paired.get(claim):

@@ -8,20 +8,20 @@ from dataclasses import replace
 from itertools import islice, pairwise
 
 from pytest_cudarepro._diagnosis.evidence import OF_PYTHON
-from pytest_cudarepro._diagnosis.patterns.row import Standing
-from pytest_cudarepro._diagnosis.signatures import CUES, WORDINGS, Reading
+from pytest_cudarepro._diagnosis.patterns.row import Source
+from pytest_cudarepro._diagnosis.signatures import CUES, PATTERNS, Reading
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs import facts, lines, ranks, runs, tracebacks
 from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._logs.facts import Facts
 from pytest_cudarepro._logs.lines import LogMessage
-from pytest_cudarepro._logs.ranks import Claim, Roster, Scope
+from pytest_cudarepro._logs.ranks import RankLabel, Scope, SeenRanks
 from pytest_cudarepro._logs.runs import Run, Runs
 from pytest_cudarepro._logs.scan import Keywords, Log
 from pytest_cudarepro._logs.tracebacks import Tracebacks
 from pytest_cudarepro._util.text import one_line, without_colour
 
-_TELLING = [row for row in WORDINGS if row.standing is not Standing.HARMLESS]
+_TELLING = [row for row in PATTERNS if row.source is not Source.HARMLESS]
 _OF_ERRORS = {*CUES, "exception", *(row.keyword for row in _TELLING)}
 _KEYWORDS = Keywords(
     {*_OF_ERRORS, *facts.KEYWORDS, *ranks.KEYWORDS, *runs.KEYWORDS, *tracebacks.KEYWORDS, "cause"},
@@ -48,10 +48,10 @@ def read(log: Log, name: str, known: Facts) -> tuple[Run, int]:
     log.scan(_KEYWORDS, reader)
     reader.went_on_to(log.lines)
     run = reader.runs.last_failed()
-    run.roster.add(reader.of_file)
+    run.seen_ranks.add(reader.of_file)
     # Looking for prefixes in every line would take longer than all the rest.
     for text in {log.head, log.tail} if not reader.runs.are_several else ():
-        run.roster.learn_prefixes(
+        run.seen_ranks.learn_prefixes(
             without_colour(text), reader.of_file, has_labels=reader.has_labels
         )
     for event in islice((each for each in run.events.values() if each.place), 10):
@@ -74,7 +74,7 @@ class _Reader:
         self._sizes_seen: Counter[str] = Counter()
         self._terminated: set[str] = set()
         """The processes that a launcher has ended, by their ids."""
-        self._entry: Claim | None = None
+        self._entry: RankLabel | None = None
         """The rank that torchrun's summary is describing."""
         self._is_root = False
 
@@ -92,7 +92,7 @@ class _Reader:
                 matters |= self._learn(message) or reading is not None
                 if reading is None and self._tracebacks.is_at_its_end(number, message):
                     message, reading = replace(message, is_raised=True), Reading(Kind.EXCEPTION)
-                is_error = reading and reading.standing is not Standing.HARMLESS
+                is_error = reading and reading.source is not Source.HARMLESS
                 if reading and is_error and not lines.quotes_source(message, line_before):
                     self._keep(number, message, reading, is_title)
         return matters
@@ -104,17 +104,17 @@ class _Reader:
         self._last = None
 
     def _learn(self, message: LogMessage) -> bool:
-        body, sizes = message.body, Roster()
+        body, sizes = message.body, SeenRanks()
         self._facts.learn(body)
         matters = sizes.learn_sizes(message.whole)
         if matters and len(self._sizes_seen) < 10_000:
             self._sizes_seen[shape := re.sub(r"\d+", "", body)] += 1
             matters = self._sizes_seen[shape] < _MOST_SIZES_OF_A_SHAPE
         matters |= self.runs.notice(body, gives_a_size=matters)
-        self.runs.open.roster.merge(sizes)
+        self.runs.open.seen_ranks.merge(sizes)
         if entry := _IN_SUMMARY.match(body):
-            self._entry = Claim(Scope.WORLD, int(entry[1]))
-            self.runs.open.roster.pair(Claim(Scope.NODE, int(entry[2])), int(entry[1]))
+            self._entry = RankLabel(Scope.WORLD, int(entry[1]))
+            self.runs.open.seen_ranks.pair(RankLabel(Scope.NODE, int(entry[2])), int(entry[1]))
         elif body.startswith("Root Cause (first"):
             self._is_root = matters = True
         return matters or bool(entry)
@@ -140,31 +140,31 @@ class _Reader:
         self._attribute(event, reading)
         # A rank that a launcher has seen die first of SIGTERM did not get it from that launcher.
         if event.kind is None and event.signal and (event.is_root or reading.ends_run):
-            event.kind, event.standing = Kind.CRASH, Standing.HEARSAY
+            event.kind, event.source = Kind.CRASH, Source.INDIRECT
         self.went_on_to(number)
         kept = self.runs.keep(event, ends_run=reading.ends_run)
-        if kept is event and (event.is_plain or event.standing is Standing.HEARSAY):
+        if kept is event and (event.is_plain or event.source is Source.INDIRECT):
             self._last = event
         if event.kind and not event.is_plain:
             named = [*event.absent, *map(int, _NAMED_RANK.findall(event.text))]
-            self.runs.open.roster.has_at_least(max(named, default=-1) + 1)
+            self.runs.open.seen_ranks.has_at_least(max(named, default=-1) + 1)
 
     def _attribute(self, event: Event, reading: Reading) -> None:
         speaker = event.claim
-        if event.standing is Standing.WITNESS:
+        if event.source is Source.SUPERVISOR:
             event.claim = None  # the prefix is the witness's own
         if event.is_a_death and event.place and not event.is_in_summary:
             event.place = Place()  # and so is the traceback
         for group, scope in _SCOPES.items():
             if group in reading.parts and not (event.claim and event.claim.scope is Scope.WORLD):
-                event.claim = Claim(scope, int(reading.parts[group]))
+                event.claim = RankLabel(scope, int(reading.parts[group]))
         if speaker and speaker.scope is Scope.ENGINE and speaker.number and "rank" in reading.parts:
-            event.claim = Claim(Scope.GRID, int(reading.parts["rank"]), replica=speaker.number)
+            event.claim = RankLabel(Scope.GRID, int(reading.parts["rank"]), replica=speaker.number)
         if self._entry and event.text.startswith(("exitcode", "traceback")):
             event.claim, event.is_in_summary, event.is_root = self._entry, True, self._is_root
         elif event.text.startswith("failed (exitcode") or ":failed (exitcode" in event.text:
             event.is_root, self._entry, self._is_root = True, None, False
-        if event.claim is None and event.standing is not Standing.WITNESS:
+        if event.claim is None and event.source is not Source.SUPERVISOR:
             event.claim = self.of_file
 
     def _unless_terminated(self, reading: Reading) -> Reading:
@@ -179,10 +179,10 @@ class _Reader:
 
 def _event_of(message: LogMessage, reading: Reading, file: str, number: int) -> Event:
     start = message.body.lower().find(reading.words)
-    is_late = start > _LONGEST_TEXT // 2 and reading.standing is Standing.OWN
+    is_late = start > _LONGEST_TEXT // 2 and reading.source is Source.OWN
     text = one_line(f"...{message.body[start - 60 :]}" if is_late else message.body, _LONGEST_TEXT)
     event = Event(reading.kind, message.claim, file, number, text, reading.signal)
-    event.standing, event.is_vague = reading.standing, reading.is_vague
+    event.source, event.is_vague = reading.source, reading.is_vague
     event.is_plain = reading.kind in OF_PYTHON and "between collectives" not in text
     event.is_quoted = lines.only_in_a_string(message, reading)
     event.absent = tuple(map(int, re.findall(r"\d{1,6}", reading.parts.get("absent", ""))))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing
+from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
-from pytest_cudarepro._logs.ranks import Claim, Job, Roster, Scope
+from pytest_cudarepro._logs.ranks import Job, RankLabel, Scope, SeenRanks
 
 KEYWORDS = (
     "torchrun",
@@ -50,7 +50,7 @@ _MOST_OWN_TEXTS = 5000
 @dataclass
 class Run:
     events: dict[object, Event] = field(default_factory=dict)
-    roster: Roster = field(default_factory=Roster)
+    seen_ranks: SeenRanks = field(default_factory=SeenRanks)
     has_failed: bool = False
     has_ended: bool = False
     """Its launcher has said so."""
@@ -61,7 +61,7 @@ class Run:
     """That of its last error."""
     hides_ranks: bool = False
     """Ray has folded the errors of several processes into one line, or there were too many."""
-    deaths: dict[Claim, str] = field(default_factory=dict)
+    deaths: dict[RankLabel, str] = field(default_factory=dict)
     """The exception that has ended each rank, without its numbers."""
     _texts: dict[object, dict[str, str]] = field(default_factory=dict)
 
@@ -71,10 +71,10 @@ class Run:
             event.kind is not None or bool(self.events)
         )
         self.is_stopped |= event.kind is Kind.STOPPED
-        self.roster.add(event.claim)
+        self.seen_ranks.add(event.claim)
         is_full = len(self.events) >= _MOST_EVENTS
         self.hides_ranks |= is_full or (event.is_waiting and "across cluster]" in event.text)
-        sort = (event.file, event.kind, event.signal, event.standing, event.is_quoted)
+        sort = (event.file, event.kind, event.signal, event.source, event.is_quoted)
         texts, shape = self._texts.setdefault(sort, {}), re.sub(r"\d+", "", event.text)
         # Exceptions are many, and the last may be the one that matters.
         if len(texts) < (_MOST_TEXTS_OF_EXCEPTIONS if event.is_plain else _MOST_TEXTS_OF_A_KIND):
@@ -89,7 +89,7 @@ class Run:
     def absorb(self, later: Run) -> None:
         for event in later.events.values():
             self.keep(event)
-        self.roster.merge(later.roster)
+        self.seen_ranks.merge(later.seen_ranks)
         self.has_failed |= later.has_failed
         self.has_ended |= later.has_ended
         self.hides_ranks |= later.hides_ranks
@@ -114,7 +114,7 @@ class Runs:
             self._commands.add(text)
         if is_banner := bool(_BANNER.search(text)):
             run.banners += 1
-            is_launch = run.has_ended or run.banners > run.roster.sizes.get("nodes", 0)
+            is_launch = run.has_ended or run.banners > run.seen_ranks.sizes.get("nodes", 0)
         is_over = run.has_ended or run.is_stopped
         if (is_launch and run.has_failed) or (is_over and (is_start or gives_a_size)):
             self._close()
@@ -125,7 +125,7 @@ class Runs:
 
     def keep(self, event: Event, *, ends_run: bool) -> Event:
         run = self.open
-        is_news = event.standing in (Standing.OWN, Standing.WAITING) or event.is_root
+        is_news = event.source in (Source.OWN, Source.WAITING) or event.is_root
         is_long_after = event.line - run.last_line > _LINES_OF_A_NEW_RUN
         if (
             event.kind
@@ -146,7 +146,7 @@ class Runs:
         self._close()
         return self._kept
 
-    def _note_death(self, event: Event, claim: Claim) -> None:
+    def _note_death(self, event: Event, claim: RankLabel) -> None:
         """No rank dies twice. The same words again may be a second copy, though."""
         shape = re.sub(r"\d+", "", event.text)
         if self.open.deaths.setdefault(claim, shape) != shape and _is_own_fault(event):
@@ -161,7 +161,7 @@ class Runs:
             self.are_several = True
             if later.has_failed:
                 self._kept, self.failures = later, self.failures + 1
-        elif kept.events or kept.roster != Roster():
+        elif kept.events or kept.seen_ranks != SeenRanks():
             self.failures += later.has_failed and not kept.has_failed
             kept.absorb(later)
         else:
@@ -176,9 +176,9 @@ def _is_another_run(earlier: Run, later: Run) -> bool:
     events = [each for each in later.events.values() if each.kind and not each.is_quoted]
     if any(e.claim and e.claim.scope is Scope.WORLD and e.claim in dead for e in events):
         return True
-    both = Roster()
-    both.merge(earlier.roster)
-    both.merge(later.roster)
+    both = SeenRanks()
+    both.merge(earlier.seen_ranks)
+    both.merge(later.seen_ranks)
     return not Job(both).has_several_nodes and any(map(_is_own_fault, events))
 
 

@@ -61,7 +61,7 @@ class Log:
     def __init__(self, stream: io.BufferedReader) -> None:
         self._blocks = _text_blocks(stream)
         self._first = next(self._blocks, b"")
-        self._dull = _Dull()
+        self._dull = _SeenShapes()
         self.head = self.tail = _text(self._first)
         """The start of the log and, once it is scanned, its end."""
         self.lines = 0
@@ -117,7 +117,7 @@ def _with_sequels(hits: Iterator[int], last_wanted: Callable[[], int]) -> Iterat
                 yield (index := index + 1)
 
 
-class _Dull:
+class _SeenShapes:
     """Texts that need no second look. They are forgotten when they grow too many."""
 
     def __init__(self) -> None:
@@ -136,7 +136,7 @@ class _Finder:
 
     def __init__(self, keywords: Collection[str]) -> None:
         self._keywords = [keyword.encode() for keyword in keywords]
-        self._dull = _Dull()
+        self._dull = _SeenShapes()
         self._telling: dict[bytes, list[bytes]] = {}
 
     def keywords_in(self, shape: bytes) -> set[bytes]:

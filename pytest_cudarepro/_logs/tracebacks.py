@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_cudarepro._logs.events import Place
 from pytest_cudarepro._logs.lines import LogMessage
-from pytest_cudarepro._logs.ranks import Claim, Scope
+from pytest_cudarepro._logs.ranks import RankLabel, Scope
 
 KEYWORDS = ("traceback", "file", "cell", ".py:", "thread", "terminated", "exception")
 _FRAME = re.compile(
@@ -32,12 +32,12 @@ LINES_OF_A_FRAME = 4
 _STALE_AFTER_LINES = 2000
 _MOST_OPEN = 1 << 15
 
-_Process = tuple[Claim | None, str]
+_Process = tuple[RankLabel | None, str]
 
 
 @dataclass
 class Traceback:
-    claim: Claim | None
+    claim: RankLabel | None
     line: int
     place: Place = field(default_factory=Place)
     is_ignored: bool = False
@@ -57,14 +57,14 @@ class Tracebacks:
         self._crashes: dict[_Process, Place] = {}
         self._chained: set[_Process] = set()
         self._ignored_at = -2
-        self.next_claim: Claim | None = None
+        self.next_claim: RankLabel | None = None
         """A launcher has said whose traceback follows."""
 
     def follow(self, number: int, message: LogMessage) -> bool:
         """Whether the line is a part of one."""
         body, process = message.body, (message.claim, message.pid)
         if spawned := _SPAWNED.search(body):
-            self.next_claim = Claim(Scope.NODE, int(spawned[1]))
+            self.next_claim = RankLabel(Scope.NODE, int(spawned[1]))
         elif body.startswith("Exception ignored"):
             self._ignored_at = number
         elif body.startswith(("During handling of the above", "The above exception was")):

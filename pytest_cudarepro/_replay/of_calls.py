@@ -13,7 +13,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from pytest_cudarepro._capture import matching
-from pytest_cudarepro._capture.matching import Difference
+from pytest_cudarepro._capture.matching import Mismatch
 from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Group, Opaque, Tensor
 from pytest_cudarepro._replay import tensors
@@ -46,7 +46,7 @@ _SIDES: dict[str, tuple[str | None, str | None]] = {
 }
 
 
-def of_difference(difference: Difference, backend: str, *, is_a_hang: bool) -> Iterator[Draft]:
+def of_difference(difference: Mismatch, backend: str, *, is_a_hang: bool) -> Iterator[Draft]:
     """The smallest first."""
     calls = difference.calls
     chosen = _unlike(difference) if difference.is_a_mismatch else _waiting_in_turn(difference)
@@ -91,12 +91,12 @@ def describe(calls: _Calls) -> str:
     return "; ".join(f"{name_ranks(ranks)}: {said}" for said, ranks in folded.items())
 
 
-def _unlike(difference: Difference) -> list[int]:
+def _unlike(difference: Mismatch) -> list[int]:
     sorts = ranks_by_value({rank: matching.signature(c) for rank, c in difference.calls.items()})
     return [ranks[0] for ranks in sorts.values()][:2]
 
 
-def _waiting_in_turn(difference: Difference) -> list[int]:
+def _waiting_in_turn(difference: Mismatch) -> list[int]:
     """A rank and one that it waits for, or else the ranks of a short cycle."""
     absent, culprit = difference.absent, difference.culprit
     core = matching.cycle(absent)

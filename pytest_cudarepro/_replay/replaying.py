@@ -36,14 +36,14 @@ def replay(
         if not (path.is_dir() and folder.host_folders(path)):
             raise BadInput(f"{path} is not a capture; make one with cudarepro capture -o DIR")
     await_a_sign_of_life(captures)
-    inquiry, document = examine_capture(captures, logs, catalogue)
-    if inquiry.finding is None:
+    analysis, document = examine_capture(captures, logs, catalogue)
+    if analysis.finding is None:
         raise BadInput(f"there is nothing to replay: {report.headline(document)}")
     warn(report.headline(document))
     address = scaffold.github_address(url)
     url = address.url if address else without_credentials(url.strip())
     try:
-        found = search.plan(inquiry, inquiry.finding, url)
+        found = search.plan(analysis, analysis.finding, url)
         what = scaffold.slug(name) or found.what
         path = scaffold.free_path(catalogue or Path("repros"), address, what)
         if not url:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pytest_cudarepro._capture import report
-from pytest_cudarepro._capture.analysis import Finding, Inquiry
+from pytest_cudarepro._capture.analysis import CaptureAnalysis, Finding
 from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
@@ -32,16 +32,16 @@ class Search:
     run: Callable[[Trials], None]
 
 
-def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
-    fault, world, difference = finding.fault, inquiry.world, finding.difference
+def plan(analysis: CaptureAnalysis, finding: Finding, url: str) -> Search:
+    fault, world, difference = finding.fault, analysis.world, finding.difference
     blamed = None if fault.rank is None else world.ranks.get(fault.rank)
     secrets = secrets_in(os.environ)
-    backend = "nccl" if "nccl" in (world.backend or "") and _uses_gpus(inquiry) else "gloo"
+    backend = "nccl" if "nccl" in (world.backend or "") and _uses_gpus(analysis) else "gloo"
     # Under the plugin a rank that has left waits for the others, and the test's timeout is first.
     kind = Kind.HANG if fault.kind in _WAITS and difference else fault.kind
     run: Callable[[Trials], None]
     if report.surfaces_late(finding, blamed):
-        command = report.command_again(inquiry, blocking=True)
+        command = report.command_again(analysis, blocking=True)
         raise CannotReplay(f"CUDA reported the error late, so its op is not known. Run: {command}")
     if difference:
         drafts = _until_too_large(
@@ -66,7 +66,7 @@ def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
     elif (call := fault.call) and fault.is_own:
         made = {
             rank: each
-            for rank, standing in inquiry.ranks.items()
+            for rank, standing in analysis.ranks.items()
             for each in standing.calls
             if each is call
             or (
@@ -77,7 +77,7 @@ def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
         name, first, run = call.name, drafts[0], partial(_first_of, drafts)
         original = of_calls.describe(made)
     else:
-        raise CannotReplay(_why_not(inquiry, finding))
+        raise CannotReplay(_why_not(analysis, finding))
     what = scaffold.slug(f"{name}_{kind}")
     failure = Failure(kind, fault.rank, message=fault.text, signal=fault.signal or None)
     recording = blamed or next(iter(world.ranks.values()))
@@ -94,8 +94,8 @@ def plan(inquiry: Inquiry, finding: Finding, url: str) -> Search:
     return Search(what, bug, first, run)
 
 
-def _uses_gpus(inquiry: Inquiry) -> bool:
-    calls = (call for each in inquiry.ranks.values() for call in each.calls[-8:])
+def _uses_gpus(analysis: CaptureAnalysis) -> bool:
+    calls = (call for each in analysis.ranks.values() for call in each.calls[-8:])
     layouts = [layout for call in calls for layout, _ in call.inputs + call.outputs]
     return not layouts or any(getattr(each, "device", "") == "cuda" for each in layouts)
 
@@ -112,7 +112,7 @@ def _first_of(drafts: list[Draft], trials: Trials) -> None:
     any(map(trials.attempt, drafts))
 
 
-def _why_not(inquiry: Inquiry, finding: Finding) -> str:
+def _why_not(analysis: CaptureAnalysis, finding: Finding) -> str:
     fault = finding.fault
     if fault.kind in _WAITS:
         return f"the recorded calls do not differ ({finding.note or 'no rank waits for another'})"
@@ -123,10 +123,10 @@ def _why_not(inquiry: Inquiry, finding: Finding) -> str:
         Kind.HARDWARE_FAULT,
     ):
         return f"a failure of the kind {fault.kind} does not come from a call"
-    if any(host.job.ops for host in inquiry.capture.hosts):
+    if any(host.job.ops for host in analysis.capture.hosts):
         return (
             f"no op has failed at {fault.where or 'the failure'}. The error lies in Python, in"
             f" autograd"
             " or in compiled code, which a replay of ops does not reach"
         )
-    return f"ops were not recorded. Run: {report.command_again(inquiry, blocking=False)}"
+    return f"ops were not recorded. Run: {report.command_again(analysis, blocking=False)}"

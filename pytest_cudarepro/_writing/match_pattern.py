@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing
+from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import read_line
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
@@ -57,7 +57,7 @@ def match(found: Failure, secrets: Secrets) -> str | None:
     if found.kind is Kind.DEVICE_SIDE_ASSERT:
         return "device-side assert"  # a kernel's own words are not in the exception
     reading = read_line(found.message)
-    if reading and reading.standing is Standing.WITNESS:
+    if reading and reading.source is Source.SUPERVISOR:
         return None
     raised = re.match(r"(?:[\w.]*\.)?(\w+(?:Error|Exception)): ", text)
     message = re.split(r"\w(?:Error|Exception): |NCCL WARN |={9} ", text)[-1]

@@ -66,7 +66,7 @@ def test_no_failure():
 def test_all_ranks_counts_as_the_lowest():
     failure = failure_of(raised("a", at=2), raised("b"), raised("a"))
     assert (failure.rank, failure.message) == (0, "RuntimeError: a")
-    assert [(each.link, each.rank) for each in failure.sequels] == [("also", 1)]
+    assert [(each.link, each.rank) for each in failure.related] == [("also", 1)]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_all_ranks_counts_as_the_lowest():
 )
 def test_only_an_echo_is_no_failure_of_its_own(second, link, is_independent):
     failure = failure_of(raised("x"), second, passed())
-    assert [(each.link, each.rank) for each in failure.sequels] == [(link, 1)]
+    assert [(each.link, each.rank) for each in failure.related] == [(link, 1)]
     assert [each.rank for each in failure.others] == [1] * is_independent
 
 
@@ -95,7 +95,7 @@ def test_a_hang_beside_an_error_is_a_failure_too():
         "rank 0: exception in test_it.py:1",
         "rank 1: hang (timeout after 5 s) in test_it.py:1",
     ]
-    assert [(each.link, each.rank) for each in failure.sequels] == [("then", 1)]
+    assert [(each.link, each.rank) for each in failure.related] == [("then", 1)]
 
 
 @pytest.mark.parametrize(

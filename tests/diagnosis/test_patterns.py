@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from pytest_cudarepro._diagnosis.patterns.row import Wording
-from pytest_cudarepro._diagnosis.signatures import WORDINGS
+from pytest_cudarepro._diagnosis.patterns.row import MessagePattern
+from pytest_cudarepro._diagnosis.signatures import PATTERNS
 
 GROUPS = {"rank", "local", "task", "absent", "signal", "pid", "code"}
 
@@ -17,11 +17,11 @@ GROUPS = {"rank", "local", "task", "absent", "signal", "pid", "code"}
     ],
 )
 def test_the_keyword_is_in_every_match(pattern, keyword):
-    assert Wording(pattern, None).keyword == keyword
+    assert MessagePattern(pattern, None).keyword == keyword
 
 
 def test_every_row_can_be_found_by_its_keyword():
-    for row in WORDINGS:
+    for row in PATTERNS:
         outside, count = re.sub(r"\\.|\[(?:\\.|[^]])*\]", "", row.pattern), 1
         while count:
             outside, count = re.subn(r"\([^()]*\)", "", outside)

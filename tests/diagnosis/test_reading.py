@@ -75,7 +75,7 @@ def test_a_refusal():
 @pytest.mark.parametrize(("last_words", "others"), [("", 1), (OOM, 0), (PEER_LOST, 0)])
 def test_a_death_after_an_error_counts_unless_it_says_the_same(last_words, others):
     failure = of_rank(raised(OOM, status=-6, output=last_words), FILE)
-    assert len(failure.others) == len(failure.sequels) == others
+    assert len(failure.others) == len(failure.related) == others
 
 
 def test_only_the_errors_that_ended_the_test_can_be_matched():
@@ -85,7 +85,7 @@ def test_only_the_errors_that_ended_the_test_can_be_matched():
 
 def test_what_met_a_lost_context_is_listed_under_it():
     failure = of_rank(raised(handled(CUBLAS), ILLEGAL, "wrapped"), FILE)
-    listed = [each.message for each in failure.sequels]
+    listed = [each.message for each in failure.related]
     assert listed == [f"RuntimeError: {CUBLAS}", "RuntimeError: wrapped"]
 
 
@@ -105,7 +105,7 @@ def test_a_missing_name_is_never_lost(chain, missing):
 def test_several_errors_of_one_process(messages, main, others):
     failure = from_errors([(error(each),) for each in messages], 3)
     assert (failure.message, len(failure.others)) == (f"RuntimeError: {main}", others)
-    assert [(each.link, each.rank) for each in failure.sequels] == [("also", None)]
+    assert [(each.link, each.rank) for each in failure.related] == [("also", None)]
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,13 @@ def on_the_wire(name, **body):
 @pytest.mark.parametrize(
     "letter",
     [
-        host_messages.Beat(),
+        host_messages.Heartbeat(),
         host_messages.Hello("1.0", 1, 0, True, ("test_it.py::test_it[é]",)),
         host_messages.Arrived(
             "test", host_messages.Obstacle("skipped", "why", ("2 GPUs", "1")), {}, ()
         ),
         host_messages.Evidence(3, "", "half a character: \udc80", {"NCCL_ALGO": "Ring"}),
-        host_messages.Remains(1, {"call": "text"}, {"stderr": "\0"}),
+        host_messages.RankLogs(1, {"call": "text"}, {"stderr": "\0"}),
     ],
 )
 def test_a_letter_arrives_as_it_was_sent(letter):
@@ -40,7 +40,7 @@ def test_a_letter_arrives_as_it_was_sent(letter):
         on_the_wire("Done"),
         on_the_wire("Done", exit_code="1"),
         on_the_wire("Command", rank=0, deed="another"),
-        on_the_wire("Remains", rank=0, output={}, logs={"../elsewhere": ""}),
+        on_the_wire("RankLogs", rank=0, output={}, logs={"../elsewhere": ""}),
         on_the_wire("Reported", reports=[{"outcome": "passed"}], is_last=False),
     ],
 )

@@ -8,8 +8,8 @@ from pytest_cudarepro._inprocess import ring
 SIZE = 2048
 
 
-def filled(path, records, keepsakes=tuple):
-    written = ring.Ring(path, SIZE, keepsakes)
+def filled(path, records, pinned_records=tuple):
+    written = ring.Ring(path, SIZE, pinned_records)
     for record in records:
         written.write(record)
     return written

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from pytest_cudarepro._capture import folder as folders
-from pytest_cudarepro._capture.records import Cut, State
+from pytest_cudarepro._capture.records import State, Termination
 from pytest_cudarepro._capture.run.output import Log, Stream
 from pytest_cudarepro._capture.run.signals import ENDING, Signals
 from pytest_cudarepro._inprocess import names
@@ -46,7 +46,7 @@ class Supervisor:
         self._changes: dict[str, int] = {}
         self._called_at: float | None = None
         self._quiet_before_a_death: float | None = None
-        self._cut: Cut | None = None
+        self._cut: Termination | None = None
         self._has_warned = False
         self._looked_at = time.monotonic()
         self._lately = deque([0.0], maxlen=3)
@@ -107,7 +107,7 @@ class Supervisor:
     def _pass_on(self, number: signal.Signals, is_for_us_alone: bool) -> None:
         if number in ENDING and self._cut is None:
             at = time.time() - len(self._lately) * _LOOK_SECONDS
-            self._cut = Cut(at, max(self._lately), self._log.cut(), number.name)
+            self._cut = Termination(at, max(self._lately), self._log.cut(), number.name)
             self._save()
         if number is signal.SIGWINCH:
             for stream in self._streams:
@@ -166,7 +166,7 @@ class Supervisor:
         quiet = self._quiet
         pids = {name: names.local_pid(name) for name in self._alive & self._ranks}
         ours = {name: pid for name, pid in pids.items() if pid and processes.is_descendant(pid)}
-        self._cut = Cut(time.time(), quiet, self._log.cut())
+        self._cut = Termination(time.time(), quiet, self._log.cut())
         self._save()
         for name, pid in ours.items():
             with suppress(OSError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, harmless, notices, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, notices, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 TABLE = [
@@ -25,7 +25,7 @@ TABLE = [
         r"observed flight recorder dump signal",
         r"timeout at nccl work: \d",
         r"some nccl operations have failed or timed out",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *rows(
         Kind.PEER_LOST,
@@ -40,7 +40,7 @@ TABLE = [
         Kind.PEER_LOST,
         r'failed to check the "should dump" flag',
         r"rendezvousclosederror",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *rows(
         Kind.HANG,
@@ -58,7 +58,7 @@ TABLE = [
     *rows(
         Kind.RENDEZVOUS_ERROR,
         r"server socket has failed to listen on any local",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *rows(
         Kind.RENDEZVOUS_ERROR,
@@ -69,7 +69,7 @@ TABLE = [
         r"connect\(\) timed out",
         r"rendezvoustimeouterror(?::|$)",
         r"connection to the c10d store has failed",
-        standing=Standing.WAITING,
+        source=Source.WAITING,
     ),
     *rows(
         Kind.EXCEPTION, r"mismatch between collectives on ranks(?:\. rank (?P<rank>\d{1,6}) is)?"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 _XID = r"xid \([^()]{1,80}\): "
@@ -18,29 +18,29 @@ TABLE = [
     *rows(
         Kind.ILLEGAL_MEMORY_ACCESS,
         _XID + r"13,.{0,300}out of range address",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
     *rows(
-        Kind.MISALIGNED_ADDRESS, _XID + r"13,.{0,300}misaligned address", standing=Standing.WITNESS
+        Kind.MISALIGNED_ADDRESS, _XID + r"13,.{0,300}misaligned address", source=Source.SUPERVISOR
     ),
     *rows(
         Kind.ILLEGAL_INSTRUCTION,
         _XID + r"13,.{0,300}illegal instruction",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
-    *rows(None, _XID + r"(?P<code>\d{1,3}),", codes=_XIDS, standing=Standing.WITNESS),
+    *rows(None, _XID + r"(?P<code>\d{1,3}),", codes=_XIDS, source=Source.SUPERVISOR),
     # These follow the line that says what a kernel has done wrong, if there is one.
     *rows(
         None,
         _XID + r"(?P<code>\d{1,3}),",
         codes=dict.fromkeys((8, 13, 32, 43, 69, 109), Kind.CUDA_ERROR),
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *rows(
         Kind.HARDWARE_FAULT,
         r"gpu has fallen off the bus",
         r"gpu is lost\. reboot the system",
         r"unable to determine the device handle for gpu",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
 ]

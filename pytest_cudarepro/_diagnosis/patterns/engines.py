@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, harmless, notices, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, notices, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 TABLE = [
@@ -17,7 +17,7 @@ TABLE = [
         r"engine iteration timed out",
         r"raychanneltimeouterror",
         r"no heartbeat received from mqllmengine",
-        standing=Standing.WAITING,
+        source=Source.WAITING,
     ),
     *rows(
         Kind.HOST_OUT_OF_MEMORY,
@@ -33,7 +33,7 @@ TABLE = [
         # SGLang names the first that it has asked, and not the first that has died.
         r"scheduler (?:is dead|died during initialization)(?: \(exit code: -(?P<signal>\d{1,2}))?",
         r"child process unexpectedly failed with",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
     *rows(
         Kind.PEER_LOST,
@@ -46,7 +46,7 @@ TABLE = [
         r"engine core proc \S+ died unexpectedly",
         r"engine core initialization failed\. see root cause above",
         r"received sigquit from a child process",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *harmless(r"\b0 workers \(tasks / actors\) killed due to memory pressure"),
     *notices(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, harmless, notices, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, notices, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 TABLE = [
@@ -19,7 +19,7 @@ TABLE = [
         r"has exited due to process rank (?P<rank>\d{1,6})",
         r"process name: \[(?:\[\d+,\d+\]|\S+@\d+),(?P<rank>\d{1,6})\]",
         r"killed by signal: (?P<signal>\d{1,2}) \(",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
     *rows(
         Kind.CRASH,
@@ -27,13 +27,13 @@ TABLE = [
         r"exits with return code = (?:-(?P<signal>\d{1,2})|[1-9])",
         r"noticed that process rank (?P<rank>\d{1,6}) with pid(?: .{1,200} exited on signal "
         r"(?P<signal>\d{1,2}))?",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
         ends_run=True,
     ),
     *rows(
         Kind.HOST_OUT_OF_MEMORY,
         r"exits with return code = -9\b",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
         ends_run=True,
         signal="SIGKILL",
     ),
@@ -44,7 +44,7 @@ TABLE = [
         r" status",
         r"bad termination of one of your application processes",
         r"detected that one or more processes exited with non-zero",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *rows(
         Kind.STOPPED,
@@ -52,7 +52,7 @@ TABLE = [
         r"signalexception: process \d+ got signal: (?P<signal>\d{1,2})",
         r"main process received (?P<signal>sig[a-z]+), exiting",
         r"user-provided time limit for job execution has been reached",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
     *harmless(r"exits with return code = 0", r"exited with code 0", r"exitcode ?: 0\b"),
     *notices(

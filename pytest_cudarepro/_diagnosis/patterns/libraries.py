@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, harmless, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 TABLE = [
@@ -38,7 +38,7 @@ TABLE = [
         r"cu(?:solver_status|sparse_status|fft|rand_status)_alloc(?:ation)?_failed",
         r"cutlass.{0,80}error memory allocation failed",
     ),
-    *rows(Kind.OUT_OF_MEMORY, r"ran out of memory trying to allocate", standing=Standing.HEARSAY),
+    *rows(Kind.OUT_OF_MEMORY, r"ran out of memory trying to allocate", source=Source.INDIRECT),
     *rows(Kind.MISALIGNED_ADDRESS, r"cutlass.{0,80}error ?misaligned ?operand"),
     *rows(
         Kind.NO_KERNEL_IMAGE,

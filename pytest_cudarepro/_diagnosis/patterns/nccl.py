@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, harmless, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 TABLE = [
@@ -54,7 +54,7 @@ TABLE = [
         Kind.PEER_LOST,
         r"call to (?:recv from|send to) \S+ failed",
         r"nccl communicator was aborted on rank",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *harmless(
         r"nccl.{0,400}, retrying",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, harmless, notices, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, notices, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 _FATAL = r"(?P<signal>segv|bus|abrt|ill|fpe|kill|trap|sys)\b"
@@ -28,12 +28,12 @@ TABLE = [
         Kind.CRASH,
         r"(?:^|line \d+: \d+ |^\[\d+\][+-] )killed(?:$| (?!by |process)\S+ )",
         signal="SIGKILL",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *rows(
         Kind.CRASH,
         r"dataloader worker \(pid.{1,200} exited unexpectedly",
-        standing=Standing.HEARSAY,
+        source=Source.INDIRECT,
     ),
     *notices(
         r"sigterm",

@@ -14,23 +14,23 @@ from pytest_cudarepro._facts.kinds import Kind
 _INNERMOST_GROUP = re.compile(r"\([^()]*\)")
 
 
-class Standing(Enum):
+class Source(Enum):
     """How the speaker stands to the failure."""
 
     OWN = auto()
     """The process says what has happened to itself."""
     WAITING = auto()
     """It has waited in vain for another, although the kind does not say so."""
-    WITNESS = auto()
+    SUPERVISOR = auto()
     """A launcher, a scheduler or the kernel says how a process has ended."""
-    HEARSAY = auto()
+    INDIRECT = auto()
     """It is the cause only where nothing else is."""
     HARMLESS = auto()
     """The line only looks like an error."""
 
 
 @dataclass(frozen=True)
-class Wording:
+class MessagePattern:
     pattern: str
     """Searched in a line in lower case, with single spaces. `|` may only be within a group.
 
@@ -39,7 +39,7 @@ class Wording:
     """
     kind: Kind | None
     """None for a mere notice that something else has failed."""
-    standing: Standing = Standing.OWN
+    source: Source = Source.OWN
     codes: Mapping[int, Kind] = field(default_factory=dict)
     """The kinds for some values of the group `code`."""
     ends_run: bool = False
@@ -60,13 +60,13 @@ class Wording:
         return max(words, key=len)
 
 
-def rows(kind: Kind | None, *patterns: str, **details: Any) -> list[Wording]:
-    return [Wording(pattern, kind, **details) for pattern in patterns]
+def rows(kind: Kind | None, *patterns: str, **details: Any) -> list[MessagePattern]:
+    return [MessagePattern(pattern, kind, **details) for pattern in patterns]
 
 
-def notices(*patterns: str, **details: Any) -> list[Wording]:
-    return rows(None, *patterns, standing=Standing.HEARSAY, **details)
+def notices(*patterns: str, **details: Any) -> list[MessagePattern]:
+    return rows(None, *patterns, source=Source.INDIRECT, **details)
 
 
-def harmless(*patterns: str) -> list[Wording]:
-    return rows(None, *patterns, standing=Standing.HARMLESS)
+def harmless(*patterns: str) -> list[MessagePattern]:
+    return rows(None, *patterns, source=Source.HARMLESS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Standing, harmless, notices, rows
+from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, notices, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 TABLE = [
@@ -19,7 +19,7 @@ TABLE = [
         r"term_memlimit",
         r"(?:reason\W{1,4}|status\W{1,4}|\d/\d )oomkilled",
         r"node was low on resource: memory",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
     *rows(
         Kind.STOPPED,
@@ -28,14 +28,14 @@ TABLE = [
         r"job killed: (?:walltime|cput) \S+ exceeded limit",
         r"term_(?:runlimit|owner|admin|preempt): job killed",
         r"job was active longer than specified deadline",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
-    *rows(Kind.HARDWARE_FAULT, r"uncorrectable memory error at ", standing=Standing.WITNESS),
+    *rows(Kind.HARDWARE_FAULT, r"uncorrectable memory error at ", source=Source.SUPERVISOR),
     *rows(
         Kind.CRASH,
         r"srun: error: .{1,200}: (?:task (?P<task>\d{1,6})|tasks [\d,-]+): "
         r"(?:exited with exit code \d+|(?P<signal>[a-z -]+))",
-        standing=Standing.WITNESS,
+        source=Source.SUPERVISOR,
     ),
     *harmless(r"detected 0 oom[_-]kill", r"exited with exit code 0"),
     *notices(r"srun: (?:force )?terminat(?:ed|ing) ", r"job step aborted: waiting up to"),

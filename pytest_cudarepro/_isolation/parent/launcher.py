@@ -11,7 +11,7 @@ from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.pool import MAX_TEMPLATES, Imports, Pool, Source, Start
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
-from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, Errand, RunRequest
+from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, PickledHarnessCall, RunRequest
 from pytest_cudarepro._isolation.parent.spawn import python_command
 from pytest_cudarepro._isolation.parent.store import Store
 from pytest_cudarepro._isolation.protocol.messages import (
@@ -52,7 +52,7 @@ def start(
         on_error.callback(host.close)
         for rank, (imports, source) in sources.items():
             env = dict(spec.envs[rank])
-            changed = {k: v for k, v in _changed_by(target.errand).items() if k not in env}
+            changed = {k: v for k, v in _changed_by(target.harness_call).items() if k not in env}
             own = {k: v for k, v in (ours[rank] | recorder).items() if k not in env | changed}
             own |= dict(devices.lease)
             at_start = changed | own | env | dict(imports.template.env)
@@ -93,18 +93,18 @@ def _sources(
 
     Such values often differ for each test, and each would otherwise cost a template.
     """
-    errand = request.target.errand
-    changed = _changed_by(errand)
+    harness_call = request.target.harness_call
+    changed = _changed_by(harness_call)
     changed.pop(CURRENT_TEST, None)
     for_template = {k: v for k, v in changed.items() if environment.may_be_read_natively(k)}
-    for_imports = dict(errand.on_import if errand else ())
+    for_imports = dict(harness_call.on_import if harness_call else ())
     while True:
         wanted = []
         for rank, own in ours.items():
             env = dict(request.spec.envs[rank])
             start = pool.start_of(tuple((for_template | env).items()), rank, request.draw)
             variables = tuple((own | for_imports | for_template | env).items())
-            spawn = errand.spawns[rank] if errand else None
+            spawn = harness_call.spawns[rank] if harness_call else None
             wanted.append(Imports(start, variables, request.target.files, spawn))
         later = _later_starts(pool, request, for_template, list(ours))
         sources = pool.fresh_sources(wanted) if fresh else pool.sources(wanted, later)
@@ -131,8 +131,8 @@ def _later_starts(
     ]
 
 
-def _changed_by(errand: Errand | None) -> Variables:
-    return dict(errand.variables if errand else ())
+def _changed_by(harness_call: PickledHarnessCall | None) -> Variables:
+    return dict(harness_call.variables if harness_call else ())
 
 
 def _missed(variables: Variables, servers: list[ForkServer]) -> Variables:

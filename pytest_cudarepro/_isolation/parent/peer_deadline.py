@@ -12,7 +12,7 @@ from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 GRACE_SECONDS = 1.0
 
 
-class Trouble(Enum):
+class StopReason(Enum):
     FAILURE = auto()
     """It fails the test, whatever the others do."""
     EXCUSED = auto()
@@ -23,12 +23,12 @@ class Trouble(Enum):
     """A peer has closed its connections, and is likely to be on its way to an error."""
 
 
-Weigh = Callable[[RankOutcome], Trouble]
-_SECONDS_FOR_THE_CAUSE = {Trouble.TIMED_OUT: 2.0, Trouble.LOST_A_PEER: 30.0}
+Weigh = Callable[[RankOutcome], StopReason]
+_SECONDS_FOR_THE_CAUSE = {StopReason.TIMED_OUT: 2.0, StopReason.LOST_A_PEER: 30.0}
 _FIRST_LOOK_SECONDS = 0.05
 
 
-class Patience:
+class PeerDeadline:
     """Follows one step. Its clock can be made to stand, as for a debugger."""
 
     def __init__(self, now: float, seconds: float, grace: float) -> None:
@@ -36,12 +36,12 @@ class Patience:
         self._deadline = now + seconds
         self._seconds = seconds
         self._grace = grace
-        self._since: dict[Trouble, float] = {}
+        self._since: dict[StopReason, float] = {}
         self._standstill: tuple[object, float] = None, now
 
     @property
     def is_excusing(self) -> bool:
-        return Trouble.EXCUSED in self._since and Trouble.FAILURE not in self._since
+        return StopReason.EXCUSED in self._since and StopReason.FAILURE not in self._since
 
     @property
     def would_be_a_timeout(self) -> bool:
@@ -49,8 +49,8 @@ class Patience:
 
     @property
     def limit(self) -> float:
-        if Trouble.FAILURE in self._since:
-            return self._since[Trouble.FAILURE] + self._grace
+        if StopReason.FAILURE in self._since:
+            return self._since[StopReason.FAILURE] + self._grace
         if self.would_be_a_timeout:
             return max([self._deadline, *(at + self._grace for at in self._since.values())])
         return max(
@@ -61,11 +61,11 @@ class Patience:
     def seconds_used(self, now: float) -> float:
         return self._seconds - (self._deadline - now)
 
-    def note(self, trouble: Trouble, at: float) -> None:
+    def note(self, trouble: StopReason, at: float) -> None:
         if not self._since:
             self.next_look = at + _FIRST_LOOK_SECONDS
         self._since.setdefault(trouble, at)
-        if Trouble.FAILURE in self._since:
+        if StopReason.FAILURE in self._since:
             self.next_look = math.inf
 
     def stand_still(self, seconds: float) -> None:

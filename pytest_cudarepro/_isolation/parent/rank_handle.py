@@ -13,7 +13,7 @@ from pytest_cudarepro._facts.stacks import END_OF_NATIVE_FRAMES
 from pytest_cudarepro._isolation.parent.environment import HASH_SEED, seconds_to_abort
 from pytest_cudarepro._isolation.parent.fork_server_handle import Collector, ForkServer
 from pytest_cudarepro._isolation.parent.output import Output
-from pytest_cudarepro._isolation.parent.rank_link import RankState
+from pytest_cudarepro._isolation.parent.rank_link import RankStage
 from pytest_cudarepro._isolation.protocol import relay, stacks
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import (
@@ -51,7 +51,7 @@ class RankHandle:
         """Orders the fork. The process then waits to be told which rank it is."""
         self.index = self.pid = self.python_pid = 0
         self.server = server
-        self.state = RankState.FORKED
+        self.state = RankStage.FORKED
         self.snapshot: Snapshot | None = None
         self.alarm_at = -math.inf
         self.has_fixtures = False
@@ -94,7 +94,7 @@ class RankHandle:
         stream: Callable[[str], None] | None,
     ) -> None:
         """`environ` is what it starts with. `stream`, if given, shows its output as it comes."""
-        self.index, self.state, self._stream = identity.rank, RankState.RUNNING, stream
+        self.index, self.state, self._stream = identity.rank, RankStage.RUNNING, stream
         self._variables, self._hash_seed = settings_in(environ), environ[HASH_SEED]
         self._kills_for_memory = kills_for_memory()
         self.log_to(identity.folder)
@@ -107,7 +107,7 @@ class RankHandle:
 
     @property
     def is_running(self) -> bool:
-        return self.state is not RankState.DISMISSED and self.pid not in self.server.exits
+        return self.state is not RankStage.DISMISSED and self.pid not in self.server.exits
 
     @property
     def vitals(self) -> Vitals:
@@ -142,8 +142,8 @@ class RankHandle:
                 case WantTerminal() | Quit():
                     yield message
                 case Connecting(done):
-                    if self.state is not RankState.DISMISSED:
-                        self.state = RankState.RUNNING if done else RankState.CONNECTING
+                    if self.state is not RankStage.DISMISSED:
+                        self.state = RankStage.RUNNING if done else RankStage.CONNECTING
                 case Provisional(report):
                     self._provisional = report
                 case Removed():
@@ -171,7 +171,7 @@ class RankHandle:
         self.server.signal(self.python_pid, signal.SIGKILL)
 
     def dismiss(self) -> None:
-        self.state = RankState.DISMISSED
+        self.state = RankStage.DISMISSED
 
     def may_yet_abort(self) -> bool:
         """The watchdog sleeps between its alarm and its abort, and a rank could pass meanwhile."""

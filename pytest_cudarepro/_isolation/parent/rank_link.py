@@ -11,7 +11,7 @@ from pytest_cudarepro._isolation.protocol.messages import Snapshot
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 
 
-class RankState(Enum):
+class RankStage(Enum):
     FORKED = auto()
     """It waits to be told which rank it is."""
     RUNNING = auto()
@@ -26,7 +26,7 @@ class RankLink(Protocol):
     def index(self) -> int: ...
 
     @property
-    def state(self) -> RankState: ...
+    def state(self) -> RankStage: ...
 
     @property
     def is_running(self) -> bool: ...

@@ -10,8 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from pytest_cudarepro._isolation.parent.peer_deadline import GRACE_SECONDS, Patience, Trouble, Weigh
-from pytest_cudarepro._isolation.parent.rank_link import Hosts, RankLink, RankState
+from pytest_cudarepro._isolation.parent.peer_deadline import (
+    GRACE_SECONDS,
+    PeerDeadline,
+    StopReason,
+    Weigh,
+)
+from pytest_cudarepro._isolation.parent.rank_link import Hosts, RankLink, RankStage
 from pytest_cudarepro._isolation.protocol import excuses, stacks
 from pytest_cudarepro._isolation.protocol.messages import (
     Call,
@@ -78,7 +83,7 @@ class RankSet:
         return {rank: pid for rank, pid in self._hosts.pids.items() if rank not in self._may_die}
 
     def wait_until_ready(self) -> Step:
-        step = self.gather(self._services.startup_seconds, lambda _: Trouble.FAILURE)
+        step = self.gather(self._services.startup_seconds, lambda _: StopReason.FAILURE)
         self._has_started = True
         return step
 
@@ -108,9 +113,12 @@ class RankSet:
         self, seconds: float, weigh: Weigh, grace: float = GRACE_SECONDS, leaving: bool = False
     ) -> Step:
         """Every remaining rank's answer to its last order. Stuck ranks are ended."""
-        ranks = [rank for rank in self.members if rank.state is not RankState.DISMISSED]
+        ranks = [rank for rank in self.members if rank.state is not RankStage.DISMISSED]
         began = before = time.monotonic()
-        patience, with_survivors = Patience(began, seconds, grace), Patience(began, seconds, grace)
+        deadline, with_survivors = (
+            PeerDeadline(began, seconds, grace),
+            PeerDeadline(began, seconds, grace),
+        )
         weighed: set[tuple[int, bool]] = set()
         timed_out = joined = stood = False
         if not leaving:
@@ -121,7 +129,7 @@ class RankSet:
             stuck = [self.members[each.rank] for each in outcomes if each.stuck]
             now = time.monotonic()
             if stood:
-                patience.stand_still(now - before)
+                deadline.stand_still(now - before)
             before, stood = now, self._clock_stands(stuck, now - began)
             if not (stuck or any(rank.may_yet_abort() for rank in ranks)):
                 break
@@ -131,16 +139,16 @@ class RankSet:
                     weighed.add(news)
                     rank = self.members[each.rank]
                     alarm, trouble = rank.alarm_at, weigh(rank.with_evidence(each))
-                    is_overdue = trouble is Trouble.TIMED_OUT and alarm > began
-                    patience.note(trouble, alarm if is_overdue else now)
-            if stuck and not stood and not self._awaits_a_death(outcomes, now - patience.limit):
-                if now >= patience.limit:
-                    timed_out = patience.would_be_a_timeout
+                    is_overdue = trouble is StopReason.TIMED_OUT and alarm > began
+                    deadline.note(trouble, alarm if is_overdue else now)
+            if stuck and not stood and not self._awaits_a_death(outcomes, now - deadline.limit):
+                if now >= deadline.limit:
+                    timed_out = deadline.would_be_a_timeout
                     break
-                if now >= patience.next_look:
+                if now >= deadline.next_look:
                     look = self._look_at(stuck)
-                    is_settled = patience.only_wait(look, time.monotonic())
-                    if is_settled and patience.is_excusing:
+                    is_settled = deadline.only_wait(look, time.monotonic())
+                    if is_settled and deadline.is_excusing:
                         is_settled = excuses.cover(look, outcomes)
                     if not joined and self._offer_to_join(outcomes, look):
                         joined = True
@@ -149,13 +157,13 @@ class RankSet:
                     continue
                 if self.departed and self._is_winding_up:
                     self._free_survivors(outcomes, stuck, with_survivors)
-            self._pump(min(max(min(patience.limit, patience.next_look) - now, 0.01), _TICK_SECONDS))
+            self._pump(min(max(min(deadline.limit, deadline.next_look) - now, 0.01), _TICK_SECONDS))
             self._services.tick()
         step = self._conclude(
-            Step(tuple(outcomes), seconds=patience.seconds_used(now), departed=dict(self.departed))
+            Step(tuple(outcomes), seconds=deadline.seconds_used(now), departed=dict(self.departed))
         )
         unfinished = [each for each in step.ranks if each.stuck]
-        if patience.is_excusing and excuses.cover(unfinished, step.ranks):
+        if deadline.is_excusing and excuses.cover(unfinished, step.ranks):
             return step
         return replace(step, timed_out_after=seconds) if timed_out else step
 
@@ -176,7 +184,7 @@ class RankSet:
     def _clock_stands(self, stuck: list[RankLink], elapsed: float) -> bool:
         """It does while a user thinks in the debugger, and while NCCL connects in set-up."""
         connecting = len(stuck) == len(self.members) and all(
-            rank.state is RankState.CONNECTING for rank in stuck
+            rank.state is RankStage.CONNECTING for rank in stuck
         )
         return self._debugging in stuck or (connecting and elapsed < self._services.startup_seconds)
 
@@ -201,13 +209,13 @@ class RankSet:
         return is_due
 
     def _free_survivors(
-        self, outcomes: list[RankOutcome], stuck: list[RankLink], patience: Patience
+        self, outcomes: list[RankOutcome], stuck: list[RankLink], deadline: PeerDeadline
     ) -> None:
         """Some survivors of a death learn of it only when those that have noticed it exit."""
         finished = {each.rank for each in outcomes if each.report} - self._hung_up
         if finished:
-            patience.note(Trouble.EXCUSED, time.monotonic())
-            if self._hung_up or patience.only_wait(self._look_at(stuck), time.monotonic()):
+            deadline.note(StopReason.EXCUSED, time.monotonic())
+            if self._hung_up or deadline.only_wait(self._look_at(stuck), time.monotonic()):
                 self._hung_up |= finished
                 for rank in finished:
                     self.members[rank].send(HangUp())

@@ -15,7 +15,7 @@ CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 
 @dataclass(frozen=True)
-class Errand:
+class PickledHarnessCall:
     """A function of another harness, which the ranks call in place of the test's phases."""
 
     pickled: bytes
@@ -42,7 +42,7 @@ class PytestTest:
     """Whether it uses `process_group`."""
     swept_function: object = None
     """The function under `@given`, if Hypothesis is to send its examples to the ranks."""
-    errand: Errand | None = None
+    harness_call: PickledHarnessCall | None = None
     line: int | None = None
     absent_from: frozenset[int] = frozenset()
     """The ranks that do not collect it."""

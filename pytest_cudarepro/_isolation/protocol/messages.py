@@ -222,7 +222,7 @@ class SetUp:
     swept: bool = False
     check_leaks: bool = False
     post_mortem: bool = False
-    errand: bytes | None = None
+    harness_call: bytes | None = None
     """For an adopted test, the pickled function to call."""
     line: int | None = None
     """Where the test is defined, counted from 0."""

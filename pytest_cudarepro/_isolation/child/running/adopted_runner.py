@@ -84,12 +84,12 @@ class _AdoptedRunner:
         """Returns the reason for a skip."""
         __tracebackhide__ = True
         rank, topology = self._rank, self._rank.identity.topology
-        assert rank.test.errand is not None
+        assert rank.test.harness_call is not None
         with rank.checks(test, of_body=True):
             if self._import_error:
                 raise self._import_error
-            errand: Callable[..., str | None] = pickle.loads(rank.test.errand)
-            return errand(rank.identity.rank, topology.store, topology.port)
+            harness_call: Callable[..., str | None] = pickle.loads(rank.test.harness_call)
+            return harness_call(rank.identity.rank, topology.store, topology.port)
 
     def _report(self, test: _Test, call: pytest.CallInfo[Any]) -> None:
         assert call.when != "collect"
