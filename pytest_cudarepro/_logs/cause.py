@@ -12,7 +12,7 @@ from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs import culprit
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._logs.events import Event, Place
-from pytest_cudarepro._logs.ranks import Job
+from pytest_cudarepro._logs.topology import Topology
 
 _NEARBY_LINES = 20
 
@@ -48,7 +48,7 @@ def triage(errors: LogErrors, *, any_exception: bool = False) -> Triage | None:
     return None
 
 
-def _has_ended_a_rank(event: Event, errors: LogErrors, job: Job) -> bool:
+def _has_ended_a_rank(event: Event, errors: LogErrors, job: Topology) -> bool:
     if not (event.is_last_words and (errors.is_a_folder or job.least_size > 1)):
         return False
     is_one_of_many = len(errors.events) > 2 and errors.events[-3].is_last_words
@@ -103,7 +103,7 @@ def _place(cause: Event, rank: int | None, events: Sequence[Event]) -> Place:
 
     def is_alike(event: Event) -> bool:
         is_near = event.file == cause.file and 0 <= cause.line - event.line <= _NEARBY_LINES
-        return event.kind is cause.kind or (is_near and event.claim == cause.claim)
+        return event.kind is cause.kind or (is_near and event.label == cause.label)
 
     own = [
         each

@@ -8,7 +8,8 @@ from pytest_cudarepro._diagnosis import evidence
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
-from pytest_cudarepro._logs.ranks import Job, Scope
+from pytest_cudarepro._logs.labels import Scope
+from pytest_cudarepro._logs.topology import Topology
 from pytest_cudarepro._util.text import name_ranks, one_line
 
 ALL_WAITED = "every rank waited, so none is singled out"
@@ -16,7 +17,7 @@ _Blame = tuple[int | None, str | None]
 """The rank, and why it is unknown or how it was inferred."""
 
 
-def find(cause: Event, events: Sequence[Event], job: Job, *, hides_ranks: bool) -> _Blame:
+def find(cause: Event, events: Sequence[Event], job: Topology, *, hides_ranks: bool) -> _Blame:
     if cause.kind is Kind.STOPPED:
         return None, "the job was ended from outside, and not by a rank"
     if cause.source is Source.WAITING:
@@ -25,10 +26,10 @@ def find(cause: Event, events: Sequence[Event], job: Job, *, hides_ranks: bool) 
         return _absent(cause, events, job, hides_ranks)
     rank, note = _reporting(cause, events)
     if any(each.is_a_death and ": tasks " in each.text for each in events) and not any(
-        each.claim and each.kind is cause.kind and not each.is_a_death for each in events
+        each.label and each.kind is cause.kind and not each.is_a_death for each in events
     ):
         return None, "several of srun's tasks have ended, and the log does not say which was first"
-    is_unsigned = all(each.claim is None for each in events if each.kind is cause.kind)
+    is_unsigned = all(each.label is None for each in events if each.kind is cause.kind)
     if rank is None and is_unsigned and cause.source is Source.OWN and job.size:
         silent, why = _absent(cause, events, job, hides_ranks)
         rank, note = (None, note) if silent is None or cause.is_plain else (silent, why)
@@ -58,28 +59,28 @@ def _reporting(cause: Event, events: Sequence[Event]) -> _Blame:
 
 def _named_by_a_launcher(cause: Event, events: Sequence[Event]) -> _Blame:
     """The one rank that has died, unless it may have died of waiting for the culprit."""
-    deaths = [each for each in events if each.is_a_death and each.claim]
+    deaths = [each for each in events if each.is_a_death and each.label]
     if cause.kind is Kind.HOST_OUT_OF_MEMORY:
         deaths = [each for each in deaths if each.signal == "SIGKILL"]
     dead = {
         each.rank
         for each in deaths
-        if each.claim and (each.rank is not None or each.claim.scope is not Scope.TASK)
+        if each.label and (each.rank is not None or each.label.scope is not Scope.TASK)
     }
     waiting = {each.rank for each in events if each.is_waiting}
     is_of_a_process = cause.source is Source.OWN or cause.kind is Kind.HOST_OUT_OF_MEMORY
     if is_of_a_process and len(dead) == 1 and not waiting & {None, *dead} and None not in dead:
         (rank,) = dead
         return rank, f"the line has no rank, but rank {rank} is the only one that has died"
-    claim = cause.claim
-    if claim and claim.scope is Scope.NODE:
-        return None, f"it is local rank {claim.number} of one of several nodes"
-    if claim and claim.scope is Scope.GRID:
+    label = cause.label
+    if label and label.scope is Scope.NODE:
+        return None, f"it is local rank {label.number} of one of several nodes"
+    if label and label.scope is Scope.GRID:
         return None, "the log does not give the tensor-parallel size, from which the rank follows"
     return None, "the log does not say which rank this is from"
 
 
-def _absent(cause: Event, events: Sequence[Event], job: Job, hides_ranks: bool) -> _Blame:
+def _absent(cause: Event, events: Sequence[Event], job: Topology, hides_ranks: bool) -> _Blame:
     """A rank that reports a timeout or a lost peer was waiting; the culprit is one that was not."""
     if len(cause.absent) == 1:
         return cause.absent[0], "the rank that waited for it names it"

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 
 from pytest_cudarepro._logs import reader
 from pytest_cudarepro._logs.events import Event
-from pytest_cudarepro._logs.facts import Facts
-from pytest_cudarepro._logs.ranks import Job, SeenRanks
-from pytest_cudarepro._logs.scan import Log
+from pytest_cudarepro._logs.labels import SeenRanks
+from pytest_cudarepro._logs.scan import LogScanner
+from pytest_cudarepro._logs.seen_setup import SeenSetup
+from pytest_cudarepro._logs.topology import Topology
 
 
 @dataclass
 class LogErrors:
     events: list[Event] = field(default_factory=list)
-    facts: Facts = field(default_factory=Facts)
+    facts: SeenSetup = field(default_factory=SeenSetup)
     seen_ranks: SeenRanks = field(default_factory=SeenRanks)
     hides_ranks: bool = False
     earlier_failures: int = 0
@@ -22,8 +23,8 @@ class LogErrors:
     is_a_folder: bool = False
     """Then the launcher's own output may well be missing."""
 
-    def add(self, log: Log, name: str) -> None:
-        facts = Facts()
+    def add(self, log: LogScanner, name: str) -> None:
+        facts = SeenSetup()
         run, failures = reader.read(log, name, facts)
         earlier = max(failures - 1, 0)
         self.merge(
@@ -37,9 +38,9 @@ class LogErrors:
         self.hides_ranks |= other.hides_ranks
         self.earlier_failures = max(self.earlier_failures, other.earlier_failures)
 
-    def settle(self) -> Job:
+    def settle(self) -> Topology:
         """Give each event its rank."""
-        job = Job(self.seen_ranks)
+        job = Topology(self.seen_ranks)
         for event in self.events:
-            event.rank = job.rank_of(event.claim)
+            event.rank = job.rank_of(event.label)
         return job

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs.ranks import RankLabel
+from pytest_cudarepro._logs.labels import RankLabel
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class Event:
     """An error and its repeats in one process. A mere notice of trouble has no kind."""
 
     kind: Kind | None
-    claim: RankLabel | None
+    label: RankLabel | None
     file: str
     line: int
     text: str
@@ -42,7 +42,7 @@ class Event:
     """It is in a title or a string, and so counts only if nothing else does."""
     is_vague: bool = False
     is_plain: bool = False
-    """A Python exception that no wording knows, which may well have been handled."""
+    """A Python exception that no pattern knows, which may well have been handled."""
     is_last_words: bool = False
     """Another error, or the end of its file, soon follows its traceback."""
     is_stale: bool = False

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_cudarepro._logs import folders
 from pytest_cudarepro._logs.errors import LogErrors
-from pytest_cudarepro._logs.scan import Log, NotText
+from pytest_cudarepro._logs.scan import LogScanner, NotText
 from pytest_cudarepro._util.console import warn
 from pytest_cudarepro._util.errors import BadInput
 
@@ -54,7 +54,7 @@ class LogFiles:
             try:
                 opened: Any = nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb")  # noqa: SIM115
                 with opened as stream:
-                    errors.add(log := Log(stream), label)
+                    errors.add(log := LogScanner(stream), label)
             except OSError as error:
                 self.problems.append(f"{label}: {error.strerror}")
             except BadInput as error:

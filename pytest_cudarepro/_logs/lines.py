@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import Reading, read_line
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs import ranks
-from pytest_cudarepro._logs.ranks import RankLabel
+from pytest_cudarepro._logs import labels
+from pytest_cudarepro._logs.labels import RankLabel
 from pytest_cudarepro._util.text import without_colour
 
 # Where a progress bar ends, or one rank cuts into another's line.
@@ -48,7 +48,7 @@ class LogMessage:
 
     whole: str
     body: str
-    claim: RankLabel | None
+    label: RankLabel | None
     pid: str
     """As Ray's and vLLM's prefixes give it."""
     is_raised: bool = False
@@ -63,10 +63,10 @@ class LogMessage:
         return self.is_raised or bool(_EXCEPTION.match(self.body))
 
 
-def split(line: str, *, has_labels: bool = False) -> Iterator[LogMessage]:
+def split(line: str, *, has_task_numbers: bool = False) -> Iterator[LogMessage]:
     # A no-break space in Latin-1 has been decoded as U+FFFD.
     spaced = re.sub("[\xa0\ufffd]", " ", without_colour(line))
-    label, spaced = ranks.without_label(spaced) if has_labels else (None, spaced)
+    task, spaced = labels.without_task_number(spaced) if has_task_numbers else (None, spaced)
     for part in _BREAK.split(spaced):
         start = _past_prefixes(part, 0)
         pids = _PID.findall(part, 0, start)
@@ -74,7 +74,7 @@ def split(line: str, *, has_labels: bool = False) -> Iterator[LogMessage]:
             start = _past_prefixes(part, bar.end()) if part[bar.end() :].strip() else start
         if body := _TRAILING_COMMENT.split(part[start:], 1)[0].strip():
             whole = part[: part.index(body, start) + len(body)]
-            yield LogMessage(whole, body, ranks.claim_of(part) or label, pids[-1] if pids else "")
+            yield LogMessage(whole, body, labels.label_of(part) or task, pids[-1] if pids else "")
 
 
 def _past_prefixes(text: str, start: int) -> int:

@@ -11,20 +11,27 @@ from pytest_cudarepro._diagnosis.evidence import OF_PYTHON
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import CUES, PATTERNS, Reading
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs import facts, lines, ranks, runs, tracebacks
+from pytest_cudarepro._logs import labels, lines, runs, seen_setup, tracebacks
 from pytest_cudarepro._logs.events import Event, Place
-from pytest_cudarepro._logs.facts import Facts
+from pytest_cudarepro._logs.labels import RankLabel, Scope, SeenRanks
 from pytest_cudarepro._logs.lines import LogMessage
-from pytest_cudarepro._logs.ranks import RankLabel, Scope, SeenRanks
-from pytest_cudarepro._logs.runs import Run, Runs
-from pytest_cudarepro._logs.scan import Keywords, Log
+from pytest_cudarepro._logs.runs import JobRun, RunSplitter
+from pytest_cudarepro._logs.scan import Keywords, LogScanner
+from pytest_cudarepro._logs.seen_setup import SeenSetup
 from pytest_cudarepro._logs.tracebacks import Tracebacks
 from pytest_cudarepro._util.text import one_line, without_colour
 
 _TELLING = [row for row in PATTERNS if row.source is not Source.HARMLESS]
 _OF_ERRORS = {*CUES, "exception", *(row.keyword for row in _TELLING)}
 _KEYWORDS = Keywords(
-    {*_OF_ERRORS, *facts.KEYWORDS, *ranks.KEYWORDS, *runs.KEYWORDS, *tracebacks.KEYWORDS, "cause"},
+    {
+        *_OF_ERRORS,
+        *seen_setup.KEYWORDS,
+        *labels.KEYWORDS,
+        *runs.KEYWORDS,
+        *tracebacks.KEYWORDS,
+        "cause",
+    },
     _OF_ERRORS,
 )
 _SCOPES = {"rank": Scope.WORLD, "local": Scope.NODE, "task": Scope.TASK}
@@ -42,7 +49,7 @@ _TITLE_LINES = 300
 _CONTEXT = 1500
 
 
-def read(log: Log, name: str, known: Facts) -> tuple[Run, int]:
+def read(log: LogScanner, name: str, known: SeenSetup) -> tuple[JobRun, int]:
     """Its last run that has failed, and how many have."""
     reader = _Reader(name, log.head, known)
     log.scan(_KEYWORDS, reader)
@@ -52,7 +59,7 @@ def read(log: Log, name: str, known: Facts) -> tuple[Run, int]:
     # Looking for prefixes in every line would take longer than all the rest.
     for text in {log.head, log.tail} if not reader.runs.are_several else ():
         run.seen_ranks.learn_prefixes(
-            without_colour(text), reader.of_file, has_labels=reader.has_labels
+            without_colour(text), reader.of_file, has_task_numbers=reader.has_task_numbers
         )
     for event in islice((each for each in run.events.values() if each.place), 10):
         before, found, _ = f"{log.head}{log.tail}".partition(event.text[:60])
@@ -61,10 +68,10 @@ def read(log: Log, name: str, known: Facts) -> tuple[Run, int]:
 
 
 class _Reader:
-    def __init__(self, name: str, head: str, known: Facts) -> None:
-        self.of_file = ranks.claim_in_name(name)
-        self.has_labels = ranks.is_labelled(head)
-        self.runs = Runs()
+    def __init__(self, name: str, head: str, known: SeenSetup) -> None:
+        self.of_file = labels.label_in_name(name)
+        self.has_task_numbers = labels.begins_with_task_numbers(head)
+        self.runs = RunSplitter()
         self.wants_until = 0
         self._name, self._facts = name, known
         self._titles = _titles(head)
@@ -82,9 +89,9 @@ class _Reader:
         is_title = number in self._titles
         matters = is_title
         text = line.lstrip("# ") if is_title else line
-        for message in lines.split(text, has_labels=self.has_labels):
+        for message in lines.split(text, has_task_numbers=self.has_task_numbers):
             if message.body.startswith("traceback : Traceback"):
-                self._tracebacks.next_claim = self._entry
+                self._tracebacks.next_label = self._entry
             reading = None if message.is_code else lines.error_in(message)
             if self._tracebacks.follow(number, message) and not reading:
                 matters, self.wants_until = True, number + tracebacks.LINES_OF_A_FRAME
@@ -126,13 +133,13 @@ class _Reader:
         if message.is_exception and (traceback := self._tracebacks.end(number, message)):
             if traceback.is_ignored and event.is_plain:
                 return
-            event.is_in_summary = event.claim is None and traceback.claim == self._entry is not None
-            event.claim, event.place = event.claim or traceback.claim, replace(traceback.place)
+            event.is_in_summary = event.label is None and traceback.label == self._entry is not None
+            event.label, event.place = event.label or traceback.label, replace(traceback.place)
             event.is_uncaught = bool(traceback.is_uncaught)
             if (
                 event.kind is None and " Caught " in event.text
             ):  # the worker's own traceback follows
-                self._tracebacks.next_claim = event.claim
+                self._tracebacks.next_label = event.label
         elif message.body.startswith("Fatal Python error"):
             event.place = self._tracebacks.crash(message)
         if (operation := _OPERATION.search(message.body)) and operation[1] != "COALESCED":
@@ -150,28 +157,28 @@ class _Reader:
             self.runs.open.seen_ranks.has_at_least(max(named, default=-1) + 1)
 
     def _attribute(self, event: Event, reading: Reading) -> None:
-        speaker = event.claim
+        speaker = event.label
         if event.source is Source.SUPERVISOR:
-            event.claim = None  # the prefix is the witness's own
+            event.label = None  # the prefix is the witness's own
         if event.is_a_death and event.place and not event.is_in_summary:
             event.place = Place()  # and so is the traceback
         for group, scope in _SCOPES.items():
-            if group in reading.parts and not (event.claim and event.claim.scope is Scope.WORLD):
-                event.claim = RankLabel(scope, int(reading.parts[group]))
+            if group in reading.parts and not (event.label and event.label.scope is Scope.WORLD):
+                event.label = RankLabel(scope, int(reading.parts[group]))
         if speaker and speaker.scope is Scope.ENGINE and speaker.number and "rank" in reading.parts:
-            event.claim = RankLabel(Scope.GRID, int(reading.parts["rank"]), replica=speaker.number)
+            event.label = RankLabel(Scope.GRID, int(reading.parts["rank"]), replica=speaker.number)
         if self._entry and event.text.startswith(("exitcode", "traceback")):
-            event.claim, event.is_in_summary, event.is_root = self._entry, True, self._is_root
+            event.label, event.is_in_summary, event.is_root = self._entry, True, self._is_root
         elif event.text.startswith("failed (exitcode") or ":failed (exitcode" in event.text:
             event.is_root, self._entry, self._is_root = True, None, False
-        if event.claim is None and event.source is not Source.SUPERVISOR:
-            event.claim = self.of_file
+        if event.label is None and event.source is not Source.SUPERVISOR:
+            event.label = self.of_file
 
     def _unless_terminated(self, reading: Reading) -> Reading:
         """A launcher kills a process that outlives its SIGTERM, and lists that as a failure."""
         if (pid := reading.parts.get("pid")) is None:
             return reading
-        if reading.kind is None and len(self._terminated) < ranks.MOST_RANKS:
+        if reading.kind is None and len(self._terminated) < labels.MOST_RANKS:
             self._terminated.add(pid)
         is_echo = reading.signal == "SIGKILL" and pid in self._terminated
         return replace(reading, kind=None, signal="") if is_echo else reading
@@ -181,7 +188,7 @@ def _event_of(message: LogMessage, reading: Reading, file: str, number: int) -> 
     start = message.body.lower().find(reading.words)
     is_late = start > _LONGEST_TEXT // 2 and reading.source is Source.OWN
     text = one_line(f"...{message.body[start - 60 :]}" if is_late else message.body, _LONGEST_TEXT)
-    event = Event(reading.kind, message.claim, file, number, text, reading.signal)
+    event = Event(reading.kind, message.label, file, number, text, reading.signal)
     event.source, event.is_vague = reading.source, reading.is_vague
     event.is_plain = reading.kind in OF_PYTHON and "between collectives" not in text
     event.is_quoted = lines.only_in_a_string(message, reading)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
-from pytest_cudarepro._logs.ranks import Job, RankLabel, Scope, SeenRanks
+from pytest_cudarepro._logs.labels import RankLabel, Scope, SeenRanks
+from pytest_cudarepro._logs.topology import Topology
 
 KEYWORDS = (
     "torchrun",
@@ -48,7 +49,7 @@ _MOST_OWN_TEXTS = 5000
 
 
 @dataclass
-class Run:
+class JobRun:
     events: dict[object, Event] = field(default_factory=dict)
     seen_ranks: SeenRanks = field(default_factory=SeenRanks)
     has_failed: bool = False
@@ -71,7 +72,7 @@ class Run:
             event.kind is not None or bool(self.events)
         )
         self.is_stopped |= event.kind is Kind.STOPPED
-        self.seen_ranks.add(event.claim)
+        self.seen_ranks.add(event.label)
         is_full = len(self.events) >= _MOST_EVENTS
         self.hides_ranks |= is_full or (event.is_waiting and "across cluster]" in event.text)
         sort = (event.file, event.kind, event.signal, event.source, event.is_quoted)
@@ -81,12 +82,12 @@ class Run:
             texts.setdefault(shape, event.text)
         if len(self.events) > _MOST_OWN_TEXTS:
             event.text = texts.get(shape, event.text[:100])
-        key = (sort, None if is_full else event.claim, texts.get(shape))
+        key = (sort, None if is_full else event.label, texts.get(shape))
         first = self.events.setdefault(key, event)
         first.count += event.count * (first is not event)
         return first
 
-    def absorb(self, later: Run) -> None:
+    def absorb(self, later: JobRun) -> None:
         for event in later.events.values():
             self.keep(event)
         self.seen_ranks.merge(later.seen_ranks)
@@ -95,14 +96,14 @@ class Run:
         self.hides_ranks |= later.hides_ranks
 
 
-class Runs:
+class RunSplitter:
     """Keeps the last run that has failed. The nodes of one run may each have an ending."""
 
     def __init__(self) -> None:
-        self.open = Run()
+        self.open = JobRun()
         self.failures = 0
         self.are_several = False
-        self._kept = Run()
+        self._kept = JobRun()
         self._commands: set[str] = set()
         """Those that the shell has traced. One that comes again begins a run."""
 
@@ -136,27 +137,27 @@ class Runs:
             self.open.is_announced = True
         elif run.has_ended and event.kind and is_news and not event.is_in_summary:
             self._close()
-        if event.is_uncaught and event.claim and event.claim.scope is Scope.WORLD:
-            self._note_death(event, event.claim)
+        if event.is_uncaught and event.label and event.label.scope is Scope.WORLD:
+            self._note_death(event, event.label)
         self.open.has_ended |= ends_run
         self.open.last_line = event.line
         return self.open.keep(event)
 
-    def last_failed(self) -> Run:
+    def last_failed(self) -> JobRun:
         self._close()
         return self._kept
 
-    def _note_death(self, event: Event, claim: RankLabel) -> None:
+    def _note_death(self, event: Event, label: RankLabel) -> None:
         """No rank dies twice. The same words again may be a second copy, though."""
         shape = re.sub(r"\d+", "", event.text)
-        if self.open.deaths.setdefault(claim, shape) != shape and _is_own_fault(event):
+        if self.open.deaths.setdefault(label, shape) != shape and _is_own_fault(event):
             self.open.has_failed = True
             self._close()
             self.open.is_announced = self.open.has_failed = True
-            self.open.deaths[claim] = shape
+            self.open.deaths[label] = shape
 
     def _close(self) -> None:
-        kept, later, self.open = self._kept, self.open, Run()
+        kept, later, self.open = self._kept, self.open, JobRun()
         if kept.has_failed and (later.is_announced or _is_another_run(kept, later)):
             self.are_several = True
             if later.has_failed:
@@ -168,21 +169,21 @@ class Runs:
             self._kept, self.failures = later, int(later.has_failed)
 
 
-def _is_another_run(earlier: Run, later: Run) -> bool:
+def _is_another_run(earlier: JobRun, later: JobRun) -> bool:
     """No rank dies twice, and none fails by itself after the launcher of the only node is gone."""
     if not (earlier.has_ended and later.has_failed):
         return False
-    dead = {e.claim for e in earlier.events.values() if e.is_in_summary}
+    dead = {e.label for e in earlier.events.values() if e.is_in_summary}
     events = [each for each in later.events.values() if each.kind and not each.is_quoted]
-    if any(e.claim and e.claim.scope is Scope.WORLD and e.claim in dead for e in events):
+    if any(e.label and e.label.scope is Scope.WORLD and e.label in dead for e in events):
         return True
     both = SeenRanks()
     both.merge(earlier.seen_ranks)
     both.merge(later.seen_ranks)
-    return not Job(both).has_several_nodes and any(map(_is_own_fault, events))
+    return not Topology(both).has_several_nodes and any(map(_is_own_fault, events))
 
 
 def _is_own_fault(event: Event) -> bool:
     if event.kind is Kind.CRASH:
         return event.signal not in ("", "SIGKILL", "SIGABRT")
-    return bool(event.kind and (event.kind.is_cuda or (event.is_plain and event.claim)))
+    return bool(event.kind and (event.kind.is_cuda or (event.is_plain and event.label)))

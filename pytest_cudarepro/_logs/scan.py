@@ -57,7 +57,7 @@ class NotText(BadInput):
     pass
 
 
-class Log:
+class LogScanner:
     def __init__(self, stream: io.BufferedReader) -> None:
         self._blocks = _text_blocks(stream)
         self._first = next(self._blocks, b"")

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from pytest_cudarepro._logs.events import Place
+from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
-from pytest_cudarepro._logs.ranks import RankLabel, Scope
 
 KEYWORDS = ("traceback", "file", "cell", ".py:", "thread", "terminated", "exception")
 _FRAME = re.compile(
@@ -37,7 +37,7 @@ _Process = tuple[RankLabel | None, str]
 
 @dataclass
 class Traceback:
-    claim: RankLabel | None
+    label: RankLabel | None
     line: int
     place: Place = field(default_factory=Place)
     is_ignored: bool = False
@@ -57,14 +57,14 @@ class Tracebacks:
         self._crashes: dict[_Process, Place] = {}
         self._chained: set[_Process] = set()
         self._ignored_at = -2
-        self.next_claim: RankLabel | None = None
+        self.next_label: RankLabel | None = None
         """A launcher has said whose traceback follows."""
 
     def follow(self, number: int, message: LogMessage) -> bool:
         """Whether the line is a part of one."""
-        body, process = message.body, (message.claim, message.pid)
+        body, process = message.body, (message.label, message.pid)
         if spawned := _SPAWNED.search(body):
-            self.next_claim = RankLabel(Scope.NODE, int(spawned[1]))
+            self.next_label = RankLabel(Scope.NODE, int(spawned[1]))
         elif body.startswith("Exception ignored"):
             self._ignored_at = number
         elif body.startswith(("During handling of the above", "The above exception was")):
@@ -74,11 +74,11 @@ class Tracebacks:
         elif body.startswith(("Current thread 0x", "Thread 0x")):
             self._open.pop(process, None)
             if body.startswith("Current") and (place := self._crashes.pop(process, None)):
-                self._open[process] = Traceback(message.claim, number, place, is_reversed=True)
+                self._open[process] = Traceback(message.label, number, place, is_reversed=True)
         elif frame := _FRAME.search(body):
             key = self._key(number, message) or process
             if key in self._open or len(self._open) < _MOST_OPEN:
-                traceback = self._open.setdefault(key, Traceback(message.claim, number))
+                traceback = self._open.setdefault(key, Traceback(message.label, number))
                 traceback.line = number
                 _add_frame(traceback, *[*filter(None, frame.groups()), ""][:3])
         else:
@@ -107,29 +107,29 @@ class Tracebacks:
 
     def crash(self, message: LogMessage) -> Place:
         """It is filled in if a stack follows."""
-        place = self._crashes[message.claim, message.pid] = Place()
+        place = self._crashes[message.label, message.pid] = Place()
         return place
 
     def _begin(self, number: int, message: LogMessage) -> None:
-        claim, self.next_claim = message.claim or self.next_claim, None
-        process = claim, message.pid
+        label, self.next_label = message.label or self.next_label, None
+        process = label, message.pid
         earlier = self._open.get(process)
-        if earlier and claim is None and number - earlier.line < 3 and not earlier.is_reversed:
+        if earlier and label is None and number - earlier.line < 3 and not earlier.is_reversed:
             earlier.writers += 1
         elif earlier or len(self._open) < _MOST_OPEN:
             is_ignored = number - self._ignored_at == 1
-            self._open[process] = Traceback(claim, number, is_ignored=is_ignored)
+            self._open[process] = Traceback(label, number, is_ignored=is_ignored)
             if process in self._chained:
                 self._chained.remove(process)
                 self._open[process].is_uncaught = False  # or the first has said so already
 
     def _key(self, number: int, message: LogMessage) -> _Process | None:
-        process = message.claim, message.pid
+        process = message.label, message.pid
         if process in self._open and number - self._open[process].line > _STALE_AFTER_LINES:
             del self._open[process]
         if process in self._open:
             return process
-        if message.claim is not None or len(self._open) > 64:
+        if message.label is not None or len(self._open) > 64:
             return None
         # Some loggers prefix only a traceback's first line.
         fitting = [

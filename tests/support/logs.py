@@ -7,7 +7,7 @@ from messages import HINTS
 
 from pytest_cudarepro._logs.cause import triage
 from pytest_cudarepro._logs.errors import LogErrors
-from pytest_cudarepro._logs.scan import Log
+from pytest_cudarepro._logs.scan import LogScanner
 
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
 PEER = "RuntimeError: [pair.cc:534] Connection closed by peer [127.0.0.1]:5001"
@@ -69,7 +69,7 @@ def read(*logs, **named):
     errors = LogErrors()
     for name, log in {**{f"{n}.log": log for n, log in enumerate(logs)}, **named}.items():
         data = log.encode() if isinstance(log, str) else log
-        errors.add(Log(io.BufferedReader(io.BytesIO(data))), name)
+        errors.add(LogScanner(io.BufferedReader(io.BytesIO(data))), name)
     return triage(errors)
 
 

@@ -31,7 +31,7 @@ _ADVICE = re.compile(r"consider passing|run with|try setting|\b[Ss]et [A-Z_]+=")
 
 
 @dataclass
-class Facts:
+class SeenSetup:
     versions: dict[str, str] = field(default_factory=dict)
     gpu: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Facts:
         if not _ADVICE.search(line) and len(self.variables) < 100:
             self.variables |= {name: value.rstrip(".,") for name, value in _VARIABLE.findall(line)}
 
-    def merge(self, later: Facts) -> None:
+    def merge(self, later: SeenSetup) -> None:
         self.versions |= {n: each for n, each in later.versions.items() if n not in self.versions}
         self.gpu = self.gpu or later.gpu
         if len(self.variables) < 100:

@@ -56,8 +56,8 @@ _SCHEDULER = re.compile(r"(?:\[|\d )((?:[A-Z_]{2,7}\d{1,4} ?){1,6})\]")
 _IN_WORDS = re.compile(rf"(?i)\b(?:failed|error|exception)\b[\w ]{{0,60}} (?:on|in) rank {_N}[:,.]")
 _SUBGROUP = re.compile(r"\[PG (?:ID )?[1-9]")
 _BOTH = re.compile(rf"\[default{_N}\]:\[rank{_N}\]")
-_LABEL = re.compile(rf"(?m)^ {{0,5}}{_N}: ")
-_LABELLED = re.compile(rf"(?m)^ {{0,5}}{_N}: \[rank{_N}\]")
+_TASK_NUMBER = re.compile(rf"(?m)^ {{0,5}}{_N}: ")
+_TASK_AND_RANK = re.compile(rf"(?m)^ {{0,5}}{_N}: \[rank{_N}\]")
 _IN_NAME = re.compile(
     rf"(?i)(?<!node.|lora.)(?<!node|lora)(local.?)?rank[-_.=]?{_N}(?:[^/]*|/[^/]*)$"
 )
@@ -84,8 +84,7 @@ _LAUNCHER = re.compile(
     r"torch[./]distributed[./](?:elastic|run|launch)|torchrun|launch\.py:|accelerate launch"
     r"|deepspeed(?: --|\.launcher)"
 )
-_USUAL_RANKS_OF_A_NODE = 8
-_SGLANG = "SGLang"
+SGLANG = "SGLang"
 KEYWORDS = (
     "nranks",
     "world",
@@ -106,13 +105,13 @@ KEYWORDS = (
 )
 
 
-def claim_of(line: str) -> RankLabel | None:
+def label_of(line: str) -> RankLabel | None:
     # Within the messages of any group but the default one, a number is a place in that group.
     line = _SUBGROUP.split(line, 1)[0]
     if not _OF_TORCH.search(line):
         for pattern in (_WORKER, _SCHEDULER):
-            if (found := pattern.search(line)) and (claim := _in_a_grid(found[1], pattern)):
-                return claim
+            if (found := pattern.search(line)) and (label := _in_a_grid(found[1], pattern)):
+                return label
     for scope, pattern in (*_PREFIXES, (Scope.WORLD, _IN_WORDS)):
         if found := pattern.search(line):
             return RankLabel(scope, int(found[1]))
@@ -129,13 +128,13 @@ def _in_a_grid(name: str, pattern: re.Pattern[str]) -> RankLabel | None:
     return RankLabel(
         Scope.GRID,
         places.get("TP", 0),
-        _SGLANG * (pattern is _SCHEDULER),
+        SGLANG * (pattern is _SCHEDULER),
         places.get("DP", 0),
         places.get("PP", 0),
     )
 
 
-def claim_in_name(path: str) -> RankLabel | None:
+def label_in_name(path: str) -> RankLabel | None:
     if found := _OF_TORCHRUN.fullmatch(path):
         return RankLabel(Scope.NODE, int(found[2]), found[1])
     if found := _IN_NAME.search(path):
@@ -143,14 +142,14 @@ def claim_in_name(path: str) -> RankLabel | None:
     return None
 
 
-def is_labelled(head: str) -> bool:
+def begins_with_task_numbers(head: str) -> bool:
     """Whether `srun --label` has begun the lines with their tasks' numbers."""
     lines = without_colour(head[:20_000]).strip("\n").split("\n")
-    return 3 * sum(bool(_LABEL.match(line)) for line in lines) >= len(lines)
+    return 3 * sum(bool(_TASK_NUMBER.match(line)) for line in lines) >= len(lines)
 
 
-def without_label(line: str) -> tuple[RankLabel | None, str]:
-    found = _LABEL.match(line)
+def without_task_number(line: str) -> tuple[RankLabel | None, str]:
+    found = _TASK_NUMBER.match(line)
     return (RankLabel(Scope.TASK, int(found[1])), line[found.end() :]) if found else (None, line)
 
 
@@ -158,21 +157,21 @@ def without_label(line: str) -> tuple[RankLabel | None, str]:
 class SeenRanks:
     """What a run shows of its ranks."""
 
-    claims: set[RankLabel] = field(default_factory=set)
+    labels: set[RankLabel] = field(default_factory=set)
     sizes: dict[str, int] = field(default_factory=dict)
     pairs: set[tuple[RankLabel, int]] = field(default_factory=set)
     """Where one line gives both a number within a node, or a task's, and the rank."""
     has_unknown_nodes: bool = False
     has_launcher: bool = False
 
-    def add(self, claim: RankLabel | None) -> None:
-        if claim and claim.number < MOST_RANKS > len(self.claims):
-            self.claims.add(claim)
+    def add(self, label: RankLabel | None) -> None:
+        if label and label.number < MOST_RANKS > len(self.labels):
+            self.labels.add(label)
 
-    def pair(self, claim: RankLabel, rank: int) -> None:
+    def pair(self, label: RankLabel, rank: int) -> None:
         self.add(RankLabel(Scope.WORLD, rank))
         if len(self.pairs) < MOST_RANKS:
-            self.pairs.add((claim, rank))
+            self.pairs.add((label, rank))
 
     def has_at_least(self, ranks: int) -> None:
         self._raise_size("at least", ranks)
@@ -189,16 +188,25 @@ class SeenRanks:
         self.has_launcher |= bool(_LAUNCHER.search(line))
         return bool(found)
 
-    def learn_prefixes(self, text: str, of_file: RankLabel | None, *, has_labels: bool) -> None:
+    def learn_prefixes(
+        self, text: str, of_file: RankLabel | None, *, has_task_numbers: bool
+    ) -> None:
         ranks = set(map(int, _OF_TORCH.findall(text)))
         if stated := [int(size) for size in _ONE_OF.findall(text)]:
             self.has_at_least(max(stated))
         if of_file and len(ranks) == 1:
             self.pair(of_file, *ranks)
-        for scope, pattern in (*_PREFIXES[:3], _PREFIXES[4], *[(Scope.TASK, _LABEL)] * has_labels):
+        for scope, pattern in (
+            *_PREFIXES[:3],
+            _PREFIXES[4],
+            *[(Scope.TASK, _TASK_NUMBER)] * has_task_numbers,
+        ):
             for number in set(pattern.findall(text)):
                 self.add(RankLabel(scope, int(number)))
-        for scope, pattern in ((Scope.NODE, _BOTH), *[(Scope.TASK, _LABELLED)] * has_labels):
+        for scope, pattern in (
+            (Scope.NODE, _BOTH),
+            *[(Scope.TASK, _TASK_AND_RANK)] * has_task_numbers,
+        ):
             for own, rank in set(pattern.findall(text)):
                 self.pair(RankLabel(scope, int(own)), int(rank))
         for pattern in (_WORKER, _SCHEDULER) if re.search(r"[TPD]P\d", text) else ():
@@ -206,97 +214,9 @@ class SeenRanks:
                 self.add(_in_a_grid(name, pattern))
 
     def merge(self, other: SeenRanks) -> None:
-        self.claims |= other.claims
+        self.labels |= other.labels
         self.pairs |= other.pairs
         for name, size in other.sizes.items():
             self._raise_size(name, size)
         self.has_unknown_nodes |= other.has_unknown_nodes
         self.has_launcher |= other.has_launcher
-
-
-class Job:
-    """The ranks for which the claims of a whole seen_ranks stand."""
-
-    def __init__(self, seen_ranks: SeenRanks) -> None:
-        self._roster, sizes = seen_ranks, seen_ranks.sizes
-        self._by_scope = {
-            scope: [c for c in seen_ranks.claims if c.scope is scope] for scope in Scope
-        }
-        self._paired: dict[RankLabel, set[int]] = {}
-        self._offsets: dict[tuple[Scope, str], set[int]] = {}
-        for claim, rank in seen_ranks.pairs:
-            self._paired.setdefault(claim, set()).add(rank)
-            self._offsets.setdefault((claim.scope, claim.node), set()).add(rank - claim.number)
-        shifted = {scope for (scope, _), offsets in self._offsets.items() if offsets != {0}}
-        world = [claim.number for claim in self._by_scope[Scope.WORLD]]
-        is_beyond_a_node = (
-            max(min(world, default=0) + 1, sizes.get("world", 0)) > _USUAL_RANKS_OF_A_NODE
-        )
-        self.has_several_nodes = (
-            Scope.NODE in shifted
-            or sizes.get("nodes", 1 + seen_ranks.has_unknown_nodes) > 1
-            or len({claim.node for claim in self._by_scope[Scope.NODE] if claim.node}) > 1
-            or 0 < sizes.get("per node", 0) < max(sizes.get("world", 0), *(n + 1 for n in world), 0)
-            or (is_beyond_a_node and "per node" not in sizes)
-        )
-        self._tasks_are_ranks = not (seen_ranks.has_launcher or Scope.TASK in shifted)
-        self._grid = self._shape_of_grid()
-        # With data-parallel attention, SGLang counts its ranks through all replicas.
-        workers = self._by_scope[Scope.GRID]
-        self._counts_through = len({each.number for each in workers}) == len(workers) and all(
-            each.node == _SGLANG and each.number >= each.replica and not each.stage
-            for each in workers
-        )
-        self.seen = {each for each in map(self.rank_of, seen_ranks.claims) if each is not None}
-
-    @property
-    def size(self) -> int | None:
-        """As the log states it."""
-        sizes = self._roster.sizes
-        is_known = "nodes" in sizes or not self._roster.has_unknown_nodes
-        launched = sizes.get("per node", 0) * sizes.get("nodes", 1) * is_known
-        grid = sizes.get("tensor", 0) * sizes.get("pipeline", 1)
-        stated = sizes.get("world", 0), launched, grid * (grid > 1)
-        return max(size * (size <= MOST_RANKS) for size in stated) or None
-
-    @property
-    def least_size(self) -> int:
-        sizes = self._roster.sizes
-        least = sizes.get("per node", 0), sizes.get("at least", 0), sizes.get("peers", -1) + 1
-        return min(max(self.size or 0, *least, max(self.seen, default=-1) + 1), MOST_RANKS)
-
-    @property
-    def may_be_larger(self) -> bool:
-        """Whether it has nodes of which the log does not say how many."""
-        return self._roster.has_unknown_nodes and self.size is None
-
-    def rank_of(self, claim: RankLabel | None) -> int | None:
-        if claim is None or claim.scope is Scope.WORLD:
-            return claim and claim.number
-        if paired := self._paired.get(claim):
-            return next(iter(paired)) if len(paired) == 1 else None
-        if claim.scope is Scope.NODE:
-            offsets = self._offsets.get((Scope.NODE, claim.node), set())
-            if claim.node and len(offsets) == 1:
-                return claim.number + next(iter(offsets))
-            return None if self.has_several_nodes else claim.number
-        if claim.scope is Scope.TASK:
-            return claim.number if self._tasks_are_ranks else None
-        if claim.scope is Scope.ENGINE:
-            has_workers = self._by_scope[Scope.GRID] or self._by_scope[Scope.WORLD]
-            return None if has_workers or self._roster.sizes.get("tensor", 1) > 1 else claim.number
-        if self._counts_through or not (claim.replica or claim.stage):
-            return claim.number
-        width, stages = self._grid
-        return width and (claim.replica * stages + claim.stage) * width + claim.number
-
-    def _shape_of_grid(self) -> tuple[int | None, int]:
-        """The tensor-parallel size, if it is stated or all workers are seen, and the stages."""
-        workers, sizes = self._by_scope[Scope.GRID], self._roster.sizes
-        width, replicas, stages = (
-            max((getattr(each, axis) for each in workers), default=0) + 1
-            for axis in ("number", "replica", "stage")
-        )
-        is_whole = len(workers) == width * replicas * stages
-        stated = sizes.get("tensor")
-        return stated or (width if is_whole else None), max(stages, sizes.get("pipeline", 1))
