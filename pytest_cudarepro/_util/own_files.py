@@ -47,11 +47,34 @@ class OwnFile:
             if _is_a_stream(path):
                 path.write_text(text, encoding="utf-8")
             else:
-                _replace(_target(path), text)
+                replace_atomically(_target(path), text.encode(), sync=True)
         except BrokenPipeError:  # the reader has had enough, as with `| head`
             raise
         except OSError as error:
             raise BadInput(f"{path} could not be written: {error.strerror}") from None
+
+
+def replace_atomically(
+    path: Path, content: bytes, *, mode: int = 0o666, sync: bool = False
+) -> None:
+    """Write a file so that a reader sees either all of the old content or all of the new.
+
+    A new file gets `mode`, less the umask, and an existing one keeps its own. With `sync`, the
+    content is on the disk before it replaces the old.
+    """
+    draft = path.with_name(f".cudarepro-{uuid.uuid4().hex}")
+    try:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with open(descriptor, "wb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(content)
+            if sync:
+                file.flush()
+                os.fsync(descriptor)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def start_of(path: Path) -> str:
@@ -68,17 +91,3 @@ def _is_a_stream(path: Path) -> bool:
 def _target(path: Path) -> Path:
     """A symbolic link stays, and the file behind it is written."""
     return Path(os.path.realpath(path))
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".cudarepro-{uuid.uuid4().hex}")
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import TypeVar
 
@@ -40,6 +40,16 @@ def cut(text: str, limit: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(items: Sequence[str], most: int | None, rest: str) -> list[str]:
+    """The first `most` items, and then `rest` with the number of the others in place of its `{}`.
+
+    One item too many is kept, since it takes no more room than saying that it was left out.
+    """
+    if most is None or len(items) <= most + 1:
+        return list(items)
+    return [*items[:most], rest.format(len(items) - most)]
 
 
 def in_natural_order(text: str) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_cudarepro._util.text import in_natural_order, name_ranks
+from pytest_cudarepro._util.text import first_few, in_natural_order, name_ranks
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,13 @@ from pytest_cudarepro._util.text import in_natural_order, name_ranks
 )
 def test_ranks_as_ranges(ranks, text):
     assert name_ranks(ranks) == text
+
+
+@pytest.mark.parametrize(
+    ("most", "shown"), [(None, "a b c d"), (3, "a b c d"), (2, "a b +2"), (0, "+4")]
+)
+def test_the_first_few(most, shown):
+    assert first_few(("a", "b", "c", "d"), most, "+{}") == shown.split()
 
 
 def test_numbers_sort_as_numbers():
