@@ -2,99 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from pytest_cudarepro._catalogue.listing import Entry, Run
+from pytest_cudarepro._catalogue.listing import Entry
 from pytest_cudarepro._catalogue.page import WHAT_IS_REBUILT, totals
-from pytest_cudarepro._util.html import Markup, document, element
+from pytest_cudarepro._util.pages import render_page
 from pytest_cudarepro._util.privacy import without_credentials
 from pytest_cudarepro._util.text import in_natural_order
 
-_STYLE = """
-thead th { position: sticky; top: 0; background: Canvas; }
-tbody th { font-weight: normal; max-width: 38rem; overflow-wrap: anywhere; }
-label { margin-right: 1.5rem; }
-td div { padding: 0 .3rem; margin-bottom: 2px; border-radius: 3px; }
-td:first-of-type { width: 10rem; }
-td small { white-space: nowrap; }
-.reproduced { background: #e8a00050; }
-.demonstrated { background: #9060d040; }
-.fixed { background: #20a04050; }
-.regressed, .different-failure { background: #e0303050; }
-.not-reproduced { background: #4080e040; }
-"""
+_Filters = dict[str, dict[str, str]]
+"""For the name of each filter, its choices and the id that each has in the page."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Row:
+    entry: Entry
+    title: str
+    link: str | None
+    filter_ids: list[str]
+    """The choices under which the row stays visible."""
 
 
 def as_html(entries: Sequence[Entry]) -> str:
-    """The filters need no script: each choice hides the rows that lack its class."""
-    machines = sorted(
-        {run.machine for entry in entries for run in entry.runs}, key=in_natural_order
-    )
-    choices = {
-        "project": sorted({entry.project for entry in entries}),
-        "kind": sorted({kind for entry in entries for kind in entry.kinds}),
-        "test": sorted({entry.sort for entry in entries}),
-    }
-    ids = {(by, each): f"{by}{n}" for by in choices for n, each in enumerate(choices[by])}
-    hiding = "".join(
-        f"body:has(#{each}:checked) tbody tr:not(.{each}) {{ display: none; }}\n"
-        for each in ids.values()
-    )
-    filters = (
-        element(
-            "label",
-            f"{by.capitalize()} ",
-            element(
-                "select",
-                element("option", "all"),
-                *(element("option", each, id=ids[by, each]) for each in values),
-                name=by,
-            ),
-        )
-        for by, values in choices.items()
-    )
-    rows = (
-        element(
-            "tr",
-            *_cells(entry, machines),
-            class_=" ".join(
-                [
-                    ids["project", entry.project],
-                    ids["test", entry.sort],
-                    *(ids["kind", k] for k in entry.kinds),
-                ]
-            ),
-        )
-        for entry in entries
-    )
-    head = element("tr", *(element("th", each) for each in ("Bug", "Kind", *machines)))
-    return document(
-        "The catalogue",
-        _STYLE + hiding,
-        element("h1", "The catalogue"),
-        element("p", f"{totals(entries)}. {WHAT_IS_REBUILT}"),
-        element("p", *filters),
-        element("table", element("thead", head), element("tbody", *rows)),
+    machines: set[str] = set()
+    for entry in entries:
+        machines.update(run.machine for run in entry.runs)
+    filters = _filters(entries)
+    return render_page(
+        "pytest_cudarepro._catalogue",
+        "matrix.html",
+        totals=totals(entries),
+        what_is_rebuilt=WHAT_IS_REBUILT,
+        filters=filters,
+        machines=sorted(machines, key=in_natural_order),
+        rows=[_row(entry, filters) for entry in entries],
     )
 
 
-def _cells(entry: Entry, machines: Sequence[str]) -> Iterator[Markup]:
-    url, title = without_credentials(entry.url), without_credentials(entry.name)
-    is_a_link = url.startswith(("https://", "http://"))
-    name = element("a", title, href=url) if is_a_link else element("b", title)
-    yield element("th", name, element("small", entry.symptom), scope="row")
-    yield element("td", " or ".join(entry.kinds), element("small", entry.sort))
-    if not entry.runs:
-        needs = element("small", f"needs {entry.needs}", style="white-space: normal")
-        yield element("td", "never run", needs, colspan=str(max(len(machines), 1)))
-        return
-    for machine in machines:
-        yield element(
-            "td", *(box for run in entry.runs if run.machine == machine for box in _verdicts(run))
-        )
+def _filters(entries: Sequence[Entry]) -> _Filters:
+    choices: dict[str, set[str]] = {"project": set(), "kind": set(), "test": set()}
+    for entry in entries:
+        choices["project"].add(entry.project)
+        choices["kind"].update(entry.kinds)
+        choices["test"].add(entry.sort)
+    filters = {}
+    for name, values in choices.items():
+        filters[name] = {value: f"{name}{number}" for number, value in enumerate(sorted(values))}
+    return filters
 
 
-def _verdicts(run: Run) -> Iterator[Markup]:
-    for verdict in dict.fromkeys(run.verdicts.values()):
-        versions = (element("small", f"{name} {version}") for name, version in run.versions.items())
-        yield element("div", verdict, *versions, class_=verdict, title=run.date)
+def _row(entry: Entry, filters: _Filters) -> _Row:
+    link = None
+    url = without_credentials(entry.url)
+    if url.startswith(("https://", "http://")):
+        link = url
+    filter_ids = [filters["project"][entry.project], filters["test"][entry.sort]]
+    filter_ids += [filters["kind"][kind] for kind in entry.kinds]
+    title = without_credentials(entry.name)
+    return _Row(entry=entry, title=title, link=link, filter_ids=filter_ids)

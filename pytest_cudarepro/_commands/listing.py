@@ -10,9 +10,9 @@ from pytest_cudarepro._catalogue.listing import Entry
 from pytest_cudarepro._catalogue.loading import folders, read_catalogue
 from pytest_cudarepro._hardware.machine import Machine
 from pytest_cudarepro._hardware.requirements import shortfalls
-from pytest_cudarepro._util import html
 from pytest_cudarepro._util.console import print_json, print_lines
 from pytest_cudarepro._util.errors import BadInput
+from pytest_cudarepro._util.pages import PAGE
 
 
 def run(options: Namespace) -> int:
@@ -28,7 +28,7 @@ def run(options: Namespace) -> int:
     if options.runs_here:
         entries = _running_here(entries)
     if options.html:
-        html.PAGE.write(options.html, matrix.as_html(entries))
+        PAGE.write(options.html, matrix.as_html(entries))
     elif options.json:
         print_json([listing.to_json(entry) for entry in entries])
     else:

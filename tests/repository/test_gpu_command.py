@@ -88,7 +88,7 @@ def test_what_a_python_lacks_is_gathered_or_named(project):
         assert result.returncode == 1 and not result.stdout
         return re.findall(r"(?:lacks|,) ([a-z-]+)", result.stderr.partition(". Where")[0])
 
-    assert {"msgspec", "pytest", "torch", "webencodings"} < set(lacking())
+    assert {"jinja2", "msgspec", "pytest", "torch", "webencodings"} < set(lacking())
     gather = [sys.executable, ROOT / "tests/gpu/wheels.py", f"--wheels={project.folder / 'wheels'}"]
     subprocess.run(gather, check=True)
     assert lacking() == ["torch"]

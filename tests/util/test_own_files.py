@@ -36,6 +36,17 @@ def test_our_own_page_is_replaced_however_it_was_saved(project):
     assert (page.read_bytes(), page.stat().st_mode & 0o777) == (written, 0o600)
 
 
+def test_a_page_of_the_first_release_is_still_ours(project):
+    earlier = (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta http-equiv="Content-Security-Policy"'
+        " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><title>Old</title>'
+    )
+    assert project.write(earlier, "page.html").cli("list", "--html", "page.html").returncode == 0
+    assert "The catalogue" in (project.folder / "page.html").read_text()
+
+
 def test_a_link_stays_and_what_is_behind_it_decides(project):
     link = project.folder / "link.html"
     link.symlink_to("site")
