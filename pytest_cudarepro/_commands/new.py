@@ -10,7 +10,7 @@ from pytest_cudarepro._logs.cause import triage
 from pytest_cudarepro._logs.files import read_logs
 from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._writing import scaffold
+from pytest_cudarepro._writing import addresses, scaffold
 
 
 def run(options: Namespace) -> int:
@@ -27,7 +27,7 @@ def run(options: Namespace) -> int:
         )
     if options.url is None:
         raise BadInput("give the address of an issue or pull request, or --capture DIR")
-    address = scaffold.parse_url(options.url)
+    address = addresses.parse_url(options.url)
     errors = read_logs(options.log or [])
     found = triage(errors, any_exception=True)
     if options.log and not found:
@@ -38,10 +38,10 @@ def run(options: Namespace) -> int:
     if found:
         cause = found.cause
         failure = Failure(found.kind, found.rank, message=cause.text, signal=cause.signal or None)
-    job = scaffold.Job(
-        errors.settle().least_size,
-        any("nccl" in event.text.lower() for event in errors.events),
-        errors.facts.variables,
+    job = scaffold.LoggedJob(
+        ranks=errors.settle().least_size,
+        uses_nccl=any("nccl" in event.text.lower() for event in errors.events),
+        variables=errors.facts.variables,
     )
     path = scaffold.write(options.catalogue or Path("repros"), address, options.name, failure, job)
     print_lines([str(path)])

@@ -39,8 +39,8 @@ class Draft:
     caveat: str = ""
 
 
-@dataclass(frozen=True)
-class Bug:
+@dataclass(frozen=True, kw_only=True)
+class ReplayedBug:
     """What all drafts for one failure share."""
 
     url: str
@@ -51,7 +51,7 @@ class Bug:
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-def source(draft: Draft, bug: Bug, *, has_run: bool = True) -> str:
+def source(draft: Draft, bug: ReplayedBug, *, has_run: bool = True) -> str:
     options = [*draft.options, *[f"env={json.dumps(bug.variables)}"] * bool(bug.variables)]
     arguments = [literal(bug.url), f'expect="{bug.kind}"']
     arguments += [f"match={literal(bug.match)}"] if bug.match else []
@@ -87,7 +87,7 @@ def _function(name: str, fixture: str, body: tuple[str, ...]) -> list[str]:
     return [f"def test_{name}({fixture}):", *(f"    {line}" for line in body)]
 
 
-def _docstring(draft: Draft, bug: Bug, has_run: bool) -> list[str]:
+def _docstring(draft: Draft, bug: ReplayedBug, has_run: bool) -> list[str]:
     notes = [
         "If the mistake is the job's own, this replay holds it, and will go on failing after the"
         " job"

@@ -16,7 +16,7 @@ from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import without_credentials
 from pytest_cudarepro._util.text import printable
-from pytest_cudarepro._writing import scaffold
+from pytest_cudarepro._writing import addresses, paths
 
 _NOT_REPRODUCED = 1
 
@@ -40,12 +40,12 @@ def replay(
     if analysis.finding is None:
         raise BadInput(f"there is nothing to replay: {report.headline(document)}")
     warn(report.headline(document))
-    address = scaffold.github_address(url)
+    address = addresses.github_address(url)
     url = address.url if address else without_credentials(url.strip())
     try:
         found = search.plan(analysis, analysis.finding, url)
-        what = scaffold.slug(name) or found.what
-        path = scaffold.free_path(catalogue or Path("repros"), address, what)
+        what = addresses.slug(name) or found.what
+        path = paths.free_path(catalogue or Path("repros"), address, what)
         if not url:
             found = replace(found, bug=replace(found.bug, url=what))
         return _try_and_write(found, path, budget)
@@ -82,7 +82,7 @@ def _try_and_write(found: search.Search, path: Path, seconds: float) -> int:
 
 
 def _write(path: Path, text: str, draft: Draft) -> None:
-    scaffold.create(path, text)
+    paths.create(path, text)
     print_lines([str(path)])
     if draft.holds_values:
         warn("the test holds values from the job's data; read it before you share it")

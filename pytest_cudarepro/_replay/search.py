@@ -14,10 +14,11 @@ from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._replay import of_calls, of_op
-from pytest_cudarepro._replay.draft import Bug, CannotReplay, Draft
+from pytest_cudarepro._replay.draft import CannotReplay, Draft, ReplayedBug
 from pytest_cudarepro._replay.trials import Trials
 from pytest_cudarepro._util.privacy import secrets_in
-from pytest_cudarepro._writing import match_pattern, scaffold
+from pytest_cudarepro._writing import addresses, match_pattern
+from pytest_cudarepro._writing.variables import relevant_variables
 
 _WAITS = (Kind.HANG, Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
 _OF_THE_LAUNCHER = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_ORDER")
@@ -27,7 +28,7 @@ _OF_THE_LAUNCHER = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "CUDA_MODULE_LOADING", "C
 class Search:
     what: str
     """A name for the file."""
-    bug: Bug
+    bug: ReplayedBug
     first: Draft
     run: Callable[[Trials], None]
 
@@ -78,7 +79,7 @@ def plan(analysis: CaptureAnalysis, finding: Finding, url: str) -> Search:
         original = of_calls.describe(made)
     else:
         raise CannotReplay(_why_not(analysis, finding))
-    what = scaffold.slug(f"{name}_{kind}")
+    what = addresses.slug(f"{name}_{kind}")
     failure = Failure(kind, fault.rank, message=fault.text, signal=fault.signal or None)
     recording = blamed or next(iter(world.ranks.values()))
     variables = {
@@ -90,7 +91,14 @@ def plan(analysis: CaptureAnalysis, finding: Finding, url: str) -> Search:
     line = f" in {fault.where}" if fault.where else ""
     symptom = f"{rank}: {failure.what}{line}, replayed from a capture."
     match = match_pattern.match(failure, secrets)
-    bug = Bug(url, kind, match, symptom, original, scaffold.relevant(variables))
+    bug = ReplayedBug(
+        url=url,
+        kind=kind,
+        match=match,
+        symptom=symptom,
+        original=original,
+        variables=relevant_variables(variables),
+    )
     return Search(what, bug, first, run)
 
 

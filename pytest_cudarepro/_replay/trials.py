@@ -19,7 +19,7 @@ import pytest
 from pytest_cudarepro._diagnosis.verdicts import Verdict
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._pytest_reports.facts import ReportFacts
-from pytest_cudarepro._replay.draft import MOST_LINES, Bug, Draft, lines_of_calls, source
+from pytest_cudarepro._replay.draft import MOST_LINES, Draft, ReplayedBug, lines_of_calls, source
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import one_line
 
@@ -47,7 +47,11 @@ class Trials:
     """A pytest plugin. `search` calls `attempt`, and the last draft that holds is the result."""
 
     def __init__(
-        self, bug: Bug, search: Callable[[Trials], None], seconds: float, say: Callable[[str], None]
+        self,
+        bug: ReplayedBug,
+        search: Callable[[Trials], None],
+        seconds: float,
+        say: Callable[[str], None],
     ) -> None:
         self._bug, self._search, self._say = bug, search, say
         self._deadline = time.monotonic() + seconds

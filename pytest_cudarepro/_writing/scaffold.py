@@ -16,17 +16,12 @@ from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._hardware.versions import of_distribution
 from pytest_cudarepro._plan.markers import VERSION_KEYS
 from pytest_cudarepro._plan.names import MAX_RANKS
-from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.privacy import is_shareable, secrets_in
+from pytest_cudarepro._util.privacy import secrets_in
+from pytest_cudarepro._writing.addresses import Address, slug
 from pytest_cudarepro._writing.match_pattern import match
+from pytest_cudarepro._writing.paths import create, free_path
+from pytest_cudarepro._writing.variables import relevant_variables
 
-_URL = re.compile(
-    r"https?://(?:www\.)?github\.com/(\w[\w-]*)/([\w.-]*[^\W_][\w.-]*)/(issues|pull)/([1-9]\d{0,9})"
-    r"(?:/(?:files|commits))?/?(?:[?#][\w=&%#.-]*)?",
-    re.ASCII,
-)
-# These choose devices or only add output.
-_IRRELEVANT = re.compile(r"DEBUG|_LOG|VISIBLE_DEVICES|SOCKET_IFNAME|LAUNCH_BLOCKING|_HOME|_VERSION")
 _ON_GPU = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR, Kind.SANITIZER_FINDING)
 _DISTRIBUTIONS = {
     "pytorch": ("torch",),
@@ -69,15 +64,8 @@ def test_workaround({fixture}):
 '''
 
 
-@dataclass(frozen=True)
-class Address:
-    url: str
-    project: str
-    number: int
-
-
-@dataclass(frozen=True)
-class Job:
+@dataclass(frozen=True, kw_only=True)
+class LoggedJob:
     """What is known of the job that failed."""
 
     ranks: int
@@ -86,41 +74,8 @@ class Job:
     variables: Mapping[str, str]
 
 
-def parse_url(url: str) -> Address:
-    parts = _URL.fullmatch(url.strip())
-    if parts is None:
-        raise BadInput(
-            f"{url!r:.200} is not an issue or pull request; expected"
-            " https://github.com/OWNER/PROJECT/issues/NUMBER, or .../pull/NUMBER"
-        )
-    owner, project, section, number = parts.groups()
-    url = f"https://github.com/{owner}/{project}/{section}/{number}"
-    return Address(url, slug(project), int(number))
-
-
-def github_address(url: str) -> Address | None:
-    return parse_url(url) if _URL.fullmatch(url.strip()) else None
-
-
-def free_path(folder: Path, address: Address | None, what: str) -> Path:
-    if address is None:
-        if (path := folder / "local" / f"test_{what}.py").exists():
-            raise BadInput(f"{path} already exists; give another --name")
-        return path
-    path = folder / address.project / f"test_{address.number}_{what}.py"
-    for existing in path.parent.glob(f"test_{address.number}_*.py"):
-        raise BadInput(f"{existing} already exists; add the test there")
-    return path
-
-
-def create(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text)
-
-
 def write(
-    folder: Path, address: Address, name: str | None, found: Failure | None, job: Job
+    folder: Path, address: Address, name: str | None, found: Failure | None, job: LoggedJob
 ) -> Path:
     what = slug(name or "") or (slug(found.kind.value) if found else "bug")
     path = free_path(folder, address, what)
@@ -128,15 +83,7 @@ def write(
     return path
 
 
-def relevant(variables: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in variables.items()
-        if is_shareable(name, value) and not _IRRELEVANT.search(name)
-    }
-
-
-def _render(address: Address, found: Failure | None, job: Job) -> str:
+def _render(address: Address, found: Failure | None, job: LoggedJob) -> str:
     # Under the plugin a test's own timeout comes before the library's.
     kind = Kind.WRONG_RESULT if found is None else found.kind
     # A rank that has finished waits for the others there, so they hang and do not lose it.
@@ -180,11 +127,11 @@ def _library_of(address: Address) -> str | None:
     return name
 
 
-def _marks(kind: Kind, found: Failure | None, job: Job) -> tuple[list[str], str]:
+def _marks(kind: Kind, found: Failure | None, job: LoggedJob) -> tuple[list[str], str]:
     on_gpu = kind.is_cuda or kind in _ON_GPU
     in_nccl = found is not None and bool(re.search("(?i)nccl|cuda failure", found.message))
     in_job = job.ranks > 0 or kind in (Kind.HANG, Kind.RENDEZVOUS_ERROR)
-    variables = relevant(job.variables)
+    variables = relevant_variables(job.variables)
     options = [f"env={json.dumps(variables)}"] if variables else []
     options += ["timeout=20"] if kind is Kind.HANG else []
     sanitize = ["pytest.mark.sanitize()"] if kind is Kind.SANITIZER_FINDING else []
@@ -200,7 +147,3 @@ def literal(text: str) -> str:
     return (
         f'r"{text}"' if "\\" in text and '"' not in text and text[-1] != "\\" else json.dumps(text)
     )
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")[:60]

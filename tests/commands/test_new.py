@@ -7,7 +7,7 @@ from logs import PEER
 from pytest_cudarepro._catalogue import source
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._writing import scaffold
+from pytest_cudarepro._writing import addresses, scaffold
 
 URL = "https://github.com/sgl-project/sglang/issues/6246"
 NCCL_LOG = """\
@@ -97,7 +97,10 @@ def test_the_world_and_the_message_follow_the_log(project, before, ranks):
     ],
 )  # fmt: skip
 def test_the_match_has_the_words_that_will_recur(tmp_path, message, match):
-    address, job = scaffold.parse_url(URL), scaffold.Job(0, False, {})
+    address, job = (
+        addresses.parse_url(URL),
+        scaffold.LoggedJob(ranks=0, uses_nccl=False, variables={}),
+    )
     scaffold.write(tmp_path, address, None, Failure(Kind.EXCEPTION, None, message=message), job)
     [file], _ = source.read_folder(tmp_path)
     assert file.tests["test_trigger"].bug.match == match

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from pytest_cudarepro._capture import matching
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._replay import of_calls
-from pytest_cudarepro._replay.draft import Bug, source
+from pytest_cudarepro._replay.draft import ReplayedBug, source
 
 
 def smallest(*texts):
@@ -51,6 +51,6 @@ def test_a_reduction_is_replayed_or_said_to_be_missing(reduction):
 
 def test_the_jobs_text_stays_text():
     text = '''"""; coding: rot13 \\\nraise SystemExit'''
-    bug = Bug(text, Kind.HANG, None, text, text)
+    bug = ReplayedBug(url=text, kind=Kind.HANG, match=None, symptom=text, original=text)
     module = compile(source(smallest("barrier", "recv>0"), bug).encode(), "test_it.py", "exec")
     assert "SystemExit" not in module.co_names and text in module.co_consts

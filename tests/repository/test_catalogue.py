@@ -9,7 +9,7 @@ from harness import ROOT, torch_is
 
 from pytest_cudarepro._catalogue import listing, records, source
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._writing import scaffold
+from pytest_cudarepro._writing import addresses
 
 FILES, UNREADABLE = source.read_folder(ROOT / "repros")
 
@@ -23,7 +23,7 @@ def test_conventions(file):
     plans = list(file.tests.values())
     bugs = [plan.bug for plan in plans if plan.bug]
     [url] = {bug.url for bug in bugs}
-    address = scaffold.parse_url(url)
+    address = addresses.parse_url(url)
     assert address.url == url, "the address has a tail"
     assert re.fullmatch(
         rf"{address.project}/test_{address.number}_\w+\.py",
