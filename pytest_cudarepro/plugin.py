@@ -109,9 +109,9 @@ class _Parent:
         if self._shows_hardware:
             self._parts.allocation.check()
         if config.getoption("cudarepro_repro_record") and not self._is_worker:
-            from pytest_cudarepro._pytest_reports.run_record import Recorder
+            from pytest_cudarepro._pytest_reports.run_record import RunRecordWriter
 
-            config.pluginmanager.register(Recorder(config, self._parts.allocation))
+            config.pluginmanager.register(RunRecordWriter(config, self._parts.allocation))
 
     def pytest_report_header(self) -> list[str]:
         lines = self._parts.allocation.header() if self._shows_hardware else []

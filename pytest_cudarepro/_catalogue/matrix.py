@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_cudarepro._catalogue.listing import Entry
+from pytest_cudarepro._catalogue.entries import CatalogueEntry
 from pytest_cudarepro._catalogue.page import WHAT_IS_REBUILT, totals
 from pytest_cudarepro._util.pages import render_page
 from pytest_cudarepro._util.privacy import without_credentials
@@ -17,14 +17,14 @@ _Filters = dict[str, dict[str, str]]
 
 @dataclass(frozen=True, kw_only=True)
 class _Row:
-    entry: Entry
+    entry: CatalogueEntry
     title: str
     link: str | None
     filter_ids: list[str]
     """The choices under which the row stays visible."""
 
 
-def as_html(entries: Sequence[Entry]) -> str:
+def as_html(entries: Sequence[CatalogueEntry]) -> str:
     machines: set[str] = set()
     for entry in entries:
         machines.update(run.machine for run in entry.runs)
@@ -40,7 +40,7 @@ def as_html(entries: Sequence[Entry]) -> str:
     )
 
 
-def _filters(entries: Sequence[Entry]) -> _Filters:
+def _filters(entries: Sequence[CatalogueEntry]) -> _Filters:
     choices: dict[str, set[str]] = {"project": set(), "kind": set(), "test": set()}
     for entry in entries:
         choices["project"].add(entry.project)
@@ -52,7 +52,7 @@ def _filters(entries: Sequence[Entry]) -> _Filters:
     return filters
 
 
-def _row(entry: Entry, filters: _Filters) -> _Row:
+def _row(entry: CatalogueEntry, filters: _Filters) -> _Row:
     link = None
     url = without_credentials(entry.url)
     if url.startswith(("https://", "http://")):

@@ -30,7 +30,7 @@ class RecordedTest:
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     date: str
     commit: str | None
     modified: bool | None
@@ -47,17 +47,17 @@ class Record:
         return ", ".join(names) or None
 
 
-def write(record: Record, path: Path) -> None:
+def write(record: RunRecord, path: Path) -> None:
     FILE.write(path, json.dumps({"format": FORMAT, **asdict(record)}, indent=1) + "\n")
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> RunRecord:
     try:
         document = read_versioned(path, FORMAT, max_mib=64)
         versions, inventory = (required(document, key, dict) for key in ("versions", "inventory"))
         for gpu in required(inventory, "gpus", list):
             optional(gpu, "name", str)
-        return Record(
+        return RunRecord(
             required(document, "date", str),
             optional(document, "commit", str),
             optional(document, "modified", bool),
@@ -71,7 +71,7 @@ def read(path: Path) -> Record:
         raise BadInput(f"the run record {path.name} {error}") from None
 
 
-def read_all(paths: Iterable[Path]) -> tuple[list[Record], list[str]]:
+def read_all(paths: Iterable[Path]) -> tuple[list[RunRecord], list[str]]:
     """The records that can be read, and what is wrong with the others."""
     records, problems = [], []
     for path in sorted(paths):

@@ -23,21 +23,13 @@ _MAX_TOKENS = 5_000
 
 
 @dataclass(frozen=True)
-class ReproFile:
+class ParsedFile:
     path: Path
     docstring: str
     tests: dict[str, Plan]
 
 
-def default_folders() -> list[Path]:
-    """The `repros` of the current folder, then the catalogue that came with the package."""
-    package = Path(__file__).parents[1]
-    packaged = package / "repros" if (package / "repros").is_dir() else package.parent / "repros"
-    folders = {each.resolve(): each for each in (Path("repros"), packaged) if each.is_dir()}
-    return list(folders.values()) or [Path("repros")]
-
-
-def read_folder(folder: Path) -> tuple[list[ReproFile], list[str]]:
+def read_folder(folder: Path) -> tuple[list[ParsedFile], list[str]]:
     """The files that can be read, and what is wrong with the others."""
     files, problems = [], []
     for path in sorted(folder.rglob("test_*.py")):
@@ -56,7 +48,7 @@ def read_folder(folder: Path) -> tuple[list[ReproFile], list[str]]:
         ) as error:
             problems.append(f"{path.relative_to(folder)} cannot be listed: {error}")
         else:
-            files.append(ReproFile(path, ast.get_docstring(module) or "", tests))
+            files.append(ParsedFile(path, ast.get_docstring(module) or "", tests))
     return files, problems
 
 

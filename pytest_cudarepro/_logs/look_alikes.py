@@ -13,7 +13,7 @@ def look_alikes_of(
     catalogue: Path | None, found: Triage, errors: LogErrors
 ) -> list[dict[str, str]]:
     from pytest_cudarepro._catalogue import loading
-    from pytest_cudarepro._catalogue.listing import look_alikes
+    from pytest_cudarepro._catalogue.look_alikes import look_alikes
 
     lines = dict.fromkeys(f"{event.signal} {event.text}" for event in [found.cause, *found.echoes])
     text = "\n".join(islice(lines, 200))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_cudarepro._catalogue import records
-from pytest_cudarepro._catalogue.records import Record, RecordedTest
+from pytest_cudarepro._catalogue.records import RecordedTest, RunRecord
 from pytest_cudarepro._hardware import inventory
 from pytest_cudarepro._hardware.allocation import GpuAllocation, is_remote
 from pytest_cudarepro._plan import options
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 
 
-class Recorder:
+class RunRecordWriter:
     def __init__(self, config: pytest.Config, allocation: GpuAllocation) -> None:
         self._config = config
         self._allocation = allocation
@@ -102,13 +102,13 @@ class Recorder:
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         terminalreporter.write_line(f"cudarepro: {self._remark}")
 
-    def _record(self, partial: bool) -> Record:
+    def _record(self, partial: bool) -> RunRecord:
         machine = self._allocation.machine
         # Under xdist this process has imported none of the tests' files.
         files = {self._config.rootpath / nodeid.partition("::")[0] for nodeid in self._tests}
         secrets = secrets_in({**self._first_environ, **os.environ}, project_words(files))
         changes = self._git("diff", "--name-only", "HEAD", "--", ":(top)", ":(exclude)*.json")
-        return Record(
+        return RunRecord(
             datetime.now(timezone.utc).date().isoformat(),
             self._git("rev-parse", "HEAD"),
             None if changes is None else bool(changes),

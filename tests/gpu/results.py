@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from pytest_cudarepro._catalogue import records
-from pytest_cudarepro._catalogue.records import Record
+from pytest_cudarepro._catalogue.records import RunRecord
 from pytest_cudarepro._hardware.machine import Machine
 from pytest_cudarepro._hardware.versions import release
 
@@ -50,7 +50,7 @@ class Results:
         return f"{len(record.tests)} tests are on record in {self._path.name}; {state}"
 
 
-def _record_of(machine: Machine, folder: Path) -> tuple[Path, Record | None]:
+def _record_of(machine: Machine, folder: Path) -> tuple[Path, RunRecord | None]:
     """A machine with the same name but another driver, say, starts a record of its own."""
     gpus = machine.visible
     hardware = f"{len(gpus)}x-{gpus[0].name or 'gpu'}" if gpus else "no-gpu"
@@ -66,7 +66,7 @@ def _record_of(machine: Machine, folder: Path) -> tuple[Path, Record | None]:
             return path, record
 
 
-def _joined(earlier: Record, later: Record) -> Record:
+def _joined(earlier: RunRecord, later: RunRecord) -> RunRecord:
     tests = {test.id: test for test in earlier.tests}
     for test in later.tests:
         if test.outcome != "skipped" or test.id not in tests:  # a skip takes no failure back

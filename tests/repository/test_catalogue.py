@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from harness import ROOT, torch_is
 
-from pytest_cudarepro._catalogue import listing, records, source
+from pytest_cudarepro._catalogue import loading, records, source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._writing import addresses
 
@@ -15,7 +15,7 @@ FILES, UNREADABLE = source.read_folder(ROOT / "repros")
 
 
 def test_every_file_and_record_can_be_read():
-    assert listing.load(ROOT / "repros")[1] == UNREADABLE == []
+    assert loading.load(ROOT / "repros")[1] == UNREADABLE == []
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.path.stem)
@@ -81,9 +81,9 @@ def test_the_mix_of_bugs():
     def sort(plan):
         return "nccl" if plan.backend == "nccl" else "gpu" if plan.gpu else "cpu"
 
-    counts = Counter(sort(entry.repros[0].plan) for entry in listing.load(ROOT / "repros")[0])
+    counts = Counter(sort(entry.repros[0].plan) for entry in loading.load(ROOT / "repros")[0])
     assert counts["cpu"] >= 35 and counts["gpu"] >= 30 and counts["nccl"] >= 5
-    entries = listing.load(ROOT / "repros")[0]
+    entries = loading.load(ROOT / "repros")[0]
     assert len(entries) >= 80 and len({entry.project for entry in entries}) >= 14
     assert sum(not entry.rebuilt for entry in entries) >= 65
     verdicts = [{v for run in entry.runs for v in run.verdicts.values()} for entry in entries]

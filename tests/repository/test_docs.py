@@ -14,7 +14,7 @@ from harness import ROOT, source, torch_is
 from wheels import only_from, write_wheel
 
 from pytest_cudarepro import strategies
-from pytest_cudarepro._catalogue import listing
+from pytest_cudarepro._catalogue import loading
 from pytest_cudarepro._diagnosis.verdicts import Verdict
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan import names, options
@@ -202,7 +202,7 @@ def test_ci_runs_the_readmes_command():
 
 
 def test_the_readme_counts_the_catalogue_as_it_is():
-    sorts = Counter(entry.sort for entry in listing.load(ROOT / "repros")[0])
+    sorts = Counter(entry.sort for entry in loading.load(ROOT / "repros")[0])
     readme = " ".join(PAGES[ROOT / "README.md"].split())
     assert f"For {sorts['regression test']} bugs it is a *regression test*" in readme
     assert f"For {sorts['rebuilt pattern']} it is a *rebuilt pattern*" in readme
