@@ -10,26 +10,35 @@ from pathlib import Path
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 _OURS = str(Path(__file__).parents[1]) + "/"
-# It may run from its source tree.
+# torch may run from its source tree.
 _TORCH = str(Path(getattr(find_spec("torch"), "origin", None) or "</").parent) + "/"
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
-_FRAMEWORK = re.compile(
-    r"/(?:torch|_pytest|pluggy|hypothesis|xdist|execnet|pytest(?:_\w+)?)/(?!repros/)"
-)
-# A capture may come from another Python.
+_FRAMEWORK = re.compile(r"/(?:torch|_pytest|pluggy|hypothesis|xdist|execnet|pytest(?:_\w+)?)/")
+_INSTALLED_REPROS = "/pytest_cudarepro/repros/"
+# These also fit the paths of another Python, from which a capture may come.
 _NOBODYS = re.compile(r"/lib(?:64)?/python\d|/pytest_cudarepro/_|/torchinductor_|/bin/[\w-]+$")
 PROJECT, PACKAGE, FRAMEWORK = range(3)
 
 
 def location(frames: Iterable[tuple[str, object]], test_file: Path | None = None) -> str | None:
-    """`test_x.py:14`, from files and lines that are given innermost first.
+    """The innermost line of the project's own code, as `model.py:14`.
 
-    The test's file comes first, then the rest of the project, then the packages that it uses.
+    `frames` are files and lines, innermost first. If none is the project's, it is the innermost
+    line of a package that the project uses. The test's file is the project's wherever it lies.
     """
-    test = test_file and str(test_file)
-    own = [each for each in frames if each[0] == test or distance_from_user(each[0]) < FRAMEWORK]
-    own.sort(key=lambda frame: (frame[0] != test, distance_from_user(frame[0])))
-    return f"{own[0][0].rpartition('/')[2]}:{own[0][1]}" if own else None
+    own_file = str(test_file)
+    in_a_package = None
+    for file, line in frames:
+        distance = distance_from_user(file)
+        if distance == PROJECT or file == own_file:
+            return _place(file, line)
+        if distance == PACKAGE and in_a_package is None:
+            in_a_package = _place(file, line)
+    return in_a_package
+
+
+def _place(file: str, line: object) -> str:
+    return f"{file.rpartition('/')[2]}:{line}"
 
 
 def is_standard_library(file: str) -> bool:
@@ -37,7 +46,14 @@ def is_standard_library(file: str) -> bool:
 
 
 def distance_from_user(file: str) -> int:
-    if installed := _INSTALLED.search(file):
-        return FRAMEWORK if _FRAMEWORK.match(file, installed.end() - 1) else PACKAGE
-    is_ours = file.startswith(("<", _STANDARD_LIBRARY, _OURS, _TORCH)) or _NOBODYS.search(file)
-    return FRAMEWORK if is_ours else PROJECT
+    """`PROJECT`, `PACKAGE` for what it has installed, or `FRAMEWORK` for Python, torch and us."""
+    if _INSTALLED_REPROS in file:
+        return PROJECT
+    installed = _INSTALLED.search(file)
+    if installed and _FRAMEWORK.match(file, installed.end() - 1):
+        return FRAMEWORK
+    if installed:
+        return PACKAGE
+    if file.startswith(("<", _STANDARD_LIBRARY, _OURS, _TORCH)) or _NOBODYS.search(file):
+        return FRAMEWORK
+    return PROJECT
