@@ -121,7 +121,13 @@ def _of_ending(rank: int, recording: Recording, ending: Ending, own: Sequence[Ev
     if errors[-1].type == "KeyboardInterrupt":
         return Fault(Kind.STOPPED, rank, ending.at, "KeyboardInterrupt", "SIGINT", errors[-1].where)
     chain = tuple(
-        Raised(each.type, each.message, each.where, each.is_assertion, was_handled=each.was_handled)
+        Raised(
+            type=each.type,
+            message=each.message,
+            where=each.where,
+            is_assertion=each.is_assertion,
+            was_handled=each.was_handled,
+        )
         for each in errors
     )
     failure = reading.from_errors([chain], rank, "\n".join(each.text for each in own))

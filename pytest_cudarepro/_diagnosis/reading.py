@@ -80,7 +80,7 @@ def _from_chain(chain: Chain, rank: int | None, output: str) -> Failure:
     return Failure(
         kind,
         rank,
-        next(filter(None, (each.location for each in [chain[position], *chain[::-1]])), None),
+        next(filter(None, (each.where for each in [chain[position], *chain[::-1]])), None),
         message,
         "\n".join([*map(str, chain[first:]), message]),
         variety="SystemExit" if chain[position].is_exit else None,

@@ -18,7 +18,9 @@ WORLD = Group("", "", ())
 
 
 def error(message, line=1, type="RuntimeError", **more):
-    return Raised(type, message, f"test_it.py:{line}", origin=(str(FILE), line), **more)
+    return Raised(
+        type=type, message=message, where=f"test_it.py:{line}", origin=f"test_it.py:{line}", **more
+    )
 
 
 def stack(line, inside=None):

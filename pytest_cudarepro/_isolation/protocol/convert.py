@@ -11,11 +11,10 @@ from warnings import WarningMessage
 
 import pytest
 
-from pytest_cudarepro._facts.raised import Chain, Raised
+from pytest_cudarepro._facts.raised import Chain
+from pytest_cudarepro._inprocess import raised
 from pytest_cudarepro._isolation.protocol.messages import TestKey, Warned
-from pytest_cudarepro._util import exceptions, places
 from pytest_cudarepro._util.text import cut
-from pytest_cudarepro._util.unpatched import traceback
 
 _MAX_TEXT = 100_000
 _MAX_ITEMS = 5_000
@@ -34,10 +33,7 @@ def key_of(item: pytest.Item) -> TestKey:
 
 
 def describe(errors: Iterable[BaseException | None], test_file: Path) -> tuple[Chain, ...]:
-    return tuple(
-        tuple(_link(each, handled, test_file) for each, handled in chain)
-        for chain in exceptions.chains(errors)
-    )
+    return raised.describe(errors, test_file, assertions=(AssertionError, pytest.fail.Exception))
 
 
 def of_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any]:
@@ -82,24 +78,6 @@ def to_warning(warned: Warned) -> WarningMessage:
     except Exception:
         instance = message
     return WarningMessage(instance, category, warned.filename, warned.lineno)
-
-
-def _link(error: BaseException, handled: bool, test_file: Path) -> Raised:
-    message = exceptions.message_of(error)
-    frames = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
-    in_the_test = bool(frames) and frames[-1][0] == str(test_file)
-    is_own = in_the_test or message.startswith(("module ", "'_OpNamespace'"))
-    return Raised(
-        type(error).__name__,
-        message,
-        places.location(reversed(frames), test_file),
-        isinstance(error, AssertionError | pytest.fail.Exception),
-        isinstance(error, SystemExit),
-        frames[-1] if frames else None,
-        isinstance(error, NameError | ImportError)
-        or (isinstance(error, AttributeError) and is_own),
-        handled,
-    )
 
 
 def _plain(value: object, depth: int = 0) -> Any:
