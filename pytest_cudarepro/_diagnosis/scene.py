@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_cudarepro._diagnosis.waits import Waits, find_waits
-from pytest_cudarepro._facts.stacks import Frame
 from pytest_cudarepro._isolation.protocol import stacks
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
+from pytest_cudarepro._isolation.protocol.stacks import Frame
 from pytest_cudarepro._util.text import ranks_by_value
 
 _SET_PER_RANK = ("NCCL_HOSTID",)

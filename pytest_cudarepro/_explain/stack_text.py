@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from pytest_cudarepro._diagnosis.scene import Scene
-from pytest_cudarepro._facts.stacks import Frame
+from pytest_cudarepro._isolation.protocol.stacks import Frame
 from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
 
 _MOST_STACKS = 3

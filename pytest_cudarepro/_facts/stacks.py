@@ -1,9 +1,20 @@
-"""The Python stacks of a process, and the native frames of its crash."""
+"""The Python stacks of a process, and the native frames of its crash.
+
+They come from `faulthandler`'s text or from live frames. Either is read once, into a `Stacks`.
+"""
 
 from __future__ import annotations
 
+import linecache
+import re
 import signal
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+from types import FrameType
+
+from pytest_cudarepro._util import places
 
 FATAL_SIGNALS = {
     "Aborted": signal.SIGABRT,
@@ -13,13 +24,211 @@ FATAL_SIGNALS = {
     "Illegal instruction": signal.SIGILL,
     "Segmentation fault": signal.SIGSEGV,
 }
-
-
 END_OF_NATIVE_FRAMES = "End of the native frames"
+
+_FATAL = re.compile(f"Fatal Python error: ({'|'.join(FATAL_SIGNALS)})")
+_NATIVE_FRAME = re.compile(r"^(\S.*?) ?\[(0x[0-9a-f]+)\]$", re.MULTILINE)
+_THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
+
+_HARNESS = re.compile(
+    r"/(_pytest|pluggy|pytest_cudarepro/_isolation)/|/_compat/(hypothesis|python)_api\.py$"
+)
+_OUR_CHECKS = re.compile(r"/pytest_cudarepro/(_inprocess/checks/\w+|_compat/torch_api)\.py$")
+_WATCHER = re.compile(r"/pytest_cudarepro/(_inprocess/(?!checks/)|_compat/dispatch_api\.py$)")
+_DISTRIBUTED = "/torch/distributed/"
+_TORCH_WRAPPERS = ("wrapper", "wait", "decorate_context")
+_SIGNS_OF_A_WAIT = re.compile(r"wait|is_completed|synchronize|backward")
 
 
 @dataclass(frozen=True)
 class Frame:
     file: str
-    line: str
+    line: int
+    """0 where it is not known."""
     function: str
+    code: str = ""
+    """The line's source, where the file is on this machine."""
+
+
+Thread = tuple[Frame, ...]
+"""The frames of one thread, innermost first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stacks:
+    """Where a process is, and what its main thread is doing there."""
+
+    threads: tuple[Thread, ...] = ()
+    """The main thread, and then the user's other threads, without pytest's frames or ours."""
+    where: str | None = None
+    """The user's line in the thread that crashed, or else in the first thread that has one."""
+    fatal_signal: int | None = None
+    native_frames: tuple[str, ...] = ()
+    """From the one that crashed out to the interpreter, each as `library(symbol+offset)`."""
+    collective: str | None = None
+    """The function of torch.distributed that it is in."""
+    is_idle: bool = False
+    """It sleeps, or waits in the standard library, and so is in no collective."""
+    may_wait: bool = True
+    """False if its code shows that it is not waiting for a call that it has started earlier."""
+    waits_on_a_handle: bool = False
+    """It is in the native `wait` of some object, such as the handle of a call."""
+    waits_in_a_store: bool = False
+    is_finishing_gpu_work: bool = False
+    """It is in the plugin's own wait for the GPU, after a phase of the test."""
+    is_making_group: bool = False
+    """It is in the `process_group` fixture."""
+
+    @classmethod
+    def of_frame(cls, innermost: FrameType | None) -> Stacks:
+        """The stack of one thread of this process."""
+        return cls.of_threads([frames_from(innermost)])
+
+    @classmethod
+    def of_dump(cls, dump: str, test_file: Path | None = None, *, is_local: bool = True) -> Stacks:
+        """What `faulthandler` has written. The source files are read only if it `is_local`."""
+        crashes = list(_FATAL.finditer(dump))
+        # Taking the stacks of a ruined process can end in a second crash.
+        text = dump
+        if len(crashes) > 1:
+            text = dump[: crashes[1].start()]
+        _, *parts = _THREAD.split(text)
+        threads: list[Thread] = []
+        crashed: Thread = ()
+        for title, body in zip(parts[::2], parts[1::2], strict=True):
+            thread = _parse_frames(body, test_file)
+            threads.insert(0, thread)  # the main thread is written last
+            if crashes and title == "Current thread":
+                crashed = thread
+        stacks = cls.of_threads(threads, test_file, is_local=is_local)
+        return replace(
+            stacks,
+            where=_users_line([_users_part(crashed)], test_file) or stacks.where,
+            fatal_signal=fatal_signal(dump),
+            native_frames=_native_frames(dump),
+        )
+
+    @classmethod
+    def of_threads(
+        cls, threads: Sequence[Thread], test_file: Path | None = None, *, is_local: bool = True
+    ) -> Stacks:
+        """`threads` are whole, and the main thread is the first."""
+        if not threads:
+            return cls()
+        whole_main, *others = threads
+        own = [_users_part(whole_main)]
+        own += [_users_part(thread) for thread in others if _is_the_users(thread)]
+        if is_local:
+            own = [tuple(map(_with_code, thread)) for thread in own]
+        main = own[0]
+        innermost = next(iter(main), Frame("", 0, ""))
+        is_in_library = places.is_standard_library(innermost.file)
+        return cls(
+            threads=tuple(own),
+            where=_users_line(own, test_file),
+            collective=_collective_in(main),
+            is_idle=is_in_library or bool(re.search(r"\bsleep\(", innermost.code)),
+            may_wait=_may_wait(main),
+            waits_on_a_handle=".wait(" in innermost.code and not is_in_library,
+            waits_in_a_store=bool(re.search(r"store\.(get|wait)\(", innermost.code)),
+            is_finishing_gpu_work=any(_OUR_CHECKS.search(frame.file) for frame in whole_main[:1]),
+            is_making_group=any(
+                frame.function == "cudarepro_process_group" for frame in whole_main
+            ),
+        )
+
+
+def frames_from(innermost: FrameType | None) -> Thread:
+    frames = []
+    frame = innermost
+    while frame is not None:
+        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return tuple(frames)
+
+
+def fatal_signal(dump: str) -> int | None:
+    """The signal of the first crash in a dump, which may still be arriving."""
+    crash = _FATAL.search(dump)
+    if crash is None:
+        return None
+    return FATAL_SIGNALS[crash[1]]
+
+
+def _parse_frames(text: str, test_file: Path | None) -> Thread:
+    frames = []
+    for escaped_file, line, function in _FRAME.findall(text):
+        file = _unescape(escaped_file)
+        # faulthandler cuts a name after 500 characters.
+        if test_file and file.endswith("...") and str(test_file).startswith(file[:-3]):
+            file = str(test_file)
+        frames.append(Frame(file, int(line.strip("?") or 0), _unescape(function)))
+    return tuple(frames)
+
+
+def _unescape(text: str) -> str:
+    """faulthandler escapes all but ASCII."""
+    return _ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), text)
+
+
+def _native_frames(dump: str) -> tuple[str, ...]:
+    frames = _NATIVE_FRAME.findall(dump)
+    # Each signal handler is called from one place in libc, and the crash lies beyond the last.
+    in_libc = next((address for name, address in frames if "/libc." in name), None)
+    handlers = [position for position, (_, address) in enumerate(frames) if address == in_libc]
+    if not handlers:
+        return ()
+    names = [name for name, _ in frames[handlers[-1] + 1 :]]
+    return tuple(takewhile(lambda name: "_PyEval_EvalFrame" not in name, names))
+
+
+def _is_the_users(thread: Thread) -> bool:
+    """Whether the user's code has started the thread, and neither pytest nor the plugin."""
+    return not thread or not (_is_of_the_harness(thread[-1]) or _WATCHER.search(thread[-1].file))
+
+
+def _is_of_the_harness(frame: Frame) -> bool:
+    return bool(_HARNESS.search(frame.file) or _OUR_CHECKS.search(frame.file))
+
+
+def _users_part(thread: Thread) -> Thread:
+    """The frames inside the test, without those through which the watcher passes each call on."""
+    kept: list[Frame] = []
+    for frame in thread:
+        if _is_of_the_harness(frame):
+            break
+        if not _WATCHER.search(frame.file):
+            kept.append(frame)
+        elif kept and kept[-1].file.endswith("/torch/_ops.py"):
+            kept.pop()
+    return tuple(kept)
+
+
+def _with_code(frame: Frame) -> Frame:
+    return replace(frame, code=linecache.getline(frame.file, frame.line).strip())
+
+
+def _users_line(threads: Sequence[Thread], test_file: Path | None) -> str | None:
+    lines = [(frame.file, frame.line) for thread in threads for frame in thread]
+    return places.location(lines, test_file)
+
+
+def _collective_in(thread: Thread) -> str | None:
+    for frame in thread:
+        if _DISTRIBUTED not in frame.file:
+            return None
+        if frame.function not in _TORCH_WRAPPERS:
+            return frame.function
+    return None
+
+
+def _may_wait(thread: Thread) -> bool:
+    """Whether anything hints at a wait, from the innermost frame out to the project's line."""
+    for frame in thread:
+        if _DISTRIBUTED in frame.file or _SIGNS_OF_A_WAIT.search(frame.code):
+            return True
+        if places.distance_from_user(frame.file) == places.PROJECT:
+            return not frame.code
+    return True

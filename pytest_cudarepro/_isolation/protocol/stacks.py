@@ -5,10 +5,11 @@ from __future__ import annotations
 import linecache
 import re
 import signal
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from pytest_cudarepro._facts.stacks import FATAL_SIGNALS, Frame
+from pytest_cudarepro._facts.stacks import FATAL_SIGNALS
 from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 from pytest_cudarepro._util import places
 
@@ -26,6 +27,13 @@ _HARNESS = re.compile(
 _OUR_CHECKS = re.compile(r"/pytest_cudarepro/(_inprocess/checks/\w+|_compat/torch_api)\.py$")
 _NATIVE_WAIT = re.compile(r"\.wait\(|store\.get\(")
 _TORCH_WRAPPERS = ("wrapper", "wait", "decorate_context")
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: str
+    function: str
 
 
 def threads(dump: str, test_file: Path | None = None) -> list[list[Frame]]:
