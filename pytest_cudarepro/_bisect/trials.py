@@ -157,7 +157,7 @@ class Trials:
         return msgspec.structs.replace(found, text=text, tests=None, overridden=overridden)
 
     def _run_pytest(self, setting: Setting, folder: Path) -> str:
-        command = [sys.executable, "-m", "pytest", "-ppytest_cudarepro._commands.bisect.probe"]
+        command = [sys.executable, "-m", "pytest", "-ppytest_cudarepro._bisect.probe"]
         command += [f"{FOLDER_OPTION}={folder}", "-n0", "--no-header", "--tb=short"]
         command += [f"--cudarepro-repro-repeat={self._repeat}"] if self._repeat else []
         with (folder / "log").open("w+b") as output:
