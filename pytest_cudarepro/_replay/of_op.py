@@ -25,7 +25,7 @@ from pytest_cudarepro._facts.calls import (
 )
 from pytest_cudarepro._replay import tensors
 from pytest_cudarepro._replay.draft import CannotReplay, Draft
-from pytest_cudarepro._replay.trials import Trials
+from pytest_cudarepro._replay.trials import DraftTester
 from pytest_cudarepro._util.secrets import Secrets
 
 _WITH_FILES = ("aten.from_file", "aten.save")
@@ -43,7 +43,7 @@ def first_draft(op: Op) -> Draft:
     return _draft(_small_enough(op))
 
 
-def shrink(op: Op, trials: Trials) -> None:
+def shrink(op: Op, trials: DraftTester) -> None:
     """`trials` keeps each draft that has failed as the job did."""
     op = _small_enough(op)
     if not trials.attempt(_draft(op)):

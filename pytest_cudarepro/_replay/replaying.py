@@ -11,7 +11,7 @@ from pytest_cudarepro._capture import folder, report
 from pytest_cudarepro._capture.examination import await_a_sign_of_life, examine_capture
 from pytest_cudarepro._replay import search
 from pytest_cudarepro._replay.draft import MOST_LINES, CannotReplay, Draft, source
-from pytest_cudarepro._replay.trials import Trials
+from pytest_cudarepro._replay.trials import DraftTester
 from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import without_credentials
@@ -56,7 +56,7 @@ def replay(
 
 def _try_and_write(found: search.Search, path: Path, seconds: float) -> int:
     progress = sys.stderr  # pytest is about to replace it
-    trials = Trials(
+    trials = DraftTester(
         found.bug,
         found.run,
         seconds,

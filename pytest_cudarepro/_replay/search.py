@@ -15,7 +15,7 @@ from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._replay import of_calls, of_op
 from pytest_cudarepro._replay.draft import CannotReplay, Draft, ReplayedBug
-from pytest_cudarepro._replay.trials import Trials
+from pytest_cudarepro._replay.trials import DraftTester
 from pytest_cudarepro._util.privacy import secrets_in
 from pytest_cudarepro._writing import addresses, match_pattern
 from pytest_cudarepro._writing.variables import relevant_variables
@@ -30,7 +30,7 @@ class Search:
     """A name for the file."""
     bug: ReplayedBug
     first: Draft
-    run: Callable[[Trials], None]
+    run: Callable[[DraftTester], None]
 
 
 def plan(analysis: CaptureAnalysis, finding: Finding, url: str) -> Search:
@@ -40,7 +40,7 @@ def plan(analysis: CaptureAnalysis, finding: Finding, url: str) -> Search:
     backend = "nccl" if "nccl" in (world.backend or "") and _uses_gpus(analysis) else "gloo"
     # Under the plugin a rank that has left waits for the others, and the test's timeout is first.
     kind = Kind.HANG if fault.kind in _WAITS and difference else fault.kind
-    run: Callable[[Trials], None]
+    run: Callable[[DraftTester], None]
     if report.surfaces_late(finding, blamed):
         command = report.command_again(analysis, blocking=True)
         raise CannotReplay(f"CUDA reported the error late, so its op is not known. Run: {command}")
@@ -116,7 +116,7 @@ def _until_too_large(drafts: Iterator[Draft]) -> list[Draft]:
     return made
 
 
-def _first_of(drafts: list[Draft], trials: Trials) -> None:
+def _first_of(drafts: list[Draft], trials: DraftTester) -> None:
     any(map(trials.attempt, drafts))
 
 

@@ -33,7 +33,7 @@ class _OutOfTime(Exception):
 
 
 @dataclass(frozen=True)
-class Result:
+class ReplayResult:
     draft: Draft | None
     runs: int = 0
     """How often in a row it has failed as the job did."""
@@ -43,13 +43,13 @@ class Result:
     is_out_of_time: bool = False
 
 
-class Trials:
+class DraftTester:
     """A pytest plugin. `search` calls `attempt`, and the last draft that holds is the result."""
 
     def __init__(
         self,
         bug: ReplayedBug,
-        search: Callable[[Trials], None],
+        search: Callable[[DraftTester], None],
         seconds: float,
         say: Callable[[str], None],
     ) -> None:
@@ -59,10 +59,10 @@ class Trials:
         self._held: list[Draft] = []
         self._tried: dict[Draft, bool] = {}
         self._reports: list[pytest.TestReport] = []
-        self._result = Result(None)
+        self._result = ReplayResult(None)
         self._error: Exception | None = BadInput("pytest did not start")
 
-    def run(self) -> Result:
+    def run(self) -> ReplayResult:
         output = io.StringIO()
         variables = {
             "PYTEST_ADDOPTS": "",
