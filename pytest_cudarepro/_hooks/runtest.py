@@ -310,7 +310,7 @@ class Runner:
             notices.append(_SHARING)
             result.output.append(Section("cudarepro", _SHARING))
         judge = ReportJudge(item, current.admitted.plan, self._allocation.machine)
-        judge.facts, judge.log_folder = current.first_facts, result.folder
+        judge.facts = current.first_facts
         _add_notices(judge, notices)
         if result.rate:
             judge.facts = replace(judge.facts, rate=str(result.rate))

@@ -1,19 +1,26 @@
-"""What the plugin has found out about one test, for the closing table and for run records."""
+"""What the plugin has found out about one test, for the closing table, run records and trials."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import msgspec
+
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan.names import REPORT_ATTRIBUTE
 
 Adopted = Literal["adopted", "left", "no harness"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReportFacts:
-    """It travels on the teardown's report as a dict, which xdist can send."""
+    """The facts about one run of a test.
+
+    They travel on the report of its teardown as a dict of plain values, which xdist can send.
+    """
 
     url: str | None = None
     control: bool = False
@@ -21,6 +28,12 @@ class ReportFacts:
     failed: bool = False
     kind: str | None = None
     rank: int | None = None
+    lines: tuple[str, ...] = ()
+    """Each line at which a rank has failed or stands, such as `test_x.py:14`."""
+    error_type: str | None = None
+    """The name of the exception's class, for a failure of the kind `exception`."""
+    symptom: str | None = None
+    """What stays the same while the test fails in the same way."""
     verdict: str | None = None
     reason: str | None = None
     """Why it has that verdict."""
@@ -31,33 +44,42 @@ class ReportFacts:
     to_install: tuple[str, ...] = ()
     """The packages that it lacks, if it lacks nothing else."""
     notices: tuple[str, ...] = ()
-    duration: float | None = None
-    log_folder: str | None = None
     rate: str | None = None
     """Such as `9/200`, if the test was repeated."""
     libraries: dict[str, str] | None = None
     """The version of each distribution that the test rests on, if it has run."""
-    symptom: str | None = None
-    """What stays the same while the test fails in the same way."""
     adoption: Adopted | None = None
     """What `--adopt-ranks` has done with it."""
 
+    def with_failure(self, failure: Failure) -> ReportFacts:
+        return replace(
+            self,
+            kind=failure.kind.value,
+            rank=failure.rank,
+            lines=tuple(sorted(failure.lines)),
+            error_type=_error_type(failure),
+            symptom=failure.symptom,
+        )
+
     def to_dict(self) -> dict[str, Any]:
-        """Only what differs from the defaults."""
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in vars(self).items()
-            if value != getattr(ReportFacts, name)
-        }
+        """The facts that differ from the defaults."""
+        values = msgspec.to_builtins(self)
+        return {name: value for name, value in values.items() if value != _DEFAULTS[name]}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> ReportFacts:
-        known: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in values.items()
-        }
-        return cls(**known)
+        return msgspec.convert(values, cls)
 
     @classmethod
     def of(cls, report: object) -> ReportFacts:
         return cls.from_dict(getattr(report, REPORT_ATTRIBUTE, {}))
+
+
+_DEFAULTS = msgspec.to_builtins(ReportFacts())
+
+
+def _error_type(failure: Failure) -> str | None:
+    name = failure.message.partition(": ")[0]
+    if failure.kind is Kind.EXCEPTION and name.isidentifier():
+        return name
+    return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from warnings import WarningMessage
 
 import pytest
@@ -22,50 +21,95 @@ from pytest_cudarepro._pytest_reports.facts import ReportFacts
 from pytest_cudarepro._pytest_reports.merge import add_explanation
 from pytest_cudarepro._util.text import one_line
 
-_PROPERTIES = ("kind", "rank", "verdict", "boundary", "example", "rate")
+_FACTS_AS_PROPERTIES = ("kind", "rank", "verdict", "boundary", "example", "rate")
+_OUR_PROPERTIES = {PREFIX + name for name in (*_FACTS_AS_PROPERTIES, "adopted")}
 
 
 class ReportJudge:
-    """Sees the reports of one run of one test, in order."""
+    """The judge of one run of one test. It gathers the facts, and gives a repro its verdict.
+
+    Each report goes first through `apply`, in the order of the phases, and then through `stamp`
+    before it is logged. The facts describe the test's first failure. A verdict may be replaced by
+    a later one, but no later report takes a failure back. A rerun gets a new judge.
+    """
 
     def __init__(self, item: pytest.Item, plan: Plan, machine: Machine) -> None:
         self._item = item
+        self._plan = plan
+        self._machine = machine
         self._bug = plan.bug
         self._verdict: Verdict | None = None
-        self._fixed = plan.bug is not None and verdicts.is_fixed_here(plan.bug, machine.version)
-        self._is_too_old = plan.bug is not None and verdicts.is_too_old(plan.bug, machine.version)
-        self._plan, self._machine = plan, machine
-        self._seconds = 0.0
-        self.log_folder: Path | None = None
-        self.facts = ReportFacts(
-            plan.bug.url if plan.bug else None, plan.control, bool(plan.bug and plan.bug.rebuilt)
-        )
+        self._is_fixed = False
+        self._is_too_old = False
+        self.facts = ReportFacts(control=plan.control)
+        if plan.bug:
+            self._is_fixed = verdicts.is_fixed_here(plan.bug, machine.version)
+            self._is_too_old = verdicts.is_too_old(plan.bug, machine.version)
+            self.facts = replace(self.facts, url=plan.bug.url, rebuilt=plan.bug.rebuilt)
 
     def apply(self, report: pytest.TestReport, failure: Failure | None) -> None:
-        self._seconds += report.duration
+        """Note what the report tells, and change a repro's report to show its verdict."""
         if failure and self.facts.kind is None:
-            boundary = describe_boundary(failure.boundary) if failure.boundary else None
-            self.facts = replace(
-                self.facts,
-                kind=failure.kind.value,
-                rank=failure.rank,
-                boundary=boundary,
-                symptom=failure.symptom,
-            )
-        if (
-            report.when == "call"
-            and (self._bug or self._plan.versions)
-            and not self.facts.libraries
-        ):
+            self._note_failure(failure)
+        rests_on_libraries = self._bug or self._plan.versions
+        if report.when == "call" and rests_on_libraries and not self.facts.libraries:
             self._note_libraries()
-        if report.failed and self.facts.rate and not (self._bug or self.facts.failed):
-            add_explanation(report, Rate.parse(self.facts.rate).in_words)
         if report.failed:
+            # A repro's rate is part of the reason for its verdict.
+            if self.facts.rate and not self._bug and not self.facts.failed:
+                add_explanation(report, Rate.parse(self.facts.rate).in_words)
             self.facts = replace(self.facts, failed=True)
-        verdict = self._bug and verdicts.judge(
-            self._bug, report.when, report.outcome, failure, self._fixed
+        if self._bug:
+            self._judge(report, failure)
+
+    def stamp(self, report: pytest.TestReport) -> None:
+        """Put the facts on the report: some as user properties, and all on that of the teardown."""
+        facts = self.facts.to_dict()
+        ours = [(PREFIX + name, facts[name]) for name in _FACTS_AS_PROPERTIES if name in facts]
+        if self.facts.adoption == "adopted":
+            ours.append((PREFIX + "adopted", True))
+        for properties in (report.user_properties, self._item.user_properties):
+            of_others = [pair for pair in properties if pair[0] not in _OUR_PROPERTIES]
+            properties[:] = of_others + ours
+        if report.when == "teardown" and facts:
+            setattr(report, REPORT_ATTRIBUTE, facts)
+
+    def _note_failure(self, failure: Failure) -> None:
+        self.facts = self.facts.with_failure(failure)
+        if failure.boundary:
+            self.facts = replace(self.facts, boundary=describe_boundary(failure.boundary))
+
+    def _note_libraries(self) -> None:
+        found = {name: self._machine.version(name) for name in self._plan.libraries}
+        installed = {name: version for name, version in found.items() if version}
+        if installed:
+            self.facts = replace(self.facts, libraries=installed)
+        for name in sorted(found.keys() - installed.keys()):
+            self._warn(
+                f"fixed_in or introduced_in names {name}, which is not installed, and is ignored"
+            )
+
+    def _warn(self, text: str) -> None:
+        line_index = self._item.location[1] or 0
+        warning = WarningMessage(
+            message=pytest.PytestWarning(text),
+            category=pytest.PytestWarning,
+            filename=str(self._item.path),
+            lineno=line_index + 1,
         )
-        if not verdict:
+        self._item.ihook.pytest_warning_recorded.call_historic(
+            kwargs={
+                "warning_message": warning,
+                "when": "runtest",
+                "nodeid": self._item.nodeid,
+                "location": None,
+            }
+        )
+
+    def _judge(self, report: pytest.TestReport, failure: Failure | None) -> None:
+        assert self._bug is not None
+        verdict = verdicts.judge(self._bug, report.when, report.outcome, failure, self._is_fixed)
+        if verdict is None:
             return
         reason = self._reason(verdict, report, failure)
         if self.facts.rate and verdict is not Verdict.NOT_RUN:
@@ -77,82 +121,79 @@ class ReportJudge:
         if verdict is self._verdict or report.failed:
             self._show(verdict, reason, report)
 
-    def stamp(self, report: pytest.TestReport) -> None:
-        facts = self.facts.to_dict()
-        ours = [(PREFIX + name, facts[name]) for name in _PROPERTIES if name in facts]
-        if self.facts.adoption == "adopted":
-            ours.append((PREFIX + "adopted", True))
-        names = {PREFIX + name for name in (*_PROPERTIES, "adopted")}
-        for properties in (report.user_properties, self._item.user_properties):
-            properties[:] = [each for each in properties if each[0] not in names] + ours
-        if report.when == "teardown" and facts:
-            folder = str(self.log_folder) if self.log_folder else None
-            whole = replace(self.facts, duration=self._seconds, log_folder=folder)
-            setattr(report, REPORT_ATTRIBUTE, whole.to_dict())
-
-    def _note_libraries(self) -> None:
-        found = {name: self._machine.version(name) for name in self._plan.libraries}
-        installed = {name: version for name, version in found.items() if version}
-        self.facts = replace(self.facts, libraries=installed or None)
-        for name in sorted(found.keys() - installed.keys()):
-            text = f"fixed_in or introduced_in names {name}, which is not installed, and is ignored"
-            where = str(self._item.path), (self._item.location[1] or 0) + 1
-            self._item.ihook.pytest_warning_recorded.call_historic(
-                kwargs={
-                    "warning_message": WarningMessage(
-                        pytest.PytestWarning(text), pytest.PytestWarning, *where
-                    ),
-                    "when": "runtest",
-                    "nodeid": self._item.nodeid,
-                    "location": None,
-                }
-            )
-
     def _reason(self, verdict: Verdict, report: pytest.TestReport, failure: Failure | None) -> str:
-        assert self._bug is not None
         if verdict is Verdict.NOT_RUN:
-            skip = (
-                report.longrepr[2]
-                if isinstance(report.longrepr, tuple)
-                else f"xfail: {report.wasxfail}"
-            )
-            return skip.removeprefix("Skipped: ")
-        fixed_in = self._bug.fixed_in
-        fix = "this tree" if isinstance(fixed_in, bool) else self._in_words(fixed_in)
+            return reason_for_skip(report)
         if verdict is Verdict.FIXED:
-            return f"passes; fixed in {fix}"
-        start = self._in_words(self._bug.introduced_in)
-        if verdict is Verdict.NOT_REPRODUCED and self._is_too_old:
-            return f"passes here, as the bug was introduced only in a later version: {start}"
-        if verdict is Verdict.NOT_REPRODUCED and fixed_in and fix:
-            return f"passes here, though the known fix is only in a later version: {fix}"
-        if verdict is Verdict.NOT_REPRODUCED and self._bug.rebuilt:
-            return "passes here, though the test makes the mistake itself"
+            return f"passes; fixed in {self._fix_in_words()}"
         if verdict is Verdict.NOT_REPRODUCED:
-            return "passes here, though no fix is known"
-        seen = failure.headline if failure else one_line(report.longreprtext)
+            return self._why_not_reproduced()
         if verdict is Verdict.DIFFERENT_FAILURE:
-            phase = "" if report.when == "call" else f" in {report.when}"
-            if failure:
-                seen = verdicts.describe_difference(self._bug, failure, report.when)
-            return f"expected {verdicts.describe_expectation(self._bug)}; got{phase} {seen}"
-        early = f"it is older than introduced_in says ({start})" * self._is_too_old
-        return "; ".join(filter(None, [seen, self.facts.boundary, early]))
+            return self._how_it_differs(report, failure)
+        # Only a failure that was diagnosed can be the expected one.
+        assert self._bug is not None and failure is not None
+        parts = [failure.headline]
+        if self.facts.boundary:
+            parts.append(self.facts.boundary)
+        if self._is_too_old:
+            start = self._in_words(self._bug.introduced_in)
+            parts.append(f"it is older than introduced_in says ({start})")
+        return "; ".join(parts)
+
+    def _why_not_reproduced(self) -> str:
+        assert self._bug is not None
+        if self._is_too_old:
+            start = self._in_words(self._bug.introduced_in)
+            return f"passes here, as the bug was introduced only in a later version: {start}"
+        fix = self._fix_in_words()
+        if self._bug.fixed_in and fix:
+            return f"passes here, though the known fix is only in a later version: {fix}"
+        if self._bug.rebuilt:
+            return "passes here, though the test makes the mistake itself"
+        return "passes here, though no fix is known"
+
+    def _how_it_differs(self, report: pytest.TestReport, failure: Failure | None) -> str:
+        assert self._bug is not None
+        expected = verdicts.describe_expectation(self._bug)
+        if failure:
+            seen = verdicts.describe_difference(self._bug, failure, report.when)
+        else:
+            seen = one_line(report.longreprtext)
+        if report.when == "call":
+            return f"expected {expected}; got {seen}"
+        return f"expected {expected}; got in {report.when} {seen}"
+
+    def _fix_in_words(self) -> str:
+        assert self._bug is not None
+        if isinstance(self._bug.fixed_in, bool):
+            return "this tree"
+        return self._in_words(self._bug.fixed_in)
 
     def _in_words(self, releases: Iterable[tuple[str, str]]) -> str:
-        """A library that is not installed has no part in the verdict, and so none in its reason."""
-        return " or ".join(
-            f"{name} {first}"
-            for name, first in releases
-            if name in VERSION_KEYS or self._machine.version(name)
-        )
+        """The releases as text, without those of libraries that are not installed.
+
+        Such a library has no part in the verdict, and so none in its reason.
+        """
+        relevant = []
+        for name, version in releases:
+            if name in VERSION_KEYS or self._machine.version(name):
+                relevant.append(f"{name} {version}")
+        return " or ".join(relevant)
 
     def _show(self, verdict: Verdict, reason: str, report: pytest.TestReport) -> None:
         text = f"{verdict.value}: {reason}"
-        as_xfail = not self._item.config.getoption("runxfail", False)
-        if as_xfail and verdict in (*verdicts.EXPECTED_FAILURES, Verdict.NOT_REPRODUCED):
+        uses_xfail = not self._item.config.getoption("runxfail", False)
+        if uses_xfail and verdict in verdicts.EXPECTED_FAILURES:
             report.wasxfail = text
-            if verdict in verdicts.EXPECTED_FAILURES:
-                report.outcome = "skipped"
+            report.outcome = "skipped"
+        elif uses_xfail and verdict is Verdict.NOT_REPRODUCED:
+            report.wasxfail = text
         elif report.failed:
             add_explanation(report, f"{text}\n{self.facts.url}")
+
+
+def reason_for_skip(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        _path, _line, reason = report.longrepr
+        return reason.removeprefix("Skipped: ")
+    return f"xfail: {report.wasxfail}"

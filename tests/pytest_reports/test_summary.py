@@ -4,7 +4,7 @@ from pytest_cudarepro._pytest_reports.summary import closing_lines
 
 def repro(number, verdict, reason, **more):
     url = f"https://github.com/a/b/issues/{number}"
-    return ReportFacts(url, verdict=verdict, reason=reason, **more)
+    return ReportFacts(url=url, verdict=verdict, reason=reason, **more)
 
 
 def lacking(number, needs):
