@@ -84,7 +84,7 @@ class Executor:
     ) -> None:
         self.series = Series(())
         self.progress = Progress(config)
-        self.crew: OtherHosts | None = None
+        self.other_hosts: OtherHosts | None = None
         """The other pytest processes, where torchrun has started some on several hosts."""
         self.has_failed_late = False
         self._config = config
@@ -235,8 +235,8 @@ class Executor:
         pool, order = self._pool, self._order(request, debug=debug)
         order.folder.mkdir()
         launch = partial(self._launch, folder=order.folder)
-        crew = self.crew if request.spec.hosts > 1 else None
-        host = crew.start(request, order.folder, launch) if crew else launch(request)
+        others = self.other_hosts if request.spec.hosts > 1 else None
+        host = others.start(request, order.folder, launch) if others else launch(request)
         stdin = partial(pytest_api.real_stdin, self._config)
         services = ParentServices(
             stdin, self.progress.tick, pool.settings.startup_timeout, self.progress.relay

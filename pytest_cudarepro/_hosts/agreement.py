@@ -9,7 +9,7 @@ import pytest
 
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.requirements import Shortfall, attainable
-from pytest_cudarepro._hosts.host_messages import Arrived, Obstacle
+from pytest_cudarepro._hosts.host_messages import Arrived
 from pytest_cudarepro._isolation.protocol import parameters
 from pytest_cudarepro._items.admission import NotRunnable
 from pytest_cudarepro._plan import options
@@ -20,56 +20,84 @@ _GRAVEST_FIRST = ("error", "failed", "skipped")
 
 
 def arrival(
-    item: pytest.Item, plan: Plan, own: NotRunnable | None, allocation: GpuAllocation
+    item: pytest.Item, plan: Plan, own_obstacle: NotRunnable | None, allocation: GpuAllocation
 ) -> Arrived:
+    """What this host says when it has come to a test."""
     spec = plan.rank_spec
     assert spec is not None
     digests = parameters.fingerprints(parameters.values_of(item))
     traits = {f"the parameter {name}": digest.hex() for name, digest in digests.items()}
     traits["the ranks marker"] = repr((spec.ranks, spec.hosts, spec.backend, sorted(spec.may_die)))
     traits["the sanitizer"] = spec.sanitize.tool if spec.sanitize else ""
-    lack = own.missing_hardware if own else None
-    needs_and_found = (lack.needs, lack.found) if lack else None
-    return Arrived(
-        item.nodeid,
-        Obstacle(own.outcome, own.reason, needs_and_found) if own else None,
-        traits,
-        tuple(gpu.uuid for gpu in allocation.usable) if plan.gpu else (),
-    )
+    gpus: tuple[str, ...] = ()
+    if plan.gpu:
+        gpus = tuple(gpu.uuid for gpu in allocation.usable)
+    return Arrived(test=item.nodeid, obstacle=own_obstacle, traits=traits, gpus=gpus)
 
 
 def obstacle(
     item: pytest.Item, plan: Plan, arrivals: Sequence[Arrived], allocation: GpuAllocation
 ) -> NotRunnable | None:
-    """`arrivals` has one for each host of the test, in their order."""
-    obstacles = [(host, each.obstacle) for host, each in enumerate(arrivals) if each.obstacle]
-    if obstacles:
-        host, worst = min(obstacles, key=lambda pair: _GRAVEST_FIRST.index(pair[1].outcome))
-        where = "" if all(each.obstacle == worst for each in arrivals) else f" (on host {host})"
-        lack = Shortfall(*worst.missing_hardware, True) if worst.missing_hardware else None
-        return NotRunnable(worst.outcome, worst.reason + where, lack)
-    for host, each in enumerate(arrivals):
-        if differences := sorted(each.traits.items() ^ arrivals[0].traits.items()):
-            return NotRunnable(
-                "error",
-                f"the hosts have collected different tests as {item.nodeid}:"
-                f" {differences[0][0]} differs between host 0 and host {host};"
-                " give it the same value on every host",
-            )
+    """Why the test cannot run. `arrivals` has one for each of its hosts, in their order."""
+    if gravest := _gravest_obstacle(arrivals):
+        return gravest
+    if difference := _first_difference(item, arrivals):
+        return difference
     return _too_few_on_one_machine(item.config, plan, arrivals, allocation)
+
+
+def _gravest_obstacle(arrivals: Sequence[Arrived]) -> NotRunnable | None:
+    obstacles = [arrived.obstacle for arrived in arrivals]
+    gravest = min(
+        filter(None, obstacles),
+        key=lambda obstacle: _GRAVEST_FIRST.index(obstacle.outcome),
+        default=None,
+    )
+    if gravest is None:
+        return None
+    reason = gravest.reason
+    if obstacles.count(gravest) < len(obstacles):
+        reason += f" (on host {obstacles.index(gravest)})"
+    # `to_install` is left out, as the summary's command would mend only this host.
+    return NotRunnable(
+        outcome=gravest.outcome, reason=reason, missing_hardware=gravest.missing_hardware
+    )
+
+
+def _first_difference(item: pytest.Item, arrivals: Sequence[Arrived]) -> NotRunnable | None:
+    for host, arrived in enumerate(arrivals):
+        differences = arrived.traits.items() ^ arrivals[0].traits.items()
+        if differences:
+            trait, _ = min(differences)
+            reason = (
+                f"the hosts have collected different tests as {item.nodeid}: {trait} differs"
+                f" between host 0 and host {host}; give it the same value on every host"
+            )
+            return NotRunnable(outcome="error", reason=reason)
+    return None
 
 
 def _too_few_on_one_machine(
     config: pytest.Config, plan: Plan, arrivals: Sequence[Arrived], allocation: GpuAllocation
 ) -> NotRunnable | None:
-    """Agents that run on one machine would otherwise wait for each other's GPUs for ever."""
-    share = options.flag(config, "--share-gpus")
-    needs = attainable(plan, allocation.usable, share) if plan.gpu else None
-    for gpus, agents in Counter(frozenset(each.gpus) for each in arrivals).items():
-        if needs and agents > 1 and len(gpus) < needs.count * agents:
-            found = f"{len(gpus)}, which {agents} of the hosts have in common"
-            lack = Shortfall(counted(needs.count * agents, "GPU"), found, is_hardware=True)
-            if options.flag(config, "--strict-hardware"):
-                return NotRunnable("failed", f"{lack} (--strict-hardware)", lack)
-            return NotRunnable("skipped", str(lack), lack)
+    """Check that agents on one machine have GPUs enough, or they would wait for each other."""
+    if not plan.gpu:
+        return None
+    needs = attainable(plan, allocation.usable, options.flag(config, "--share-gpus"))
+    if not needs:
+        return None
+    agents_by_gpus = Counter(frozenset(arrived.gpus) for arrived in arrivals)
+    for gpus, agents in agents_by_gpus.items():
+        wanted = needs.count * agents
+        if agents == 1 or len(gpus) >= wanted:
+            continue
+        shortfall = Shortfall(
+            needs=counted(wanted, "GPU"),
+            found=f"{len(gpus)}, which {agents} of the hosts have in common",
+            is_hardware=True,
+        )
+        if options.flag(config, "--strict-hardware"):
+            reason = f"{shortfall} (--strict-hardware)"
+            return NotRunnable(outcome="failed", reason=reason, missing_hardware=shortfall)
+        return NotRunnable(outcome="skipped", reason=str(shortfall), missing_hardware=shortfall)
     return None

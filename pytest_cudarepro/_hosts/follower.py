@@ -1,4 +1,4 @@
-"""A follower's part in one run: doing to its ranks what the leader says, and passing on news."""
+"""A follower's part in one run: carrying out the leader's orders, and saying how its ranks are."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from pytest_cudarepro._hosts import host_messages
-from pytest_cudarepro._hosts.host_messages import Command, Letter, LogName, RankStatus
+from pytest_cudarepro._hosts import host_messages, orders
+from pytest_cudarepro._hosts.host_messages import LogName, Message, RankOrder, RankStatus
 from pytest_cudarepro._hosts.remote import POLL_SECONDS
 from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, StoreChannel
 from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
@@ -27,123 +27,157 @@ _NO_TERMINAL = "only ranks on the first host can have the terminal"
 Launch = Callable[[], tuple[LocalHost, RunRequest, SetUp]]
 
 
-def serve(mail: StoreChannel, launch: Launch) -> None:
+def serve(channel: StoreChannel, launch: Launch) -> None:
     """Return when the leader has closed the run, and this host's ranks are gone."""
-    leader = mail.peers[LEADER]
+    leader = channel.peers[LEADER]
     try:
-        _Follower(mail, *launch()).serve()
+        host, request, set_up = launch()
+        _Follower(channel, host, request, set_up).serve()
     except HostLost:
         raise
     except (HarnessError, BadInput, OSError) as error:
-        mail.send([leader], host_messages.Broken(str(error)))
-        mail.skip_to(leader, host_messages.Close)
-    mail.send([leader], host_messages.Closed())
+        channel.send([leader], host_messages.Broken(str(error)))
+        channel.skip_to(leader, host_messages.Close)
+    channel.send([leader], host_messages.Closed())
 
 
 class _Follower:
+    """The keeper of this host's ranks, in a run that another host leads.
+
+    It gets ranks that have been started, and `serve` ends them whatever happens. Until the leader
+    says `Close`, it carries out each order, and sends a rank's status whenever that has changed.
+    Then it sends the ranks' logs. It decides nothing itself, not even a timeout.
+    """
+
     def __init__(
-        self, mail: StoreChannel, host: LocalHost, request: RunRequest, order: SetUp
+        self, channel: StoreChannel, host: LocalHost, request: RunRequest, set_up: SetUp
     ) -> None:
-        self._mail, self._leader = mail, mail.peers[LEADER]
-        self._host, self._request, self._order = host, request, order
+        self._channel = channel
+        self._leader = channel.peers[LEADER]
+        self._host = host
+        self._may_die = request.spec.may_die
+        self._set_up = set_up
         self._ranks = {rank.index: rank for rank in host.ranks}
-        self._commands = dict.fromkeys(self._ranks, 0)
-        self._last_news: dict[int, RankStatus] = {}
+        self._orders_received = dict.fromkeys(self._ranks, 0)
+        self._last_status: dict[int, RankStatus] = {}
 
     def serve(self) -> None:
         try:
-            while self._take_commands():
+            while self._take_orders():
                 self._host.wait(POLL_SECONDS)
                 for rank in self._ranks.values():
                     for request in rank.poll():
                         self._answer(rank, request)
-                    self._tell_news(rank)
+                    self._send_status(rank)
         except BaseException:
             self._host.close()
             raise
         with suppress(HarnessError):  # the leader has closed the run, and expects no error now
             self._host.close()
-        for index, rank in self._ranks.items():
-            self._say(host_messages.RankLogs(index, rank.take_output(), self._logs(index)))
+        for rank in self._ranks.values():
+            self._send_logs(rank)
 
-    def _take_commands(self) -> bool:
-        while letter := self._mail.take(self._leader):
-            if isinstance(letter, host_messages.Close):
+    def _take_orders(self) -> bool:
+        """Carry out the orders that have arrived, and say whether the run goes on."""
+        while message := self._channel.take(self._leader):
+            if isinstance(message, host_messages.Close):
                 return False
-            if not isinstance(letter, Command) or letter.rank not in self._ranks:
-                raise self._mail.out_of_turn(self._leader, letter)
-            self._commands[letter.rank] += 1
-            self._obey(self._ranks[letter.rank], letter.deed)
+            if not isinstance(message, RankOrder) or message.rank not in self._ranks:
+                raise self._channel.out_of_turn(self._leader, message)
+            self._orders_received[message.rank] += 1
+            self._carry_out(self._ranks[message.rank], message.order)
         return True
 
-    def _obey(self, rank: RankHandle, deed: host_messages.Order) -> None:
-        match deed:
-            case "set up":
-                mortal = self._request.spec.may_die
-                pids = {index: pid for index, pid in self._host.pids.items() if index not in mortal}
-                rank.order(replace(self._order, pids=pids))
-            case "call":
+    def _carry_out(self, rank: RankHandle, order: orders.Order) -> None:
+        match order:
+            case orders.SetUp():
+                rank.order(replace(self._set_up, pids=self._pids_to_watch()))
+            case orders.Call():
                 rank.order(messages.Call())
-            case "tear down":
-                rank.order(messages.TearDown(None))
-            case "leave":
+            case orders.TearDown():
+                rank.order(messages.TearDown(next_test=None))
+            case orders.Leave():
                 rank.order(messages.Leave())
-            case "join":
+            case orders.Join():
                 rank.send(messages.Join())
-            case "hang up":
+            case orders.HangUp():
                 rank.send(messages.HangUp())
-            case "look" | "inspect":
-                rank.inspect(with_frames=deed == "inspect")
-            case "dump stacks":
+            case orders.Inspect():
+                rank.inspect(with_frames=order.with_frames)
+            case orders.DumpStacks():
                 rank.dump_stacks()
-            case "give evidence":
-                self._tell_news(rank)
-                found = rank.with_evidence(replace(rank.outcome(), stuck=True))
-                variables = _sendable(found.variables)
-                self._say(host_messages.Evidence(rank.index, found.stacks, found.output, variables))
-            case "kill":
+            case orders.GiveEvidence():
+                self._send_status(rank)
+                self._send_evidence(rank)
+            case orders.Kill():
                 rank.kill()
-            case "dismiss":
+            case orders.Dismiss():
                 rank.dismiss()
+
+    def _pids_to_watch(self) -> dict[int, int]:
+        return {rank: pid for rank, pid in self._host.pids.items() if rank not in self._may_die}
 
     def _answer(self, rank: RankHandle, request: object) -> None:
         match request:
             case messages.LiveText():
-                self._say(host_messages.Asked(rank.index, text=request))
+                self._send(host_messages.RankText(rank=rank.index, request=request))
             case messages.Quit():
-                self._say(host_messages.Asked(rank.index, quit=request))
+                self._send(host_messages.RankQuit(rank=rank.index, request=request))
             case messages.WantTerminal():
-                rank.send(messages.TerminalGrant(_NO_TERMINAL))
+                rank.send(messages.TerminalGrant(refusal=_NO_TERMINAL))
 
-    def _tell_news(self, rank: RankHandle) -> None:
-        outcome, snapshot = rank.outcome(), rank.snapshot
-        news = RankStatus(
-            rank.index,
-            self._commands[rank.index],
-            rank.state,
-            rank.vitals,
-            outcome.reply if isinstance(outcome.reply, messages.Ready) else None,
-            outcome.report,
-            outcome.reply if isinstance(outcome.reply, messages.Refused) else None,
-            snapshot and replace(snapshot, variables=_sendable(snapshot.variables)),
-            rank.alarm_at,
-            rank.may_yet_abort(),
-            rank.stack_bytes,
-            outcome.hash_seed,
+    def _send_status(self, rank: RankHandle) -> None:
+        status = self._status_of(rank)
+        if status != self._last_status.get(rank.index):
+            self._last_status[rank.index] = status
+            self._send(status)
+
+    def _status_of(self, rank: RankHandle) -> RankStatus:
+        outcome = rank.outcome()
+        ready = refused = None
+        if isinstance(outcome.reply, messages.Ready):
+            ready = outcome.reply
+        elif isinstance(outcome.reply, messages.Refused):
+            refused = outcome.reply
+        snapshot = rank.snapshot
+        if snapshot:
+            snapshot = replace(snapshot, variables=_sendable(snapshot.variables))
+        return RankStatus(
+            rank=rank.index,
+            orders_received=self._orders_received[rank.index],
+            state=rank.state,
+            vitals=rank.vitals,
+            ready=ready,
+            report=outcome.report,
+            refused=refused,
+            snapshot=snapshot,
+            alarm_at=rank.alarm_at,
+            may_yet_abort=rank.may_yet_abort(),
+            stack_bytes=rank.stack_bytes,
+            hash_seed=outcome.hash_seed,
         )
-        if news != self._last_news.get(rank.index):
-            self._last_news[rank.index] = news
-            self._say(news)
 
-    def _say(self, letter: Letter) -> None:
-        self._mail.send([self._leader], letter)
+    def _send_evidence(self, rank: RankHandle) -> None:
+        # Only the leader knows whether the rank counts as stuck, so the stacks are always sent.
+        outcome = rank.with_evidence(replace(rank.outcome(), stuck=True))
+        evidence = host_messages.Evidence(
+            rank=rank.index,
+            stacks=outcome.stacks,
+            output=outcome.output,
+            variables=_sendable(outcome.variables),
+        )
+        self._send(evidence)
 
-    def _logs(self, rank: int) -> dict[LogName, str]:
+    def _send_logs(self, rank: RankHandle) -> None:
+        output = rank.take_output()  # this closes its files, so it comes first
         logs = {}
         for name in get_args(LogName):
             with suppress(OSError):
-                logs[name] = _head_and_tail(self._order.folder / f"rank{rank}.{name}")
-        return logs
+                logs[name] = _head_and_tail(self._set_up.folder / f"rank{rank.index}.{name}")
+        self._send(host_messages.RankLogs(rank=rank.index, output=output, logs=logs))
+
+    def _send(self, message: Message) -> None:
+        self._channel.send([self._leader], message)
 
 
 def _sendable(variables: dict[str, str]) -> dict[str, str]:
@@ -153,7 +187,9 @@ def _sendable(variables: dict[str, str]) -> dict[str, str]:
 def _head_and_tail(path: Path) -> str:
     with path.open("rb") as log:
         data = log.read(_LOG_BYTES)
-        if (cut := path.stat().st_size - 2 * _LOG_BYTES) > 0:
+        cut = path.stat().st_size - 2 * _LOG_BYTES
+        if cut > 0:
             data += f"\n[... {cut:,} bytes cut; the whole is in {path} on its host ...]\n".encode()
             log.seek(_LOG_BYTES + cut)
-        return (data + log.read(_LOG_BYTES)).decode(errors="replace")
+        data += log.read(_LOG_BYTES)
+    return data.decode(errors="replace")

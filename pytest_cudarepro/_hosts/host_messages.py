@@ -1,18 +1,17 @@
-"""Everything that members say to each other, and its form as JSON.
+"""Everything that the leader and its followers say to each other, and its form as JSON.
 
-Whoever reaches torchrun's store can write to it. So a letter is checked against its type, and
+Whoever reaches torchrun's store can write to it. So a message is checked against its type, and
 holds no code, no path to open and no process to signal.
 """
 
 from __future__ import annotations
 
 import json
-import math
-from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
+from pytest_cudarepro._hosts.orders import Order, Tagged
 from pytest_cudarepro._isolation.parent.rank_link import RankStage
 from pytest_cudarepro._isolation.protocol.messages import (
     LiveText,
@@ -23,88 +22,83 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Snapshot,
 )
 from pytest_cudarepro._isolation.protocol.outcome import Vitals
+from pytest_cudarepro._items.admission import NotRunnable
 
 LogName = Literal["stdout", "stderr", "stacks", "sanitizer"]
-Order = Literal[
-    "set up", "call", "tear down", "leave", "join", "hang up",
-    "look", "inspect", "dump stacks", "give evidence", "kill", "dismiss",
-]  # fmt: skip
 
 
-# About the run.
+# About the whole session.
 
 
-@dataclass(frozen=True)
-class Hello:
+class Hello(Tagged, frozen=True, kw_only=True):
+    """A follower's first message."""
+
     version: str
     host: int
     local_rank: int
     is_on_loopback: bool
     tests: tuple[str, ...]
-    """Those for several hosts that it has collected."""
+    """The tests for several hosts that it has collected."""
 
 
-@dataclass(frozen=True)
-class Welcome:
+class Welcome(Tagged, frozen=True, kw_only=True):
+    """The leader's answer, once every follower has said `Hello`."""
+
     tests: tuple[str, ...]
-    """In the order in which they will run."""
+    """The same tests, in the order in which they will run."""
     seed: int
 
 
-@dataclass(frozen=True)
-class Heartbeat:
-    """Says only that its sender is alive."""
+class Heartbeat(Tagged, frozen=True):
+    """A sign that its sender is alive."""
 
 
-@dataclass(frozen=True)
-class GiveUp:
+class GiveUp(Tagged, frozen=True):
+    """No further test can run on several hosts."""
+
     reason: str
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(Tagged, frozen=True):
+    """Its sender has run all the tests that it will run."""
+
     exit_code: int
 
 
-@dataclass(frozen=True)
-class FinalExitCode:
+class FinalExitCode(Tagged, frozen=True):
+    """The exit code for every pytest of the job."""
+
     exit_code: int
-    """For every member."""
 
 
 # About one test.
 
 
-@dataclass(frozen=True)
-class Obstacle:
-    outcome: Literal["skipped", "error", "failed"]
-    reason: str
-    missing_hardware: tuple[str, str] | None = None
-    """What is needed, and what was found."""
+class Arrived(Tagged, frozen=True, kw_only=True):
+    """A host has come to a test, and says what it has found for itself."""
 
-
-@dataclass(frozen=True)
-class Arrived:
     test: str
-    obstacle: Obstacle | None
+    obstacle: NotRunnable | None
     traits: dict[str, str]
     """What must be the same on every host, each under the words for it."""
     gpus: tuple[str, ...]
-    """The UUIDs of those that it may use."""
+    """The UUIDs of the GPUs that it may use."""
 
 
-@dataclass(frozen=True)
-class Reported:
+class Reported(Tagged, frozen=True, kw_only=True):
+    """The leader's reports of a test, in pytest's serialized form."""
+
     reports: tuple[dict[str, Any], ...]
     is_last: bool
-    """A host has left, so the run ends here."""
+    """Whether a host has left, so that the session ends here."""
 
 
 # About one run of a test's ranks.
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Tagged, frozen=True, kw_only=True):
+    """The follower is to start its ranks."""
+
     prefix: str
     is_one_machine: bool
     run: int
@@ -112,26 +106,22 @@ class Start:
     blocks_launches: bool
 
 
-@dataclass(frozen=True)
-class Broken:
+class Broken(Tagged, frozen=True):
     """The follower cannot run its ranks."""
 
     error: str
 
 
-@dataclass(frozen=True)
-class Command:
+class RankOrder(Tagged, frozen=True, kw_only=True):
     rank: int
-    deed: Order
+    order: Order
 
 
-@dataclass(frozen=True)
-class RankStatus:
+class RankStatus(Tagged, frozen=True, kw_only=True):
     """The whole state of a rank. Its times are on its own host's clock."""
 
     rank: int
-    commands: int
-    """How many of them it has had."""
+    orders_received: int
     state: RankStage
     vitals: Vitals
     ready: Ready | None
@@ -144,62 +134,65 @@ class RankStatus:
     hash_seed: str
 
 
-@dataclass(frozen=True)
-class Asked:
+class RankText(Tagged, frozen=True, kw_only=True):
+    """A rank has text that is to be shown at once."""
+
     rank: int
-    text: LiveText | None = None
-    quit: Quit | None = None
+    request: LiveText
 
 
-@dataclass(frozen=True)
-class Evidence:
+class RankQuit(Tagged, frozen=True, kw_only=True):
+    """A rank has called `pytest.exit`."""
+
+    rank: int
+    request: Quit
+
+
+class Evidence(Tagged, frozen=True, kw_only=True):
+    """The answer to `GiveEvidence`."""
+
     rank: int
     stacks: str
     output: str
     variables: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Close:
-    pass
+class Close(Tagged, frozen=True):
+    """The follower is to end its ranks."""
 
 
-@dataclass(frozen=True)
-class RankLogs:
+class RankLogs(Tagged, frozen=True, kw_only=True):
+    """What a rank that has ended has printed, and the text of its log files."""
+
     rank: int
     output: dict[str, str]
     logs: dict[LogName, str]
 
 
-@dataclass(frozen=True)
-class Closed:
-    pass
+class Closed(Tagged, frozen=True):
+    """The follower's ranks are gone, and their logs are sent."""
 
 
-Letter = (
+AboutRank = RankStatus | RankText | RankQuit | Evidence | RankLogs
+Message = (
     Hello | Welcome | Heartbeat | GiveUp | Done | FinalExitCode
     | Arrived | Reported
-    | Start | Broken | Command | RankStatus | Asked | Evidence | Close | RankLogs | Closed
+    | Start | Broken | RankOrder | AboutRank | Close | Closed
 )  # fmt: skip
-_TYPES: dict[str, Any] = {each.__name__: each for each in get_args(Letter)}
 
 
-@dataclass(frozen=True)
-class Envelope:
-    letter: Letter
-    sent_at: float
-    lag: float = math.inf
-    """The least by which the sender's clock has been ahead of `sent_at` in a letter to it."""
+class Envelope(msgspec.Struct, frozen=True, kw_only=True):
+    """A message, with the times from which two hosts compare their clocks."""
 
-
-class _OnTheWire(TypedDict):
-    type: str
-    body: dict[str, Any]
+    message: Message
     sent_at: float
     lag: float
+    """The sender's `Peer.lag_here` for the receiver."""
 
 
 class _ReportData(TypedDict):
+    """The fields of a serialized report that the plugin reads."""
+
     outcome: Literal["passed", "failed", "skipped", "rerun"]
     when: str
     longrepr: str | tuple[str, int, str] | dict[str, Any] | None
@@ -207,26 +200,23 @@ class _ReportData(TypedDict):
 
 
 def encode(envelope: Envelope) -> bytes:
-    letter = envelope.letter
-    body = msgspec.to_builtins(letter)
-    whole = _OnTheWire(
-        type=type(letter).__name__, body=body, sent_at=envelope.sent_at, lag=envelope.lag
-    )
     # Unlike msgspec's own JSON, this keeps lone surrogates and infinite times.
-    return json.dumps(whole).encode()
+    return json.dumps(msgspec.to_builtins(envelope)).encode()
 
 
 def decode(data: bytes) -> Envelope:
-    """Raises `ValueError` for anything but a letter."""
+    """Read a message. Anything else raises `ValueError`."""
     try:
-        whole = msgspec.convert(json.loads(data), _OnTheWire)
-        if whole["type"] not in _TYPES:
-            raise ValueError("its type is unknown")
-        letter = msgspec.convert(whole["body"], _TYPES[whole["type"]])
-        if isinstance(letter, Reported):
-            msgspec.convert(letter.reports, tuple[_ReportData, ...])
-        elif isinstance(letter, RankStatus) and letter.report:
-            msgspec.convert([letter.report.data, *letter.report.subtests], list[_ReportData])
+        envelope = msgspec.convert(json.loads(data), Envelope)
+        msgspec.convert(_reports_in(envelope.message), list[_ReportData])
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(error) from None
-    return Envelope(letter, whole["sent_at"], whole["lag"])
+    return envelope
+
+
+def _reports_in(message: Message) -> list[dict[str, Any]]:
+    if isinstance(message, Reported):
+        return list(message.reports)
+    if isinstance(message, RankStatus) and message.report:
+        return [message.report.data, *message.report.subtests]
+    return []

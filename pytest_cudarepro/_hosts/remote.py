@@ -8,47 +8,55 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_cudarepro._hosts import host_messages
-from pytest_cudarepro._hosts.host_messages import Command, Evidence, Letter, Order, RankStatus
+from pytest_cudarepro._hosts import host_messages, orders
+from pytest_cudarepro._hosts.host_messages import (
+    AboutRank,
+    Evidence,
+    Message,
+    RankLogs,
+    RankOrder,
+    RankQuit,
+    RankStatus,
+    RankText,
+)
 from pytest_cudarepro._hosts.store_channel import HostLost, Peer, StoreChannel
 from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.rank_link import RankLink, RankStage
-from pytest_cudarepro._isolation.protocol.messages import (
-    Call,
-    HangUp,
-    Join,
-    Leave,
-    SetUp,
-    Snapshot,
-    TearDown,
-)
+from pytest_cudarepro._isolation.protocol import messages
+from pytest_cudarepro._isolation.protocol.messages import Snapshot
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError, RankOutcome, Vitals
 
 POLL_SECONDS = 0.005
-"""Letters and local ranks cannot be waited for in one call."""
-_DEEDS: dict[type, Order] = {
-    SetUp: "set up",
-    Call: "call",
-    TearDown: "tear down",
-    Leave: "leave",
-    Join: "join",
-    HangUp: "hang up",
+"""How long to wait for local ranks, as they and the store cannot be waited for in one call."""
+_ORDERS: dict[type, orders.Order] = {
+    messages.SetUp: orders.SetUp(),
+    messages.Call: orders.Call(),
+    messages.TearDown: orders.TearDown(),
+    messages.Leave: orders.Leave(),
+    messages.Join: orders.Join(),
+    messages.HangUp: orders.HangUp(),
 }
 
 
 class RemoteRank:
-    """A `RankLink` that mirrors the last news of a rank."""
+    """A `RankLink` to a rank on another host.
+
+    It sends each order to the rank's follower, and mirrors the last status that came back. Both
+    sides count the orders. A status from before the last order is dropped, so that the answer to
+    one step is never taken for the answer to the next.
+    """
 
     def __init__(self, index: int, peer: Peer, hosts: SeveralHosts) -> None:
-        self.index, self.peer = index, peer
+        self.index = index
+        self.peer = peer
         self.state = RankStage.RUNNING
         self.snapshot: Snapshot | None = None
         self.alarm_at = -math.inf
         self.stack_bytes = 0
-        self.news: RankStatus | None = None
+        self.status: RankStatus | None = None
         self._hosts = hosts
-        self._commands = 0
+        self._orders_sent = 0
         self._reply: object = None
         self._vitals = Vitals()
         self._evidence: Evidence | None = None
@@ -68,7 +76,7 @@ class RemoteRank:
         self.send(message)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        self._command(_DEEDS[type(message)])
+        self._send_order(_ORDERS[type(message)])
 
     def poll(self) -> Iterator[object]:
         requests, self._requests = self._requests, []
@@ -76,89 +84,101 @@ class RemoteRank:
 
     def inspect(self, *, with_frames: bool) -> None:
         self.snapshot = None
-        self._command("inspect" if with_frames else "look")
+        self._send_order(orders.Inspect(with_frames=with_frames))
 
     def dump_stacks(self) -> None:
         self.stack_bytes = 0
-        self._command("dump stacks")
+        self._send_order(orders.DumpStacks())
 
     def kill(self) -> None:
-        self._command("kill")
+        self._send_order(orders.Kill())
 
     def dismiss(self) -> None:
         self.state = RankStage.DISMISSED
-        self._command("dismiss")
+        self._send_order(orders.Dismiss())
 
     def may_yet_abort(self) -> bool:
-        return self.is_running and self.news is not None and self.news.may_yet_abort
+        return self.is_running and self.status is not None and self.status.may_yet_abort
 
     def outcome(self, *, leaving: bool = False) -> RankOutcome:
-        hash_seed = self.news.hash_seed if self.news else ""
+        hash_seed = self.status.hash_seed if self.status else ""
         return self._vitals.outcome(self.index, self._reply, hash_seed, leaving=leaving)
 
     def with_evidence(self, outcome: RankOutcome) -> RankOutcome:
         self._evidence = None
-        self._command("give evidence")
+        self._send_order(orders.GiveEvidence())
         self._hosts.wait_for(lambda: self._evidence is not None)
         assert self._evidence is not None
+        stacks = ""
+        if outcome.stuck or outcome.status is not None:
+            stacks = self._evidence.stacks
         return replace(
             outcome,
-            stacks=self._evidence.stacks if outcome.stuck or outcome.status is not None else "",
+            stacks=stacks,
             output=self._evidence.output,
             snapshot=self.snapshot,
             variables=self._evidence.variables | self._hosts.unsent_variables(),
         )
 
-    def log_to(self, folder: Path) -> None:
-        raise NotImplementedError("ranks on several hosts are never reused")
-
     def take_output(self) -> dict[str, str]:
         return self._output
 
-    def hear(
-        self,
-        letter: RankStatus | host_messages.Asked | Evidence | host_messages.RankLogs,
-        folder: Path,
-    ) -> None:
-        match letter:
-            case RankStatus() if letter.commands == self._commands:  # else newer news is on its way
-                self._mirror(letter)
-            case host_messages.Asked():
-                self._requests.append(letter.text or letter.quit)
+    def receive(self, message: AboutRank, folder: Path) -> None:
+        """Take in a message from the rank's follower. Its logs are written to `folder`."""
+        match message:
+            case RankStatus():
+                if message.orders_received == self._orders_sent:  # else a newer one is on its way
+                    self._mirror(message)
+            case RankText() | RankQuit():
+                self._requests.append(message.request)
             case Evidence():
-                self._evidence = letter
-            case host_messages.RankLogs():
-                self._output = letter.output
-                for name, text in letter.logs.items():
+                self._evidence = message
+            case RankLogs():
+                self._output = message.output
+                for name, text in message.logs.items():
                     with suppress(OSError):  # a full disk must not change the outcome
                         (folder / f"rank{self.index}.{name}").write_text(text, "utf-8", "replace")
 
-    def _mirror(self, news: RankStatus) -> None:
-        """Two clocks compare only roughly. In doubt, a death came before an error."""
-        earlier, peer = self.news, self.peer
-        if earlier is None or earlier.alarm_at != news.alarm_at:
-            self.alarm_at = news.alarm_at + peer.lag_here
-        report = news.report and replace(news.report, at=news.report.at + peer.lag_here)
-        self._reply = report or news.ready or news.refused
-        self._vitals = replace(news.vitals, died_at=news.vitals.died_at - peer.lag_there)
-        self.news, self.state = news, news.state
-        self.snapshot, self.stack_bytes = news.snapshot, news.stack_bytes
+    def _mirror(self, status: RankStatus) -> None:
+        """Take a status over, with its times put on our clock.
 
-    def _command(self, deed: Order) -> None:
-        self._commands += 1
-        self._hosts.mail.send([self.peer], Command(self.index, deed))
+        Two clocks compare only roughly. An error gets the latest time that it can have had and a
+        death the earliest, so that in doubt the death came first.
+        """
+        if self.status is None or self.status.alarm_at != status.alarm_at:
+            self.alarm_at = status.alarm_at + self.peer.lag_here
+        if status.report:
+            self._reply = replace(status.report, at=status.report.at + self.peer.lag_here)
+        elif status.ready:
+            self._reply = status.ready
+        else:
+            self._reply = status.refused
+        self._vitals = replace(status.vitals, died_at=status.vitals.died_at - self.peer.lag_there)
+        self.status = status
+        self.state = status.state
+        self.snapshot = status.snapshot
+        self.stack_bytes = status.stack_bytes
+
+    def _send_order(self, order: orders.Order) -> None:
+        self._orders_sent += 1
+        self._hosts.channel.send([self.peer], RankOrder(rank=self.index, order=order))
 
 
 class SeveralHosts:
-    """The `Hosts` of a test whose followers have been told to start."""
+    """The `Hosts` of one run of a test: the leader's own ranks, and those of its followers.
 
-    def __init__(self, mail: StoreChannel, peers: Mapping[int, Peer], folder: Path) -> None:
-        """`peers` has the member that runs each rank which is not on this host."""
-        self.mail = mail
+    It is made once the followers have been told to start. `start` launches the local ranks, and
+    `wait` hands each message to its rank. `close` must follow even if `start` has failed, as the
+    followers keep their ranks until they hear of it.
+    """
+
+    def __init__(self, channel: StoreChannel, peers: Mapping[int, Peer], folder: Path) -> None:
+        """`peers` has the follower of each rank that is not on this host."""
+        self.channel = channel
         self._folder = folder
         self._local = LocalHost()
         self._remote = {rank: RemoteRank(rank, peer, self) for rank, peer in peers.items()}
-        self._open = {peer.member: peer for peer in peers.values()}
+        self._followers = {peer.number: peer for peer in peers.values()}
 
     @property
     def ranks(self) -> Sequence[RankLink]:
@@ -172,44 +192,49 @@ class SeveralHosts:
         """Return when every host has its ranks, for which a follower may first wait for GPUs."""
         self._local.close()
         self._local = launch()
-        self.wait_for(lambda: all(rank.news for rank in self._remote.values()))
+        self.wait_for(lambda: all(rank.status for rank in self._remote.values()))
 
     def wait(self, seconds: float) -> None:
         self._local.wait(min(seconds, POLL_SECONDS))
-        for peer in self._open.values():
-            while letter := self.mail.take(peer):
-                self._read(peer, letter)
+        for peer in self._followers.values():
+            while message := self.channel.take(peer):
+                self._deliver(peer, message)
 
     def wait_for(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self.wait(POLL_SECONDS)
 
     def unsent_variables(self) -> dict[str, str]:
-        """Another host does not send these, so it is taken to have ours."""
+        """Our values of the variables that no host sends. The others are taken to have the same."""
         rank = self._local.ranks[0]
         variables = rank.with_evidence(rank.outcome()).variables
         return {name: value for name, value in variables.items() if stays_on_its_host(name)}
 
     def close(self) -> None:
-        peers, self._open = self._open.values(), {}
-        self.mail.send(peers, host_messages.Close())
+        followers = list(self._followers.values())
+        self._followers = {}
+        self.channel.send(followers, host_messages.Close())
         self._local.close()
-        for peer in peers:
+        for peer in followers:
             with suppress(HostLost):  # whoever next needs that host is told
-                while not isinstance(letter := self.mail.take(peer), host_messages.Closed):
-                    if letter is None:
-                        self.mail.wait()
-                    elif isinstance(letter, host_messages.RankLogs):
-                        self._read(peer, letter)
+                self._wait_until_closed(peer)
 
-    def _read(self, peer: Peer, letter: Letter) -> None:
-        if isinstance(letter, host_messages.Broken):
-            raise HarnessError(f"on host {peer.host}: {letter.error}")
-        if not isinstance(
-            letter, RankStatus | host_messages.Asked | Evidence | host_messages.RankLogs
-        ):
-            raise self.mail.out_of_turn(peer, letter)
-        rank = self._remote.get(letter.rank)
+    def _wait_until_closed(self, peer: Peer) -> None:
+        while True:
+            message = self.channel.take(peer)
+            if isinstance(message, host_messages.Closed):
+                return
+            if message is None:
+                self.channel.wait()
+            elif isinstance(message, RankLogs):
+                self._deliver(peer, message)
+
+    def _deliver(self, peer: Peer, message: Message) -> None:
+        if isinstance(message, host_messages.Broken):
+            raise HarnessError(f"on host {peer.host}: {message.error}")
+        if not isinstance(message, AboutRank):
+            raise self.channel.out_of_turn(peer, message)
+        rank = self._remote.get(message.rank)
         if rank is None or rank.peer is not peer:
-            raise self.mail.malformed(peer, f"rank {letter.rank} is not on that host")
-        rank.hear(letter, self._folder)
+            raise self.channel.malformed(peer, f"rank {message.rank} is not on that host")
+        rank.receive(message, self._folder)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from pathlib import Path
 from typing import Protocol
 
 from pytest_cudarepro._isolation.protocol.messages import Snapshot
@@ -68,8 +67,6 @@ class RankLink(Protocol):
     def outcome(self, *, leaving: bool = False) -> RankOutcome: ...
 
     def with_evidence(self, outcome: RankOutcome) -> RankOutcome: ...
-
-    def log_to(self, folder: Path) -> None: ...
 
     def take_output(self) -> dict[str, str]:
         """What it has printed on each stream, unless that has been shown live."""

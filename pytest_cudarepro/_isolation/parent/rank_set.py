@@ -16,6 +16,7 @@ from pytest_cudarepro._isolation.parent.peer_deadline import (
     StopReason,
     Weigh,
 )
+from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.rank_link import Hosts, RankLink, RankStage
 from pytest_cudarepro._isolation.protocol import excuses, stacks
 from pytest_cudarepro._isolation.protocol.messages import (
@@ -89,6 +90,7 @@ class RankSet:
 
     def log_to(self, folder: Path) -> None:
         for rank in self.members:
+            assert isinstance(rank, RankHandle), "ranks on several hosts are never reused"
             rank.log_to(folder)
 
     def order_set_up(self, order: SetUp) -> None:
