@@ -20,18 +20,18 @@ from pytest_cudarepro._execution.result import RunResult, Section
 from pytest_cudarepro._execution.series import Series
 from pytest_cudarepro._hardware import torchrun
 from pytest_cudarepro._hardware.allocation import GpuAllocation
-from pytest_cudarepro._hooks import lost_context, other_ranks
 from pytest_cudarepro._inprocess.checks import cuda_checks
 from pytest_cudarepro._isolation.parent.environment import shares_gpus
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol.convert import key_of
-from pytest_cudarepro._items import admission, planning
+from pytest_cudarepro._items import admission, other_ranks, planning
 from pytest_cudarepro._items.admission import NO_PLAN, Admitted, NotRunnable
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._pytest_reports import merge, publish
 from pytest_cudarepro._pytest_reports.facts import Adopted, ReportFacts
 from pytest_cudarepro._pytest_reports.judge import ReportJudge
+from pytest_cudarepro._runner import lost_context
 from pytest_cudarepro._util.unpatched import os, time
 
 if TYPE_CHECKING:
