@@ -24,12 +24,24 @@ def synthetic(
     outcome: Literal["passed", "failed", "skipped"] = "passed",
     text: str = "",
 ) -> pytest.TestReport:
-    longrepr: str | tuple[str, int, str] | None = text or None
+    """A report that the parent makes itself, where no rank has made one."""
+    longrepr: str | tuple[str, int, str] | None = None
     if outcome == "skipped":
-        path, line = item.reportinfo()[:2]
-        longrepr = (os.fspath(path), (line or 0) + 1, f"Skipped: {text}")
+        path, line, _ = item.reportinfo()
+        if line is None:
+            line = 0
+        longrepr = (os.fspath(path), line + 1, f"Skipped: {text}")
+    elif text:
+        longrepr = text
     keywords: Any = dict.fromkeys(item.keywords, 1)
-    return pytest.TestReport(item.nodeid, item.location, keywords, outcome, longrepr, when)
+    return pytest.TestReport(
+        nodeid=item.nodeid,
+        location=item.location,
+        keywords=keywords,
+        outcome=outcome,
+        longrepr=longrepr,
+        when=when,
+    )
 
 
 def add_explanation(report: pytest.TestReport, text: str, headline: str | None = None) -> None:
@@ -44,6 +56,7 @@ def add_explanation(report: pytest.TestReport, text: str, headline: str | None =
 
 
 def merge(item: pytest.Item, result: RunResult, when: Phase) -> pytest.TestReport:
+    """The one report of a phase, with the output and the properties of all ranks."""
     phase = result.phases.get(when, PhaseResult())
     if phase.error:
         report = synthetic(item, when, "failed", phase.error)
@@ -53,94 +66,111 @@ def merge(item: pytest.Item, result: RunResult, when: Phase) -> pytest.TestRepor
         report = _of_failure(item, result, when, phase.failure)
     else:
         report = _most_telling(item, when, phase)
-    report.start, report.stop, report.duration = phase.start, phase.stop, phase.stop - phase.start
+    report.start = phase.start
+    report.stop = phase.stop
+    report.duration = phase.stop - phase.start
     report.sections = sections_of(result, when)
-    properties = [
-        each
-        for phase in result.phases.values()
-        for r in phase.step.reports
-        for each in r.data["user_properties"]
-    ]
-    report.user_properties = []
-    for each in [*item.user_properties, *map(tuple, properties)]:
-        if each not in report.user_properties:
-            report.user_properties.append(each)
+    report.user_properties = _properties(item, result)
     return report
 
 
 def sections_of(result: RunResult, when: Phase) -> list[tuple[str, str]]:
-    if not (result.output or any(each.data["sections"] for each in result.reports)):
+    """What the ranks have printed up to this phase. It is cut short where many ranks fail."""
+    if not result.output and not any(report.data["sections"] for report in result.reports):
         return []
-    if result.failure and result.ranks > _FEW_RANKS:
-        blamed = None if result.failure.on_all_ranks else result.failure.rank
-        return sections.brief(result, when, blamed)
-    return sections.whole(result, when)
+    failure = result.failure
+    if failure is None or result.ranks <= _FEW_RANKS:
+        return sections.whole(result, when)
+    if failure.on_all_ranks:
+        return sections.brief(result, when, blamed=None)
+    return sections.brief(result, when, blamed=failure.rank)
+
+
+def _properties(item: pytest.Item, result: RunResult) -> list[tuple[str, object]]:
+    """The properties that the parent and the ranks have recorded, each once."""
+    recorded = list(item.user_properties)
+    for report in result.reports:
+        recorded += map(tuple, report.data["user_properties"])
+    # A value need not be hashable, so a set cannot do this.
+    distinct = []
+    for pair in recorded:
+        if pair not in distinct:
+            distinct.append(pair)
+    return distinct
 
 
 def _of_failure(
     item: pytest.Item, result: RunResult, when: Phase, failure: Failure
 ) -> pytest.TestReport:
+    """The report of a failure. It shows the first part that no xfail mark covers."""
     explanation = _explanation(item, result, when, failure)
-    uncovered = [each for each in failure.with_others() if not _is_xfail(each, result, when)]
-    if shown := (uncovered or [failure])[0].report:
-        report = convert.to_report(item, shown.data | {"when": when})
+    uncovered = [part for part in failure.with_others() if not _is_xfail(part, result, when)]
+    shown = failure
+    if uncovered:
+        shown = uncovered[0]
+    if shown.report:
+        report = convert.to_report(item, shown.report.data | {"when": when})
         add_explanation(report, explanation, failure.headline)
         return report
     report = synthetic(item, when, "failed", explanation)
     if not uncovered:
+        reason = next(iter(result.xfail_reasons.values()))
+        if not reason:
+            reason = failure.headline
         report.outcome = "skipped"
-        report.wasxfail = next(iter(result.xfail_reasons.values())) or failure.headline
+        report.wasxfail = reason
     return report
 
 
 def _explanation(item: pytest.Item, result: RunResult, when: Phase, failure: Failure) -> str:
-    """With many ranks it is brief, and the whole goes to a file beside their logs."""
+    """The failure in words. With many ranks it is brief, and the whole goes to a file."""
     whole = explain(failure)
     if result.ranks <= _FEW_RANKS or result.folder is None:
         return whole
-    tracebacks = {
-        each.rank: convert.to_report(item, each.report.data).longreprtext
-        for each in result.phases[when].step.ranks
-        if each.report and each.report.failed
-    }
-    parts = [
-        (f"Failure in {when}", whole),
-        *(
-            (f"Traceback ({name_ranks(of)})", text)
-            for text, of in ranks_by_value(tracebacks).items()
-        ),
-        *sections.whole(result, when),
-    ]
+    tracebacks = {}
+    for outcome in result.phases[when].step.ranks:
+        if outcome.report and outcome.report.failed:
+            tracebacks[outcome.rank] = convert.to_report(item, outcome.report.data).longreprtext
+    parts = [(f"Failure in {when}", whole)]
+    for traceback, ranks in ranks_by_value(tracebacks).items():
+        parts.append((f"Traceback ({name_ranks(ranks)})", traceback))
+    parts += sections.whole(result, when)
     path = result.folder / "report.txt"
     try:
         with path.open("a", encoding="utf-8", errors="replace") as file:
-            file.writelines(f"----- {title} -----\n{text}\n" for title, text in parts)
+            for title, text in parts:
+                file.write(f"----- {title} -----\n{text}\n")
     except OSError:
         return whole
-    return (
-        f"{explain(failure, brief=True)}\nThe whole report is in {path}, beside each rank's logs."
-    )
+    brief = explain(failure, brief=True)
+    return f"{brief}\nThe whole report is in {path}, beside each rank's logs."
 
 
 def _is_xfail(failure: Failure, result: RunResult, when: Phase) -> bool:
-    """A rank that has died or hung cannot apply its xfail mark itself. A peer's is no cover."""
-    phase, marked = result.phases[when], result.xfail_reasons.keys()
+    """Whether an xfail mark covers a death or a hang, after which a rank cannot apply it itself.
+
+    Only the mark of the rank that failed counts, and not a peer's.
+    """
+    phase = result.phases[when]
+    marked = result.xfail_reasons.keys()
     if failure.report or phase.at_exit or not marked:
         return False
     if failure.rank is None or failure.is_a_hang:
-        return all(each.rank in marked for each in phase.step.ranks if each.stuck)
+        return all(outcome.rank in marked for outcome in phase.step.ranks if outcome.stuck)
     return failure.rank in marked
 
 
 def _most_telling(item: pytest.Item, when: Phase, phase: PhaseResult) -> pytest.TestReport:
+    """The report of a phase with no failure: an xfail, a strict xpass, a skip, or else a pass."""
     reports = phase.step.reports
-    # What fails with no exception is a strict xfail that passed, perhaps on the other ranks only.
-    unusual = sorted(
-        (each for each in reports if each.data["outcome"] != "passed"),
-        key=lambda each: (not each.xfailed, not each.failed),
-    )
+    unusual = [report for report in reports if report.data["outcome"] != "passed"]
     if unusual:
-        return convert.to_report(item, unusual[0].data)
-    if silent := [outcome.rank for outcome in phase.step.ranks if outcome.report is None]:
+        # What fails with no exception is a strict xfail that passed, perhaps on some ranks only.
+        chosen = max(unusual, key=lambda report: (report.xfailed, report.failed))
+        return convert.to_report(item, chosen.data)
+    silent = [outcome.rank for outcome in phase.step.ranks if outcome.report is None]
+    if silent:
         return synthetic(item, when, "failed", f"no report of {when} from {name_ranks(silent)}")
-    return convert.to_report(item, reports[0].data) if reports else synthetic(item, when)
+    if reports:
+        return convert.to_report(item, reports[0].data)
+    return synthetic(item, when)

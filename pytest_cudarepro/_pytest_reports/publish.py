@@ -19,16 +19,21 @@ EXAMPLE: pytest.StashKey[dict[str, object] | None] = pytest.StashKey()
 
 
 def reports(item: pytest.Item, result: RunResult, judge: ReportJudge) -> list[pytest.TestReport]:
+    """The judged reports of a test, in the order in which pytest would have made them."""
     made: list[pytest.TestReport] = []
     phases: list[Phase] = ["setup", "call", "teardown"]
     for when in phases:
-        if when != "call" or when in result.phases:
-            report = merge.merge(item, result, when)
-            judge.apply(report, result.phases[when].failure if when in result.phases else None)
-            if when in result.phases and not hasattr(report, "wasxfail"):
-                step = result.phases[when].step
-                made += subtests.merged(item, step, name_the_ranks=result.ranks > 1)
-            made.append(report)
+        phase = result.phases.get(when)
+        if phase is None and when == "call":
+            continue
+        report = merge.merge(item, result, when)
+        if phase is None:
+            judge.apply(report, None)
+        else:
+            judge.apply(report, phase.failure)
+            if not hasattr(report, "wasxfail"):
+                made += subtests.merged(item, phase.step, name_the_ranks=result.ranks > 1)
+        made.append(report)
     if result.statistics:
         from pytest_cudarepro._compat.hypothesis_api import STATISTICS_ATTRIBUTE
 
@@ -37,7 +42,7 @@ def reports(item: pytest.Item, result: RunResult, judge: ReportJudge) -> list[py
 
 
 def relay_warnings(item: pytest.Item, result: RunResult) -> None:
-    """Each warning as often as the rank that gave it most often."""
+    """Give pytest each warning as often as the rank that gave it most often."""
     warnings: Counter[Warned] = Counter()
     for report in [*result.reports, *result.last_reports]:
         if report.warnings:
@@ -68,7 +73,8 @@ def log(
         if made[-1].failed:
             merge.add_explanation(made[-1], failed.longreprtext)
         else:
-            made[-1].outcome, made[-1].longrepr = "failed", failed.longrepr
+            made[-1].outcome = "failed"
+            made[-1].longrepr = failed.longrepr
     reporter = item.config.pluginmanager.get_plugin("terminalreporter")
     if reporter and item.config.getoption("setupshow", False):
         reporter.ensure_newline()  # or the outcome would follow the name of a fixture

@@ -3,69 +3,100 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._execution.result import RunResult, Section
 from pytest_cudarepro._util.text import name_ranks, ranks_by_value
 
 _MOST_SECTIONS = 4
-_LINES_OF_THE_FIRST, _LINES_OF_OTHERS = 12, 4
+_LINES_OF_THE_FIRST = 12
+_LINES_OF_OTHERS = 4
 
 
 def whole(result: RunResult, when: Phase) -> list[tuple[str, str]]:
-    titles, own = _by_title(result, when)
-    if result.ranks == 1:
-        return [(title, text) for title, texts in titles.items() for text in texts.values()] + own
-    return [
-        (f"{title} ({name_ranks(ranks)})", text)
-        for title, texts in titles.items()
-        for text, ranks in ranks_by_value(texts).items()
-    ] + own
+    """All the text of all ranks, as pairs of a title and a text."""
+    by_title, of_no_rank = _by_title(result, when)
+    sections = []
+    for title, texts in by_title.items():
+        for text, ranks in ranks_by_value(texts).items():
+            if result.ranks == 1:
+                sections.append((title, text))
+            else:
+                sections.append((f"{title} ({name_ranks(ranks)})", text))
+    return sections + of_no_rank
 
 
 def brief(result: RunResult, when: Phase, blamed: int | None) -> list[tuple[str, str]]:
     """The last lines of the blamed rank, and then of a few others."""
-    titles, own = _by_title(result, when)
-    folded: list[tuple[bool, str, str]] = []
-    for title, texts in titles.items():
+    by_title, of_no_rank = _by_title(result, when)
+    of_blamed = []
+    of_others = []
+    for title, texts in by_title.items():
         if blamed in texts and len(set(texts.values())) > 1:
-            folded.append((False, f"{title} (rank {blamed})", texts.pop(blamed)))
-        shapes = {rank: re.sub(r"\d+", "", text) for rank, text in texts.items()}
-        for ranks in ranks_by_value(shapes).values():
-            label = name_ranks(ranks)
-            if len({texts[rank] for rank in ranks}) > 1:
-                label = f"rank {ranks[0]}; {name_ranks(ranks[1:])} with other numbers"
-            folded.append((blamed not in ranks, f"{title} ({label})", texts[ranks[0]]))
-    folded.sort(key=lambda section: section[0])
-    sections = [
-        (title, _last_lines(text, _LINES_OF_OTHERS if position else _LINES_OF_THE_FIRST))
-        for position, (_, title, text) in enumerate(folded[:_MOST_SECTIONS])
-    ]
+            of_blamed.append((f"{title} (rank {blamed})", texts.pop(blamed)))
+        for ranks, label in _alike_but_for_numbers(texts):
+            section = (f"{title} ({label})", texts[ranks[0]])
+            if blamed in ranks:
+                of_blamed.append(section)
+            else:
+                of_others.append(section)
+    folded = of_blamed + of_others
+
+    sections = []
+    most_lines = _LINES_OF_THE_FIRST
+    for title, text in folded[:_MOST_SECTIONS]:
+        sections.append((title, _last_lines(text, most_lines)))
+        most_lines = _LINES_OF_OTHERS
     if hidden := len(folded) - len(sections):
         sections.append(("More output", f"{hidden} more sections are in {result.folder}"))
-    return sections + own
+    return sections + of_no_rank
+
+
+def _alike_but_for_numbers(texts: dict[int, str]) -> Iterator[tuple[list[int], str]]:
+    """Each group of ranks whose texts differ at most in their numbers, with a label for it."""
+    without_numbers = {rank: re.sub(r"\d+", "", text) for rank, text in texts.items()}
+    for ranks in ranks_by_value(without_numbers).values():
+        if len({texts[rank] for rank in ranks}) == 1:
+            yield ranks, name_ranks(ranks)
+        else:
+            yield ranks, f"rank {ranks[0]}; {name_ranks(ranks[1:])} with other numbers"
 
 
 def _by_title(
     result: RunResult, when: Phase
 ) -> tuple[dict[str, dict[int, str]], list[tuple[str, str]]]:
     """Each rank's text under each title, and the sections that belong to no rank."""
+    by_title: dict[str, dict[int, str]] = {}
+    of_no_rank = []
+    for title, text, rank in _sections_until(result, when):
+        if rank is None:
+            of_no_rank.append((title, text))
+            continue
+        texts = by_title.setdefault(title, {})
+        if rank in texts:
+            texts[rank] += f"\n{text}"
+        else:
+            texts[rank] = text
+    return by_title, of_no_rank
+
+
+def _sections_until(result: RunResult, when: Phase) -> list[Section]:
+    # A report of pytest holds the sections of the earlier phases too, so the latest has them all.
     latest: dict[int, list[tuple[str, str]]] = {}
     for name, phase in result.phases.items():
-        latest |= {
-            each.rank: each.report.data["sections"] for each in phase.step.ranks if each.report
-        }
+        for outcome in phase.step.ranks:
+            if outcome.report:
+                latest[outcome.rank] = outcome.report.data["sections"]
         if name == when:
             break
-    sections = [Section(title, text, rank) for rank, own in latest.items() for title, text in own]
+    sections = []
+    for rank, of_rank in latest.items():
+        for title, text in of_rank:
+            sections.append(Section(title, text, rank))
     if when != "setup" or "call" not in result.phases:
         sections += result.output
-    titles: dict[str, dict[int, str]] = {}
-    for title, text, rank in sections:
-        if rank is not None:
-            texts = titles.setdefault(title, {})
-            texts[rank] = f"{texts[rank]}\n{text}" if rank in texts else text
-    return titles, [(title, text) for title, text, rank in sections if rank is None]
+    return sections
 
 
 def _last_lines(text: str, most: int) -> str:
