@@ -53,16 +53,18 @@ _HEAD_START_SECONDS = 0.006
 
 @dataclass(frozen=True)
 class Idle:
-    pass
+    """No ranks exist."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Running:
+    """The ranks are running a test, or have finished it and are kept for the next."""
+
     ranks: RankSet
     runner: PhaseRunner
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SetUpAhead:
     """The ranks of a series have begun to set up this test, while the parent reports the last."""
 
@@ -73,10 +75,14 @@ class SetUpAhead:
 
 
 class Executor:
-    """Its life for one test: `lease`, then `run`, then `end_series`.
+    """Runs the isolated tests of one pytest process, one at a time.
 
-    Within a series, `set_up_ahead` takes the place of `end_series`, so that the next `run` finds
-    the ranks and the lease still there.
+    A test takes three calls: `lease`, then `run`, then `end_series`. Within a series (consecutive
+    tests that share their ranks), `set_up_ahead` takes the place of `end_series`, so that the next
+    `run` finds the ranks and the lease still there.
+
+    At most one set of ranks exists at a time, and the state says what it is doing. The GPUs are
+    given back only when every process that may hold them is gone.
     """
 
     def __init__(
@@ -91,21 +97,24 @@ class Executor:
         self._allocation = allocation
         self._environ = environ
         self._state: Idle | Running | SetUpAhead = Idle()
+        self._started_pool: Pool | None = None
         self._notices: list[str] = []
         self._numbers = count()
 
     @property
     def ahead(self) -> SetUpAhead | None:
-        return self._state if isinstance(self._state, SetUpAhead) else None
+        if isinstance(self._state, SetUpAhead):
+            return self._state
+        return None
 
     @cached_property
     def seed(self) -> int:
-        """It can be set until the first process starts."""
+        """The seed of all ranks of this run. It can be set until the first process starts."""
         return invocation.choose_seed(self._environ)
 
     @property
     def has_survivors(self) -> bool:
-        return "_pool" in vars(self) and self._pool.has_survivors
+        return self._started_pool is not None and self._started_pool.has_survivors
 
     def warm_up(self, ranks: int) -> None:
         self._pool.warm_up(ranks)
@@ -114,25 +123,29 @@ class Executor:
         return self._pool.survey(ranks)
 
     def take_notices(self) -> list[str]:
-        notices, self._notices[:] = list(self._notices), []
+        notices = list(self._notices)
+        self._notices.clear()  # in place, because the pool appends to this very list
         return notices
 
     def lease(self, nodeid: str, placement: Placement) -> None:
+        """Wait for the test's GPUs, and tell the user once if that takes long."""
         announced = False
 
         def waiting(seconds: float) -> None:
             nonlocal announced
             self.progress.tick()
-            if seconds >= _ANNOUNCE_WAIT_SECONDS and not announced:
-                announced = True
-                wanted = placement.needs.count if placement.needs else len(placement.pool)
-                self.progress.say(f"{nodeid} is waiting for {counted(wanted, 'GPU')}")
+            if announced or seconds < _ANNOUNCE_WAIT_SECONDS:
+                return
+            announced = True
+            wanted = placement.needs.count if placement.needs else len(placement.pool)
+            self.progress.say(f"{nodeid} is waiting for {counted(wanted, 'GPU')}")
 
         self._allocation.acquire(placement, waiting)
 
     def run(self, request: RunRequest, next_test: TestKey | None = None) -> RunResult:
-        """The ranks are kept if they are fit for `next_test`."""
-        began, harness_call = time.time(), request.target.harness_call
+        """Run a test through all its phases. The ranks are kept if they are fit for `next_test`."""
+        began = time.time()
+        harness_call = request.target.harness_call
         try:
             if harness_call and harness_call.reset:
                 harness_call.reset()
@@ -143,9 +156,11 @@ class Executor:
             return RunResult(phases={"setup": trouble})
         for report in (*result.reports, *result.last_reports):
             junit.add_entries(self._config, request.target.nodeid, report.junit)
-        if (failure := result.failure) and failure.kind.loses_context:
+        failure = result.failure
+        if failure and failure.kind.loses_context:
             again = replace(request, example=result.example)
-            result.amend(failure.noting(*locate(again, failure, self.run)))
+            notes = locate(again, failure, self.run)
+            result.amend(failure.noting(*notes))
         if request.bug:
             result.move_bug_to_call(request.bug)
         return result
@@ -158,12 +173,14 @@ class Executor:
 
     def set_up_ahead(self, item: pytest.Item, request: RunRequest) -> None:
         """Let ranks that are still whole start on this test."""
-        if isinstance(self._state, Running) and (ranks := self._state.ranks).is_whole:
-            order = self._order(request, debug=not request.target.is_swept)
-            runner = PhaseRunner(ranks, request, order, self._pool.settings.seed)
-            runner.order_set_up()
-            ranks.log_to(order.folder)  # nothing is read before this, so they need not wait
-            self._state = SetUpAhead(ranks, item, request, runner)
+        if not isinstance(self._state, Running) or not self._state.ranks.is_whole:
+            return
+        ranks = self._state.ranks
+        order = self._order(request, debug=not request.target.is_swept)
+        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed)
+        runner.order_set_up()
+        ranks.log_to(order.folder)  # nothing is read before this, so they need not wait
+        self._state = SetUpAhead(ranks=ranks, item=item, request=request, runner=runner)
 
     def end_series(self) -> None:
         """End the ranks and the lease, after tearing down a test that will now not run."""
@@ -171,8 +188,9 @@ class Executor:
             if ahead := self.ahead:
                 ahead.runner.await_set_up()
                 ahead.runner.finish()
-                if failure := ahead.runner.result.phases.get("teardown", PhaseResult()).failure:
-                    self.fail_late(failure.summary)
+                teardown = ahead.runner.result.phases.get("teardown")
+                if teardown and teardown.failure:
+                    self.fail_late(teardown.failure.summary)
         except HarnessError as error:
             self.fail_late(str(error))
         finally:
@@ -182,12 +200,9 @@ class Executor:
     def let_ranks_leave(self) -> Failure | None:
         """End ranks in good order that were kept for a test which has not asked for them."""
         try:
-            state = self._state
-            return (
-                state.runner.leave()
-                if isinstance(state, Running) and state.ranks.is_whole
-                else None
-            )
+            if isinstance(self._state, Running) and self._state.ranks.is_whole:
+                return self._state.runner.leave()
+            return None
         except HarnessError as error:
             self.fail_late(str(error))
             return None
@@ -195,90 +210,124 @@ class Executor:
             self.end_series()
 
     def fail_late(self, trouble: str) -> None:
-        """For trouble in ranks whose last test has been reported."""
+        """Fail the run for trouble in ranks whose last test has already been reported."""
         self.has_failed_late = True
         self.progress.say(f"after the last reused test: {trouble}")
 
     def close(self) -> None:
         """End every process at once."""
         self._end_ranks()
-        if "_pool" in vars(self):
-            self._pool.close()
+        if self._started_pool is not None:
+            self._started_pool.close()
         self._release()
 
-    @cached_property
+    @property
     def _pool(self) -> Pool:
-        lease_file, notify = self._allocation.lease_file, self._notices.append
-        return invocation.make_pool(self._config, self._environ, lease_file, notify, self.seed)
+        """The templates. They start on first use, so a run that isolates nothing pays nothing."""
+        if self._started_pool is None:
+            self._started_pool = invocation.make_pool(
+                self._config,
+                environ=self._environ,
+                lease_file=self._allocation.lease_file,
+                notify=self._notices.append,
+                seed=self.seed,
+            )
+        return self._started_pool
 
     def _run(self, request: RunRequest, next_test: TestKey | None) -> RunResult:
-        is_called, example = not request.settings.set_up_only, request.example
+        is_called = not request.settings.set_up_only
+        example = request.example
         if is_called and request.target.is_swept and example is None:
+            # Only a sweep pays for the import of Hypothesis.
             from pytest_cudarepro._execution.sweeps.swept_test import SweptTest
 
             return SweptTest(request, partial(self._set_up, request), self.progress).run(next_test)
-        runner = self._set_up(request, True)
-        if is_called and runner.result.phases["setup"].passed and runner.call() and example:
-            from pytest_cudarepro._execution.sweeps.trial import pack
+        runner = self._set_up(request, debug=True)
+        if is_called and runner.result.phases["setup"].passed:
+            call_went_well = runner.call()
+            if call_went_well and example:
+                from pytest_cudarepro._execution.sweeps.trial import pack
 
-            runner.example(pack(example), request.settings.example_timeout)
+                runner.example(pack(example), request.settings.example_timeout)
         runner.finish(next_test)
         return runner.result
 
     def _set_up(self, request: RunRequest, debug: bool) -> PhaseRunner:
         """A runner that has been through set-up, in the ranks of its series if there are any."""
-        if (ahead := self.ahead) and ahead.request is request:
-            self._state = Running(ahead.ranks, ahead.runner)
+        ahead = self.ahead
+        if ahead and ahead.request is request:
+            self._state = Running(ranks=ahead.ranks, runner=ahead.runner)
             ahead.runner.await_set_up()
             return ahead.runner
         self._end_ranks()
-        pool, order = self._pool, self._order(request, debug=debug)
+        order = self._order(request, debug=debug)
         order.folder.mkdir()
-        launch = partial(self._launch, folder=order.folder)
-        others = self.other_hosts if request.spec.hosts > 1 else None
-        host = others.start(request, order.folder, launch) if others else launch(request)
-        stdin = partial(pytest_api.real_stdin, self._config)
+        hosts = self._start_hosts(request, order.folder)
         services = ParentServices(
-            stdin, self.progress.tick, pool.settings.startup_timeout, self.progress.relay
+            stdin=partial(pytest_api.real_stdin, self._config),
+            tick=self.progress.tick,
+            startup_seconds=self._pool.settings.startup_timeout,
+            show=self.progress.relay,
         )
-        ranks = RankSet(host, services, request.spec)
-        runner = PhaseRunner(ranks, request, order, pool.settings.seed)
-        self._state = Running(ranks, runner)
+        ranks = RankSet(hosts, services, request.spec)
+        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed)
+        self._state = Running(ranks=ranks, runner=runner)
         if runner.start():
             runner.order_set_up()
-            if isinstance(host, LocalHost):
-                ranks.stand_by(_HEAD_START_SECONDS if request.target.has_group else 0)
-                pool.preforked.restock([] if request.spec.reuse else [r.server for r in host.ranks])
+            if isinstance(hosts, LocalHost):
+                self._fork_for_the_next_test(request, hosts, ranks)
             runner.await_set_up()
         return runner
 
+    def _start_hosts(self, request: RunRequest, folder: Path) -> Hosts:
+        launch = partial(self._launch, folder=folder)
+        if self.other_hosts and request.spec.hosts > 1:
+            return self.other_hosts.start(request, folder, launch)
+        return launch(request)
+
+    def _fork_for_the_next_test(self, request: RunRequest, host: LocalHost, ranks: RankSet) -> None:
+        """Fork spare ranks while these set up, as the next test will probably want the same."""
+        if request.target.has_group:
+            ranks.stand_by(_HEAD_START_SECONDS)
+        else:
+            ranks.stand_by(0)
+        if request.spec.reuse:
+            self._pool.preforked.restock([])
+        else:
+            self._pool.preforked.restock([rank.server for rank in host.ranks])
+
     def _launch(self, request: RunRequest, folder: Path) -> LocalHost:
         wrapped, wrappers = sanitizer.wrap(request, folder)
-        streams = self._config.getoption("capture", None) in ("no", "tee-sys")
-        stream = self.progress.stream if streams else None
+        stream = None
+        if self._config.getoption("capture", None) in ("no", "tee-sys"):
+            stream = self.progress.stream
         return launcher.start(self._pool, wrapped, folder, wrappers, stream)
 
     def _order(self, request: RunRequest, *, debug: bool) -> SetUp:
         target, settings = request.target, request.settings
         name = re.sub(r"\W", "_", target.name, flags=re.ASCII)[:40]
+        harness_call = None
+        if target.harness_call:
+            harness_call = target.harness_call.pickled
         return SetUp(
-            target.key,
-            target.name,
-            target.case,
-            {},
-            self._pool.settings.folder / f"{next(self._numbers)}-{name}",
-            settings.timeout,
+            test=target.key,
+            name=target.name,
+            case=target.case,
+            pids={},
+            folder=self._pool.settings.folder / f"{next(self._numbers)}-{name}",
+            timeout=settings.timeout,
             swept=target.is_swept,
             check_leaks=settings.check_leaks,
             post_mortem=debug and settings.post_mortem,
-            harness_call=target.harness_call.pickled if target.harness_call else None,
+            harness_call=harness_call,
             line=target.line,
             absent_from=target.absent_from,
         )
 
     def _end_ranks(self) -> None:
-        """However the last run ended, its processes are gone after this."""
-        state, self._state = self._state, Idle()
+        """End the ranks. However the last run ended, its processes are gone after this."""
+        state = self._state
+        self._state = Idle()
         if not isinstance(state, Idle):
             state.ranks.close()
 

@@ -38,20 +38,25 @@ _OF_TORCHRUN = (TORCHRUN_VARIABLE, STORE_VARIABLE)
 
 def make_pool(
     config: pytest.Config,
+    *,
     environ: dict[str, str],
     lease_file: Path | None,
     notify: Callable[[str], None],
     seed: int,
 ) -> Pool:
+    """The pool of templates for this run, which pytest closes at its end."""
+    own_preload: tuple[str, ...] = ()
+    if options.flag(config, "--adopt-ranks"):
+        own_preload = _OF_HARNESSES
     settings = PoolSettings(
-        {name: value for name, value in environ.items() if name not in _OF_TORCHRUN},
-        tuple(options.setting(config, "cudarepro_preload")),
-        _OF_HARNESSES if options.flag(config, "--adopt-ranks") else (),
-        options.setting(config, "cudarepro_fast_path"),
-        options.seconds(config, "cudarepro_startup_timeout"),
-        pytest_api.temp_factory(config).mktemp("cudarepro"),
-        lease_file,
-        seed,
+        environ={name: value for name, value in environ.items() if name not in _OF_TORCHRUN},
+        preload=tuple(options.setting(config, "cudarepro_preload")),
+        own_preload=own_preload,
+        fast_path=options.setting(config, "cudarepro_fast_path"),
+        startup_timeout=options.seconds(config, "cudarepro_startup_timeout"),
+        folder=pytest_api.temp_factory(config).mktemp("cudarepro"),
+        lease_file=lease_file,
+        seed=seed,
     )
     pool = Pool(settings, partial(_invocation, config), notify)
     config.add_cleanup(pool.close)
@@ -59,14 +64,19 @@ def make_pool(
 
 
 def choose_seed(environ: dict[str, str]) -> int:
+    """The seed that the user has set, or else a random one."""
     chosen = environ.get(SEED_VARIABLE, "").strip()
-    if chosen and not re.fullmatch(r"[0-9]{1,20}", chosen):
+    if not chosen:
+        return secrets.randbits(32)
+    if not re.fullmatch(r"[0-9]{1,20}", chosen):
         raise pytest.UsageError(f"{SEED_VARIABLE}: expected the number from a failure's report")
-    return int(chosen) if chosen else secrets.randbits(32)
+    return int(chosen)
 
 
 def _invocation(config: pytest.Config, spawn: Spawn | None) -> Invocation:
-    return _as_spawned(config, spawn) if spawn else _as_pytest(config)
+    if spawn:
+        return _as_spawned(config, spawn)
+    return _as_pytest(config)
 
 
 def _as_spawned(config: pytest.Config, spawn: Spawn) -> SpawnInvocation:
@@ -82,10 +92,12 @@ def _as_spawned(config: pytest.Config, spawn: Spawn) -> SpawnInvocation:
 
 def _as_pytest(config: pytest.Config) -> PytestInvocation:
     given = config.invocation_params
-    log_file = pytest_api.log_handlers(config)[1]
+    _, log_file = pytest_api.log_handlers(config)
     has_log_file = log_file is not None and getattr(log_file.stream, "name", None) != os.devnull
-    # A rank's JUnit writer only gathers what its tests record, which the rank then reports.
-    junit_file = os.devnull if pytest_api.writes_junit(config) else None
+    junit_file = None
+    if pytest_api.writes_junit(config):
+        # A rank's JUnit writer only gathers what its tests record, which the rank then reports.
+        junit_file = os.devnull
     return PytestInvocation(
         args=[str(arg) for arg in given.args],
         plugins=[plugin for plugin in given.plugins or () if isinstance(plugin, str)],
@@ -99,8 +111,9 @@ def _as_pytest(config: pytest.Config) -> PytestInvocation:
 
 
 def _randomly(config: pytest.Config) -> dict[str, object]:
-    """All ranks get one seed from pytest-randomly. Repeats get others, as new runs would."""
-    if (seed := config.getoption(RANDOMLY_SEED, None)) is None:
+    """The options that give all ranks pytest-randomly's seed, and repeats others, as new runs."""
+    seed = config.getoption(RANDOMLY_SEED, None)
+    if seed is None:
         return {}
     is_chosen = getattr(config.known_args_namespace, RANDOMLY_SEED, None) != "default"
     return {RANDOMLY_SEED: seed, VARIES_SEED: not is_chosen}

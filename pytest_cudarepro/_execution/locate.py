@@ -25,12 +25,14 @@ def locate(
     if not request.settings.locate:
         return [f"{_LATE}; --cuda-locate finds the launch"]
     result = run(replace(request, spec=blocking))
-    again, trouble = result.failure, result.phases["setup"].error
+    again = result.failure
+    trouble = result.phases["setup"].error
     if trouble and not again:
         return [f"--cuda-locate: {trouble}"]
-    if again is None or not again.kind.loses_context:
-        outcome = f"gave {again.summary}" if again else "did not fail, which suggests a race"
-        return [f"with CUDA_LAUNCH_BLOCKING=1 the test {outcome}"]
+    if again is None:
+        return ["with CUDA_LAUNCH_BLOCKING=1 the test did not fail, which suggests a race"]
+    if not again.kind.loses_context:
+        return [f"with CUDA_LAUNCH_BLOCKING=1 the test gave {again.summary}"]
     return [
         f"surfaced at {failure.location}",
         f"launched at {again.location} (rank {again.rank}, run again with CUDA_LAUNCH_BLOCKING=1)",

@@ -45,7 +45,7 @@ _AT_THE_END = (
 class PhaseRunner:
     def __init__(self, ranks: RankSet, request: RunRequest, order: SetUp, seed: int) -> None:
         self.ranks = ranks
-        self.result = RunResult(len(ranks.members), order.folder)
+        self.result = RunResult(ranks=len(ranks.members), folder=order.folder)
         self._request = request
         self._order = order
         self._seed = seed
@@ -153,7 +153,7 @@ class PhaseRunner:
         return None if step.went_well else diagnose(step, self._request.target.file, self._seed)
 
     def _record(self, when: Phase, step: Step, began: float) -> bool:
-        result = PhaseResult(step, self._diagnose(step), start=began)
+        result = PhaseResult(step=step, failure=self._diagnose(step), start=began)
         absent = self._order.absent_from
         if absent and not result.failure and any(each.stuck for each in step.ranks):
             result = replace(result, error=_WAITED_IN_VAIN.format(name_ranks(sorted(absent))))
@@ -184,7 +184,7 @@ class PhaseRunner:
         if teardown.failure:
             failure = teardown.failure.outweighing(failure)
         self.result.phases["teardown"] = PhaseResult(
-            teardown.step, failure, at_exit=True, start=began
+            step=teardown.step, failure=failure, at_exit=True, start=began
         )
 
     def _fold_echoes(self, intact: bool) -> None:

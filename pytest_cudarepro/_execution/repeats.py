@@ -10,23 +10,24 @@ from typing import Generic, NamedTuple, TypeVar
 from pytest_cudarepro._diagnosis.rates import Rate, draws_for
 from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._execution.executor import Executor
+from pytest_cudarepro._execution.progress import ProgressTimer
 from pytest_cudarepro._execution.result import RunResult
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._plan.markers import Bug
-from pytest_cudarepro._util.unpatched import time
 
 _T = TypeVar("_T")
-_PROGRESS_SECONDS = 3.0
 
 
 class Repeats(NamedTuple):
+    """How often a test is to run."""
+
     times: int
     all_of_them: bool
-    """Otherwise they stop at the first failure."""
+    """Whether the runs go on after a failure, to measure its rate."""
 
     @classmethod
     def of(cls, bug: Bug | None, by_option: int | None) -> Repeats | None:
-        """`None` for a test that runs once."""
+        """The repeats that the option or the marker asks for, or `None` for a single run."""
         if bug and bug.hazard:
             return None
         if by_option:
@@ -48,7 +49,7 @@ class Turn(NamedTuple):
 
 
 class Gravity(IntEnum):
-    """The expected bug must not cover another failure, in any run."""
+    """How bad a run was. The worst is reported, so the expected bug covers no other failure."""
 
     NONE = 0
     EXPECTED = 1
@@ -57,6 +58,8 @@ class Gravity(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Sample(Generic[_T]):
+    """One run of a repeated test: its result, and how that counts."""
+
     result: _T
     gravity: Gravity
     has_run: bool
@@ -67,27 +70,36 @@ class Sample(Generic[_T]):
 def sample(
     run: Callable[[Turn], Sample[_T]], repeats: Repeats, say: Callable[[str], None], rerun: int = 0
 ) -> tuple[_T, Rate | None]:
-    """The result of the gravest run, and the rate. Consecutive runs share a draw."""
-    times, draws = repeats.times, draws_for(repeats.times)
+    """Repeat `run`, and return the result of the gravest run with the rate of failure.
+
+    Consecutive runs share a draw. The rate is `None` if the runs stopped early with no failure.
+    """
+    times = repeats.times
+    draws = draws_for(times)
     last_draw = (rerun + 1) * draws - 1
     gravest: Sample[_T] | None = None
-    rate, due = Rate(0, 0), time.monotonic() + _PROGRESS_SECONDS
+    runs = failures = 0
+    timer = ProgressTimer()
     for number in range(rerun * times, (rerun + 1) * times):
         latest = run(Turn(run=number + 1, draw=number * draws // times, last_draw=last_draw))
         if gravest is None or latest.gravity > gravest.gravity:
             gravest = latest
         if latest.has_run:
-            rate = Rate(rate.failed + latest.has_failed, rate.runs + 1)
-        is_enough = latest.gravity and not repeats.all_of_them
+            runs += 1
+            if latest.has_failed:
+                failures += 1
+        is_enough = latest.gravity is not Gravity.NONE and not repeats.all_of_them
         if latest.failed_to_start or not latest.has_run or is_enough:
             # A pass needs all its runs, so a skip among them is the outcome.
-            gravest = gravest if gravest.gravity else latest
+            if gravest.gravity is Gravity.NONE:
+                gravest = latest
             break
-        if time.monotonic() > due:
-            due = time.monotonic() + _PROGRESS_SECONDS
-            say(f"run {rate.runs} of {times}, {rate.failed} failed")
+        if timer.is_due():
+            say(f"run {runs} of {times}, {failures} failed")
     assert gravest is not None
-    return gravest.result, rate if rate.failed or rate.runs == times else None
+    if failures == 0 and runs < times:
+        return gravest.result, None
+    return gravest.result, Rate(failed=failures, runs=runs)
 
 
 def repeated(executor: Executor, request: RunRequest, repeats: Repeats) -> RunResult:
@@ -113,21 +125,39 @@ def repeated(executor: Executor, request: RunRequest, repeats: Repeats) -> RunRe
 
 
 def _has_failed(result: RunResult) -> bool:
-    """An xfail mark changes no rate, although a strict one reports a pass as a failure."""
-    return any(phase.failure or phase.error for phase in result.phases.values()) or any(
-        each.xfailed or (each.failed and not each.xpassed_strictly) for each in result.reports
-    )
+    """Whether the run counts as failed in the rate, which no xfail mark changes."""
+    for phase in result.phases.values():
+        if phase.failure or phase.error:
+            return True
+    for report in result.reports:
+        # A strict xfail mark reports a pass as a failure.
+        if report.xfailed or (report.failed and not report.xpassed_strictly):
+            return True
+    return False
 
 
 def _gravity(result: RunResult, request: RunRequest) -> Gravity:
-    phases, reports = result.phases.values(), result.reports
-    if failure := result.failure:
-        is_known = request.bug and is_expected(request.bug, failure)
-        is_only = all(
-            each.failure is None for when, each in result.phases.items() if when != "call"
-        )
-        is_xfail = result.xfail_reasons and not any(phase.at_exit for phase in phases)
-        return Gravity.EXPECTED if (is_known and is_only) or is_xfail else Gravity.UNEXPECTED
-    if any(phase.error for phase in phases) or any(report.failed for report in reports):
+    if result.failure:
+        if _shows_only_the_bug(result, request.bug) or _is_covered_by_xfail(result):
+            return Gravity.EXPECTED
         return Gravity.UNEXPECTED
-    return Gravity.EXPECTED if any(report.xfailed for report in reports) else Gravity.NONE
+    if any(phase.error for phase in result.phases.values()):
+        return Gravity.UNEXPECTED
+    if any(report.failed for report in result.reports):
+        return Gravity.UNEXPECTED
+    if any(report.xfailed for report in result.reports):
+        return Gravity.EXPECTED
+    return Gravity.NONE
+
+
+def _shows_only_the_bug(result: RunResult, bug: Bug | None) -> bool:
+    for when, phase in result.phases.items():
+        if when != "call" and phase.failure:
+            return False
+    return bug is not None and result.failure is not None and is_expected(bug, result.failure)
+
+
+def _is_covered_by_xfail(result: RunResult) -> bool:
+    if any(phase.at_exit for phase in result.phases.values()):
+        return False
+    return bool(result.xfail_reasons)

@@ -16,8 +16,10 @@ from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._util.unpatched import time
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PhaseResult:
+    """What came of one phase of a test, in all its ranks."""
+
     step: Step = field(default_factory=lambda: Step(()))
     failure: Failure | None = None
     error: str | None = None
@@ -41,8 +43,10 @@ class Section(NamedTuple):
     rank: int | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunResult:
+    """What came of one run of a test. Each phase is added as it ends."""
+
     ranks: int = 1
     folder: Path | None = None
     """Where the ranks' logs are."""
@@ -56,11 +60,11 @@ class RunResult:
     failed_to_start: bool = False
     """A rank died or hung while it imported, before any test was named to it."""
     last_reports: list[Report] = field(default_factory=list)
-    """Of what happened between the teardown and the ranks' exit."""
+    """The reports of what happened between the teardown and the ranks' exit."""
     departed: dict[int, int] = field(default_factory=dict)
     """The status of each rank that has died, and that the test has allowed to."""
     rate: Rate | None = None
-    """Of all runs, if the test was repeated."""
+    """The rate of failure over all runs, if the test was repeated."""
 
     @property
     def was_called(self) -> bool:
@@ -68,26 +72,37 @@ class RunResult:
         call = self.phases.get("call")
         if call is None or call.skip or call.error:
             return False
-        return not any(each.skipped and not each.broke for each in call.step.ranks)
+        return not any(rank.skipped and not rank.broke for rank in call.step.ranks)
 
     @property
     def xfail_reasons(self) -> dict[int, str]:
-        """For each rank whose xfail mark accepts any failure, which it cannot apply once dead."""
-        outcomes = self.phases["setup"].step.ranks if "setup" in self.phases else ()
-        return {
-            each.rank: each.report.xfail
-            for each in outcomes
-            if each.report and each.report.xfail is not None
-        }
+        """The reason of each rank's xfail mark that accepts any failure.
+
+        Ranks report it in set-up, because a rank that has died cannot apply the mark itself.
+        """
+        if "setup" not in self.phases:
+            return {}
+        reasons = {}
+        for outcome in self.phases["setup"].step.ranks:
+            if outcome.report and outcome.report.xfail is not None:
+                reasons[outcome.rank] = outcome.report.xfail
+        return reasons
 
     @property
     def reports(self) -> list[Report]:
-        """Of every rank, in every phase."""
-        return [report for phase in self.phases.values() for report in phase.step.reports]
+        """The reports of every rank, in every phase."""
+        reports = []
+        for phase in self.phases.values():
+            reports += phase.step.reports
+        return reports
 
     @property
     def failure(self) -> Failure | None:
-        return next((phase.failure for phase in self.phases.values() if phase.failure), None)
+        """The failure of the first phase that has one."""
+        for phase in self.phases.values():
+            if phase.failure:
+                return phase.failure
+        return None
 
     def amend(self, failure: Failure) -> None:
         """Put this in the place of the first failure."""
@@ -95,14 +110,12 @@ class RunResult:
         self.phases[when] = replace(self.phases[when], failure=failure)
 
     def move_bug_to_call(self, bug: Bug) -> None:
-        """A bug may well show only when its ranks clean up. It then counts as the call's."""
-        call, teardown = self.phases.get("call"), self.phases.get("teardown")
-        failure = teardown.failure if teardown else None
-        if (
-            call
-            and call.passed
-            and failure
-            and failure is self.failure
-            and is_expected(bug, failure)
-        ):
-            self.phases |= {"call": replace(call, failure=failure), "teardown": PhaseResult()}
+        """Count the bug as the call's if it has shown only when the ranks cleaned up."""
+        call = self.phases.get("call")
+        teardown = self.phases.get("teardown")
+        if call is None or teardown is None or not call.passed:
+            return
+        failure = teardown.failure
+        if failure and failure is self.failure and is_expected(bug, failure):
+            self.phases["call"] = replace(call, failure=failure)
+            self.phases["teardown"] = PhaseResult()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_cudarepro._compat.pytest_api import Phase
-from pytest_cudarepro._execution.result import PhaseResult, RunResult
+from pytest_cudarepro._execution.result import RunResult
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._isolation.parent.output import tail
@@ -23,9 +23,13 @@ from pytest_cudarepro._tools.sanitizer_log import Finding, SanitizerLog
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import name_ranks
 
+_MOST_FINDINGS = 50
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class SanitizerResult:
+    """What came of running a program under compute-sanitizer."""
+
     findings: tuple[Finding, ...]
     unchecked: str | None
     """Why the tool's silence proves nothing, if it does not."""
@@ -43,7 +47,7 @@ def _command(program: Path, settings: Sanitize, log: Path) -> list[str]:
     # The tool only warns about a missing file, and then reports what was to be suppressed.
     if settings.suppressions and not os.path.isfile(settings.suppressions):
         raise BadInput(f"sanitize(suppressions={settings.suppressions!r}): there is no such file")
-    return [
+    command = [
         str(program),
         *("--tool", settings.tool),
         *("--log-file", str(log).replace("%", "%%")),
@@ -52,14 +56,14 @@ def _command(program: Path, settings: Sanitize, log: Path) -> list[str]:
         *("--launch-timeout", "0"),
         # NCCL and Triton probe with calls that fail by design.
         *("--report-api-errors", "no"),
-        *(arg for name in settings.kernels for arg in ("--kernel-name", _filter(name))),
-        *(
-            arg
-            for name in settings.exclude_kernels
-            for arg in ("--kernel-name-exclude", _filter(name))
-        ),
-        *(("--suppressions", settings.suppressions) if settings.suppressions else ()),
     ]
+    for name in settings.kernels:
+        command += ["--kernel-name", _filter(name)]
+    for name in settings.exclude_kernels:
+        command += ["--kernel-name-exclude", _filter(name)]
+    if settings.suppressions:
+        command += ["--suppressions", settings.suppressions]
+    return command
 
 
 def _variables(settings: Sanitize) -> dict[str, str]:
@@ -71,9 +75,11 @@ def _variables(settings: Sanitize) -> dict[str, str]:
 
 def wrap(request: RunRequest, folder: Path) -> tuple[RunRequest, list[list[str]]]:
     """The request with the tool's variables, and the command to run each rank under, if any."""
-    spec, settings, program = request.spec, request.spec.sanitize, request.interpreter.sanitizer
+    spec = request.spec
+    settings = spec.sanitize
     if settings is None:
         return request, []
+    program = request.interpreter.sanitizer
     assert program is not None
     for name, value in _variables(settings).items():
         spec = spec.with_variable(name, value)
@@ -85,35 +91,40 @@ def wrap(request: RunRequest, folder: Path) -> tuple[RunRequest, list[list[str]]
 
 
 def apply_logs(result: RunResult, test_file: Path) -> None:
-    """A finding fails the test. So does a log which shows that the tool checked nothing."""
+    """Fail the test for a finding, or for a log which shows that the tool checked nothing."""
     assert result.folder is not None
     phases = result.phases
     logs = [sanitizer_log.read(_log_of(rank, result.folder)) for rank in range(result.ranks)]
-    when: Phase = "call" if "call" in phases else "setup"
+    unchecked = []
+    for rank, log in enumerate(logs):
+        if log.unchecked:
+            unchecked.append(f"compute-sanitizer did not check rank {rank}: {log.unchecked}")
+    found = _first_finding(logs, result.folder, test_file)
+    if found is None and not unchecked:
+        return
+
+    when: Phase = "setup"
+    if "call" in phases:
+        when = "call"
     phase = phases[when]
-    unchecked = [
-        f"compute-sanitizer did not check rank {rank}: {log.unchecked}"
-        for rank, log in enumerate(logs)
-        if log.unchecked
-    ]
-    if found := _first_finding(logs, result.folder, test_file):
+    if found:
         found = found.noting(*unchecked)
-        phases[when] = replace(
-            phase, failure=found.outweighing(phase.failure) if phase.failure else found
-        )
-    elif unchecked and phase.passed:
+        if phase.failure:
+            found = found.outweighing(phase.failure)
+        phases[when] = replace(phase, failure=found)
+    elif phase.passed:
         phases[when] = replace(phase, error="\n".join(unchecked))
-    elif unchecked and phase.failure:
+    elif phase.failure and any(log.refused_the_device for log in logs):
         # Where the tool refuses the device, CUDA's calls fail too, whatever the test does.
-        if any(log.refused_the_device for log in logs):
-            error = "\n".join([*unchecked, f"then {phase.failure.summary}"])
-            phases[when] = replace(phase, failure=None, error=error)
-        else:
-            phases[when] = replace(phase, failure=phase.failure.noting(*unchecked))
-    at_exit = phases.get("teardown", PhaseResult()).failure
+        error = "\n".join([*unchecked, f"then {phase.failure.summary}"])
+        phases[when] = replace(phase, failure=None, error=error)
+    elif phase.failure:
+        phases[when] = replace(phase, failure=phase.failure.noting(*unchecked))
+
     # The tool's own exit code says the same again.
-    if (found or unchecked) and at_exit and at_exit.exit_code is not None:
-        phases["teardown"] = replace(phases["teardown"], failure=None)
+    teardown = phases.get("teardown")
+    if teardown and teardown.failure and teardown.failure.exit_code is not None:
+        phases["teardown"] = replace(teardown, failure=None)
 
 
 def run(
@@ -123,12 +134,15 @@ def run(
     folder: Path,
     timeout: float,
 ) -> SanitizerResult:
+    """Run a command or a function under the tool, with its files in the private `folder`."""
     if isinstance(target, str) or not target:
         raise BadInput(f"sanitizer.run({target!r}): expected a list of arguments, or a function")
-    argv = (
-        _command_for(target, folder) if callable(target) else [os.fspath(each) for each in target]
-    )
-    log, output_file = folder / "sanitizer.log", folder / "output.log"
+    if callable(target):
+        argv = _command_for(target, folder)
+    else:
+        argv = [os.fspath(argument) for argument in target]
+    log = folder / "sanitizer.log"
+    output_file = folder / "output.log"
     with output_file.open("wb") as output:
         returncode = run_guarded(
             [*_command(program, settings, log), *argv],
@@ -136,14 +150,17 @@ def run(
             output,
             timeout,
         )
-    findings = sanitizer_log.read(log)
-    unchecked = findings.unchecked if returncode is not None else f"timeout after {timeout:g} s"
+    logged = sanitizer_log.read(log)
+    unchecked = logged.unchecked
+    if returncode is None:
+        unchecked = f"timeout after {timeout:g} s"
+        returncode = -9  # it was ended by SIGKILL
     return SanitizerResult(
-        findings.findings,
-        unchecked,
-        -9 if returncode is None else returncode,
-        tail(output_file),
-        log,
+        findings=logged.findings,
+        unchecked=unchecked,
+        returncode=returncode,
+        output=tail(output_file),
+        log=log,
     )
 
 
@@ -152,30 +169,44 @@ def _log_of(rank: int, folder: Path) -> Path:
 
 
 def _first_finding(logs: Sequence[SanitizerLog], folder: Path, test_file: Path) -> Failure | None:
-    findings = [(rank, each) for rank, log in enumerate(logs) for each in log.findings]
+    """The first finding of the lowest rank as a failure, with a list of all findings under it."""
+    findings: list[tuple[int, Finding]] = []
+    ranks_by_finding: dict[str, list[int]] = {}
+    for rank, log in enumerate(logs):
+        for finding in log.findings:
+            findings.append((rank, finding))
+            ranks_by_finding.setdefault(str(finding), []).append(rank)
     if not findings:
         return None
-    rank, first = findings[0]
-    text = "\n".join(each.text for _, each in findings)
-    ranks_of: dict[str, list[int]] = {}
-    for other, each in findings:
-        ranks_of.setdefault(str(each), []).append(other)
-    # Released kernels, such as torch's, carry no line numbers.
-    location = first.source or first.launch_in(test_file)
-    failure = Failure(Kind.SANITIZER_FINDING, rank, location, str(first), text, variety=first.kind)
-    return failure.noting(
-        "findings:",
-        *(f"  {name_ranks(ranks)}: {each}" for each, ranks in list(ranks_of.items())[:50]),
-        f"log: {_log_of(rank, folder)}",
+    first_rank, first = findings[0]
+    location = first.source
+    if not location:
+        # Released kernels, such as torch's, carry no line numbers.
+        location = first.launch_in(test_file)
+    notes = ["findings:"]
+    for summary, ranks in list(ranks_by_finding.items())[:_MOST_FINDINGS]:
+        notes.append(f"  {name_ranks(ranks)}: {summary}")
+    notes.append(f"log: {_log_of(first_rank, folder)}")
+    return Failure(
+        Kind.SANITIZER_FINDING,
+        first_rank,
+        location=location,
+        message=str(first),
+        text="\n".join(finding.text for _, finding in findings),
+        variety=first.kind,
+        notes=tuple(notes),
     )
 
 
 def _filter(name: str) -> str:
-    return name if name.startswith(("kns=", "kne=", "regex=")) else f"kns={name}"
+    """A kernel's name as the tool's filter. A bare name matches as a substring."""
+    if name.startswith(("kns=", "kne=", "regex=")):
+        return name
+    return f"kns={name}"
 
 
 def _command_for(target: Callable[[], object], folder: Path) -> list[str]:
-    """`folder` must be private, as the call is passed in a pickle there."""
+    """A command that calls `target`. `folder` must be private, as it gets the call's pickle."""
     try:
         pickled = pickle.dumps(target)
     except Exception as error:
@@ -184,7 +215,9 @@ def _command_for(target: Callable[[], object], folder: Path) -> list[str]:
             " of a module, or a functools.partial of one, or mark the test with sanitize"
         ) from None
     (folder / "call.pickle").write_bytes(pickled)
-    function = target.func if isinstance(target, functools.partial) else target
+    function = target
+    if isinstance(target, functools.partial):
+        function = target.func
     module = getattr(function, "__module__", None) or ""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     python = python_command("pytest_cudarepro._isolation.child.call_target", "main", sys.path)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import unittest
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import pytest
 from hypothesis.errors import HypothesisException
@@ -15,6 +16,8 @@ from pytest_cudarepro._execution.progress import Progress
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
 from pytest_cudarepro._execution.sweeps.engine import Found, Sweep
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code, pack
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol.messages import Observations, Report, Served, TestKey
 from pytest_cudarepro._isolation.protocol.outcome import HarnessError, Step
@@ -31,13 +34,21 @@ class _Ended(BaseException):
 
 
 class SweptTest:
+    """One run of a `@given` test, which gives the examples of a `Sweep` to ranks.
+
+    Ranks are set up once, and run examples until one does not pass on all of them. They are then
+    torn down, and the next example starts new ones. So `_runner`, where there is one, has ranks
+    that are all waiting for an example. The result of the test is that of the ranks which ran the
+    failing example that the sweep ends with, or else that of the last ranks.
+    """
+
     def __init__(
         self, request: RunRequest, set_up: Callable[[bool], PhaseRunner], progress: Progress
     ) -> None:
-        """`set_up` starts ranks. Its argument says whether `--pdb` applies to them."""
         self._request = request
-        self._bug = request.bug
+        self._is_hazard = bool(request.bug and request.bug.hazard)
         self._set_up = set_up
+        """It starts ranks. Its argument says whether `--pdb` applies to them."""
         self._progress = progress
         self._runner: PhaseRunner | None = None
         self._runner_is_used = False
@@ -81,11 +92,7 @@ class SweptTest:
     def _run(self, next_test: TestKey | None) -> RunResult:
         began = self._ready().result.phases["call"].start
         try:
-            found = (
-                self._sweep.run_pinned_only()
-                if self._bug and self._bug.hazard
-                else self._sweep.run()
-            )
+            found = self._sweep.run_pinned_only() if self._is_hazard else self._sweep.run()
         except (unittest.SkipTest, pytest.skip.Exception) as skip:
             return self._without_verdict(PhaseResult(skip=str(skip), start=began))
         except (BadInput, HypothesisException) as error:
@@ -112,7 +119,7 @@ class SweptTest:
             runner = self._ready(debug=fresh)
             self._runner_is_used = True
             self._examples += 1
-            is_last = fresh or bool(self._bug and self._bug.hazard)
+            is_last = fresh or self._is_hazard
             step = runner.example(
                 pickled, self._request.settings.example_timeout, searching=not is_last
             )
@@ -121,79 +128,91 @@ class SweptTest:
             raise _Ended(error) from None  # or Hypothesis would shrink it as the example's failure
 
     def _judge(self, example: Example, runner: PhaseRunner, step: Step) -> Trial:
-        replies = [outcome.reply for outcome in step.ranks]
-        seen = [each.observations for each in replies if isinstance(each, Served | Report)]
-        observations = _merge([each or Observations() for each in seen])
+        """Say what came of an example, and end the ranks unless they are fit for the next."""
+        observations = _observations_of(step)
         rejections = [outcome.rejected for outcome in step.ranks]
-        if step.went_well and not step.reports and any(rejections) == all(rejections):
-            self._last_passing = self._last_passing if any(rejections) else example
-            # The next example needs all its ranks.
-            if step.departed and (result := self._retire()) and result.failure:
-                raise _Ended(result)
-            return Trial(example, rejected=any(rejections), observations=observations)
+        is_rejected = any(rejections)
+        ranks_agree = is_rejected == all(rejections)
+        if step.went_well and not step.reports and ranks_agree:
+            if not is_rejected:
+                self._last_passing = example
+            if step.departed:  # the next example needs all its ranks
+                result = self._retire()
+                if result and result.failure:
+                    raise _Ended(result)
+            return Trial(example=example, rejected=is_rejected, observations=observations)
+
         # After a rejection on only some ranks, the rest may be part-way through a collective.
         self._runner = None
         runner.finish()
         phases = runner.result.phases
         failure = phases["call"].failure
-        if any(rejections) and (not failure or all(f.is_collateral for f in failure.with_others())):
+        if is_rejected and (failure is None or _only_waited(failure)):
             # A rejection excuses the ranks that waited for this one, and no other failure.
-            failure, phases["call"] = None, PhaseResult(start=phases["call"].start)
-        if failure is None:
-            excused = any(rejections) and not runner.result.failure
-            if excused or self._sweep.has_failed:  # a later skip does not undo a failure
-                return Trial(example, rejected=True, observations=observations)
-            if skips := [each.skip for each in replies if isinstance(each, Served) and each.skip]:
-                phases["call"] = PhaseResult(skip=skips[0], start=phases["call"].start)
-            raise _Ended(runner.result)
-        trial = Trial(example, failure, observations=observations)
-        self._results.append((trial, runner.result))
-        return trial
+            failure = None
+            phases["call"] = PhaseResult(start=phases["call"].start)
+        if failure:
+            trial = Trial(example=example, failure=failure, observations=observations)
+            self._results.append((trial, runner.result))
+            return trial
+
+        is_excused = is_rejected and not runner.result.failure
+        if is_excused or self._sweep.has_failed:  # a later skip does not undo a failure
+            return Trial(example=example, rejected=True, observations=observations)
+        if skip := _first_skip(step):
+            phases["call"] = PhaseResult(skip=skip, start=phases["call"].start)
+        raise _Ended(runner.result)
 
     def _ready(self, *, debug: bool = False) -> PhaseRunner:
-        if self._runner is None:
-            runner = self._set_up(debug)
-            self._starts += 1
-            set_up = runner.result.phases["setup"].passed
-            if not (set_up and runner.call()) or runner.result.phases["call"].step.reports:
-                runner.finish()
-                raise _Ended(runner.result)
-            self._runner, self._runner_is_used = runner, False
-        return self._runner
+        """A runner whose ranks wait for an example. They are started if there are none."""
+        if self._runner is not None:
+            return self._runner
+        runner = self._set_up(debug)
+        self._starts += 1
+        phases = runner.result.phases
+        # Ranks that report the call have ended it without asking for an example.
+        if not phases["setup"].passed or not runner.call() or phases["call"].step.reports:
+            runner.finish()
+            raise _Ended(runner.result)
+        self._runner = runner
+        self._runner_is_used = False
+        return runner
 
     def _retire(self) -> RunResult | None:
-        runner, self._runner = self._runner, None
-        if runner:
-            runner.finish()
-        return runner.result if runner else None
+        """Tear down the ranks that are waiting, if there are any, and return their result."""
+        runner = self._runner
+        if runner is None:
+            return None
+        self._runner = None
+        runner.finish()
+        return runner.result
 
     def _without_verdict(self, call: PhaseResult) -> RunResult:
-        result = self._retire() or RunResult(
-            self._request.spec.ranks, phases={"setup": PhaseResult()}
-        )
+        """The result of a sweep that was ended in the parent, by a skip or an error."""
+        result = self._retire()
+        if result is None:
+            result = RunResult(ranks=self._request.spec.ranks, phases={"setup": PhaseResult()})
         result.phases["call"] = call
         return result
 
     def _result_of(self, found: Found) -> RunResult:
         trial = found.trial
         assert trial.failure is not None
-        result = next(
-            result
-            for each, result in reversed(self._results)
-            if each.example is trial.example
-            and each.failure
-            and each.failure.kind is trial.failure.kind
-        )
+        result = self._latest_result(trial.example, trial.failure.kind)
         result.example = trial.example
-        result.amend(
-            replace(trial.failure, boundary=found.boundary).noting(
-                f"failing example: {as_code(trial.example)}",
-                *(f"  {note}" for note in trial.observations.notes),
-                self._describe_effort(),
-                *found.notes,
-            )
-        )
+        notes = [f"failing example: {as_code(trial.example)}"]
+        for note in trial.observations.notes:
+            notes.append(f"  {note}")
+        notes.append(self._describe_effort())
+        notes += found.notes
+        result.amend(replace(trial.failure, boundary=found.boundary).noting(*notes))
         return result
+
+    def _latest_result(self, example: Example, kind: Kind) -> RunResult:
+        for trial, result in reversed(self._results):
+            if trial.example is example and trial.failure and trial.failure.kind is kind:
+                return result
+        raise AssertionError("a sweep ends with a failure that its ranks have given")
 
     def _describe_effort(self) -> str:
         return f"{counted(self._examples, 'example')} run, {counted(self._starts - 1, 'restart')}"
@@ -202,19 +221,34 @@ class SweptTest:
         smallest = self._sweep.smallest
         so_far = "no failure so far"
         if smallest and smallest.failure:
-            example, headline = as_code(smallest.example), smallest.failure.headline
-            so_far = f"smallest failure so far: {example} ({headline})"
+            example = as_code(smallest.example)
+            so_far = f"smallest failure so far: {example} ({smallest.failure.headline})"
         return f"{self._request.target.name}: {self._describe_effort()}; {so_far}"
 
 
-def _merge(of_ranks: list[Observations]) -> Observations:
-    """Notes and events of all ranks, and for each target its highest score."""
+def _only_waited(failure: Failure) -> bool:
+    """Whether every rank that failed was only waiting for another."""
+    return all(part.is_collateral for part in failure.with_others())
+
+
+def _first_skip(step: Step) -> str | None:
+    for outcome in step.ranks:
+        if isinstance(outcome.reply, Served) and outcome.reply.skip:
+            return outcome.reply.skip
+    return None
+
+
+def _observations_of(step: Step) -> Observations:
+    """The notes and events of all ranks, and for each target its highest score."""
+    notes: list[str] = []
+    events: dict[str, Any] = {}
     targets: dict[str, float] = {}
-    for observations in of_ranks:
+    for outcome in step.ranks:
+        if not isinstance(outcome.reply, Served | Report) or not outcome.reply.observations:
+            continue
+        observations = outcome.reply.observations
+        notes += observations.notes
+        events.update(observations.events)
         for label, score in observations.targets.items():
             targets[label] = max(score, targets.get(label, score))
-    return Observations(
-        tuple(dict.fromkeys(note for each in of_ranks for note in each.notes)),
-        {name: payload for each in of_ranks for name, payload in each.events.items()},
-        targets,
-    )
+    return Observations(notes=tuple(dict.fromkeys(notes)), events=events, targets=targets)

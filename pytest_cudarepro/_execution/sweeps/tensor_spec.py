@@ -17,9 +17,11 @@ class TensorSpec:
 
     @property
     def storage_size(self) -> int:
-        """In elements."""
+        """The number of elements in its storage."""
+        if 0 in self.shape:
+            return self.storage_offset
         reach = sum((side - 1) * step for side, step in zip(self.shape, self.strides, strict=True))
-        return self.storage_offset + (0 if 0 in self.shape else reach + 1)
+        return self.storage_offset + reach + 1
 
     def build(self, device: torch.device | str = "cpu") -> torch.Tensor:
         """The tensor, over a storage of 1, 2, 3, ... for as far as its dtype counts exactly."""
@@ -31,10 +33,13 @@ class TensorSpec:
             period = torch.iinfo(self.dtype).max
         size = self.storage_size
         values = torch.arange(1, min(period, size) + 1, device=device)
-        values = (values % 2 if self.dtype == torch.bool else values).to(self.dtype)
+        if self.dtype == torch.bool:
+            values = values % 2
+        values = values.to(self.dtype)
         storage = values
         if size > period:
-            storage, whole = values.new_empty(size), size - size % period
+            storage = values.new_empty(size)
+            whole = size - size % period
             storage[:whole].view(-1, period).copy_(values)
             storage[whole:] = values[: size - whole]
         return storage.as_strided(self.shape, self.strides, self.storage_offset)

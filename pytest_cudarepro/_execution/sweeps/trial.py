@@ -16,8 +16,10 @@ MAX_EXAMPLE_MIB = 16
 _DRAW_PLAIN_VALUES = "draw plain values, and build the rest from them in the test"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trial:
+    """One example that the ranks have run. It has passed, failed or been rejected."""
+
     example: Example
     failure: Failure | None = None
     rejected: bool = False
@@ -33,6 +35,7 @@ def as_code(example: Example) -> str:
 
 
 def pack(example: Example) -> bytes:
+    """The example as a pickle for the ranks. `BadInput` says why one cannot be sent."""
     file = io.BytesIO()
     try:
         _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(example)
@@ -52,6 +55,8 @@ def pack(example: Example) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that refuses the objects through which Hypothesis draws while a test runs."""
+
     def persistent_id(self, value: object) -> None:
         if isinstance(value, LIVE_OBJECTS):
             raise BadInput(
