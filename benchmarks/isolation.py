@@ -135,13 +135,13 @@ ONLY_WITH_GLOO = (
     "the same on a fork server",  # importing the harness starts CUDA, which a fork cannot use
     "torch.multiprocessing.spawn",
 )
-TARGETS = {
-    ("MultiProcessTestCase", "cudarepro"): ">= 60",
-    ("the same on a fork server", "cudarepro"): ">= 2",
-    ("cudarepro", "floor"): "<= 1.75",
-    ("cudarepro, 600 in the module", "cudarepro"): "<= 1.25",
-    ("cudarepro, reuse=True", "MultiProcContinuousTest"): "<= 1",
-}
+RATIOS = (
+    ("MultiProcessTestCase", "cudarepro"),
+    ("the same on a fork server", "cudarepro"),
+    ("cudarepro", "floor"),
+    ("cudarepro, 600 in the module", "cudarepro"),
+    ("cudarepro, reuse=True", "MultiProcContinuousTest"),
+)
 
 
 def one_more_test(command: list[str], source: str, tests: int, backend: str) -> float:
@@ -176,14 +176,14 @@ def compare(backend: str, rounds: int) -> None:
     print(f"\n{backend}, one more test:")
     for name, values in cost.items():
         print(f"  {name:30} {median(values) * 1000:8.1f} ms (median of {len(values)})")
-    for (above, below), target in TARGETS.items():
+    for above, below in RATIOS:
         if above in cost:
-            print(f"{above} / {below} (target with gloo {target}): {ratio(cost, above, below)}")
+            print(f"{above} / {below}: {ratio(cost, above, below)}")
 
     rivals = ("MultiProcessTestCase", "cudarepro")
     first = in_turn({n: partial(first_result, *FRESH[n][:2], backend) for n in rivals}, rounds)
     print("first result: " + ", ".join(f"{name} {median(first[name]):.1f} s" for name in rivals))
-    print(f"{' / '.join(rivals)} (target >= 1.5): {ratio(first, *rivals)}")
+    print(f"{' / '.join(rivals)}: {ratio(first, *rivals)}")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ if __name__ == "__main__":
     whole = in_turn(
         {name: partial(seconds, each, EMPTY, TESTS=TESTS) for name, each in sides.items()}, PAIRS
     )
-    print(f"{TESTS} empty tests, with / without (target <= 1.05): {ratio(whole, *sides)}")
+    print(f"{TESTS} empty tests, with / without: {ratio(whole, *sides)}")
 
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump({"gpus": [{"index": n, "uuid": f"GPU-{n}"} for n in range(8)]}, file)
@@ -43,4 +43,4 @@ if __name__ == "__main__":
         )
     for name, values in cost.items():
         print(f"one more empty test, {name}: {median(values) * 1000:.2f} ms")
-    print(f"leased / plain (target <= 2): {ratio(cost, *sides)}")
+    print(f"leased / plain: {ratio(cost, *sides)}")

@@ -45,8 +45,8 @@ def compare(arguments: list[str]) -> None:
         seconds[name], outcomes[name] = run(command, arguments)
         counts = dict(Counter(outcomes[name].values()))
         print(f"{name:15} {seconds[name]:7.1f} s  {counts}", flush=True)
-    print(f"{STOCK} / {OURS} (target >= 15): {seconds[STOCK] / seconds[OURS]:.1f}")
-    print(f"{FORKED} / {OURS} (target >= 2): {seconds[FORKED] / seconds[OURS]:.2f}")
+    print(f"{STOCK} / {OURS}: {seconds[STOCK] / seconds[OURS]:.1f}")
+    print(f"{FORKED} / {OURS}: {seconds[FORKED] / seconds[OURS]:.2f}")
     for name in (OURS, FORKED):
         for test in sorted(outcomes[STOCK].keys() | outcomes[name].keys()):
             if (stock := outcomes[STOCK].get(test)) != (other := outcomes[name].get(test)):

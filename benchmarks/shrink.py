@@ -50,4 +50,4 @@ if __name__ == "__main__":
         if "n=4097" not in output:
             raise SystemExit(f"{name} did not shrink to n=4097:\n{output}")
         print(f"{name}: {times[name]:.1f} s")
-    print(f"spawn / cudarepro (target >= 10): {times['spawn'] / times['cudarepro']:.1f}")
+    print(f"spawn / cudarepro: {times['spawn'] / times['cudarepro']:.1f}")

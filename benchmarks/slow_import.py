@@ -40,4 +40,4 @@ if __name__ == "__main__":
     for name, values in cost.items():
         print(f"one more test, {name}: {median(values) * 1000:.0f} ms")
     cost["import"] = [1.0] * 3
-    print(f"fast path / the import (target < 0.5): {ratio(cost, 'fast path', 'import')}")
+    print(f"fast path / the import: {ratio(cost, 'fast path', 'import')}")

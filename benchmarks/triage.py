@@ -61,7 +61,7 @@ def compare_folders() -> None:
             measures[str(ranks)] = partial(measure, command, [])
         times = in_turn(measures, 3)
     print(f"a folder of 1,024 logs: {median(times['1024']):.1f} s")
-    print(f"1,024 logs / 256 logs (target <= 4): {ratio(times, '1024', '256')}")
+    print(f"1,024 logs / 256 logs: {ratio(times, '1024', '256')}")
 
 
 if __name__ == "__main__":
@@ -82,5 +82,5 @@ if __name__ == "__main__":
             took = median(times["triage"])
             print(f"{size >> 20} MiB, {form}: triage {took:.1f} s in {max(peaks)} MiB")
             if "loop" in times:
-                print(f"triage / loop (target <= 5): {ratio(times, 'triage', 'loop')}")
+                print(f"triage / loop: {ratio(times, 'triage', 'loop')}")
     compare_folders()
