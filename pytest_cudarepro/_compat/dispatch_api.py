@@ -1,24 +1,31 @@
-"""The private API of torch's dispatcher, on which the recorder rests. This imports torch."""
+"""The private API of torch's dispatcher, on which the watcher rests. This imports torch."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import TracebackType
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_cudarepro._util.unpatched import BUILTINS
+
+# A test may patch the builtins too.
+globals()["__builtins__"] = BUILTINS
+
+__tracebackhide__ = True
+
 GoOn = Callable[[], Any]
 """Runs the op that was intercepted, and gives its result."""
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 _native: Any = torch._C
 _KEY = _native.DispatchKey
 _CONJUGATE, _NEGATIVE = _KEY.Conjugate, _KEY.Negative
+_META = _KEY.Meta
+_OUR_PACKAGE = __name__.partition(".")[0] + "._"
 _PLAIN = torch.Tensor.__torch_dispatch__
 _frames = _native._dynamo.eval_frame
 _stack_size = _native._len_torch_dispatch_stack
@@ -27,8 +34,20 @@ Unobserved = _native.DisableTorchFunction
 """Outside it, even reading a tensor's shape would call the job's own `__torch_function__`."""
 
 
-def _c10d() -> Any:
-    return sys.modules["torch.distributed.distributed_c10d"]
+# A test may patch `torch.Tensor` and `torch.UntypedStorage`, but not their native bases.
+TensorBase = _native.TensorBase
+StorageBase = _native.StorageBase
+
+_HAS_DISTRIBUTED = torch.distributed.is_available()
+if _HAS_DISTRIBUTED:
+    _c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+    _ProcessGroup = _native._distributed_c10d.ProcessGroup
+    _unbox, _rank_in, _size_of = _ProcessGroup.unbox, _ProcessGroup.rank, _ProcessGroup.size
+    _REDUCTIONS = {
+        int(reduction): name
+        for name, reduction in _native._distributed_c10d.ReduceOp.RedOpType.__members__.items()
+    }
+_LABELS = {"default_pg": "default", "undefined": ""}
 
 
 def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,6 +57,10 @@ def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
         compiler = _frames.set_eval_frame(None)
         try:
             return function(*args, **kwargs)
+        except BaseException as error:
+            # From Python 3.11, a bare `raise` keeps this traceback, and adds no frame to it.
+            error.__traceback__ = _without_our_frames(error.__traceback__)
+            raise
         finally:
             _frames.set_eval_frame(compiler)
 
@@ -49,12 +72,10 @@ def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return hidden
 
 
-def unobserved(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with Unobserved():
-            return function(*args, **kwargs)
-
-    return call
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_OUR_PACKAGE):
+        trace = trace.tb_next
+    return trace
 
 
 def schema_of(op: Any) -> tuple[str, str, list[str]] | None:
@@ -66,67 +87,85 @@ def schema_of(op: Any) -> tuple[str, str, list[str]] | None:
     return schema.name.replace("::", "."), schema.overload_name or "default", arguments
 
 
-def watch_c10d(ops: Iterable[str], around: Callable[[str, dict[str, Any], GoOn], Any]) -> object:
-    """Call `around` in each of these ops, in every thread, for as long as the result is kept."""
+def watch_c10d(around: Callable[[str, dict[str, Any], GoOn], Any]) -> object:
+    """Call `around` in each op of a process group, in every thread, while the result is kept."""
+    if not _HAS_DISTRIBUTED:
+        return None
     library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
-    below = _native._dispatch_keyset_full_after(_KEY.BackendSelect)
-
-    def kernel(name: str, op: Any, names: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
-        go_on = partial(op.redispatch, keys & below, *args, **kwargs)
-        return around(name, dict(zip(names, args, strict=False), **kwargs), go_on)
-
-    for name in ops:
-        if hasattr(torch.ops.c10d, name):
-            op = getattr(torch.ops.c10d, name).default
-            bound = partial(kernel, name, op, [each.name for each in op._schema.arguments])
-            library.impl(name, _hidden_from_dynamo(bound), "BackendSelect", with_keyset=True)
+    for qualified_name in _native._dispatch_get_all_op_names():
+        if not qualified_name.startswith("c10d::") or "." in qualified_name:
+            continue
+        name = qualified_name.removeprefix("c10d::")
+        op = getattr(torch.ops.c10d, name).default
+        names = [argument.name for argument in op._schema.arguments]
+        if "process_group" in names:
+            kernel = _kernel(name, names, op._handle.redispatch_boxed, around)
+            library.impl(name, _hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
     return library
 
 
-def open_group(boxed: Any) -> tuple[str, str, list[int]]:
+def _kernel(
+    name: str, names: list[str], redispatch: Callable[..., Any], around: Callable[..., Any]
+) -> Callable[..., Any]:
+    below = _native._dispatch_keyset_full_after(_KEY.BackendSelect)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        go_on = partial(redispatch, keys & below, *args, **kwargs)
+        if keys.has(_META):  # a compiler is tracing the call, which reaches no peer
+            return go_on()
+        return around(name, dict(zip(names, args, strict=False), **kwargs), go_on)
+
+    return kernel
+
+
+def open_group(boxed: Any) -> tuple[str, str, Iterable[int] | None]:
     """Its id, the name that the job gave it, and its ranks, if torch.distributed knows it."""
-    group = _native._distributed_c10d.ProcessGroup.unbox(boxed)
-    members = _c10d()._world.pg_group_ranks.get(group)
+    group = _unbox(boxed)
+    members = _c10d._world.pg_group_ranks.get(group)
     if members is None:
-        return f"unregistered {group.size()}", "", []
-    name = getattr(group, "group_desc", "")
-    return group.group_name, {"default_pg": "default", "undefined": ""}.get(name, name), [*members]
+        return f"unregistered {_size_of(group)}", "", None
+    description = group.group_desc
+    return group.group_name, _LABELS.get(description, description), members
 
 
 def group_exists(identity: str) -> bool:
-    return identity in _c10d()._world.pg_names.values()
+    return identity in _c10d._world.pg_names.values()
 
 
 def name_of_reduction(boxed: Any) -> str | None:
-    """As in `ReduceOp`. An older torch does not tell it."""
-    return _reductions().get(int(boxed.op())) if hasattr(boxed, "op") else None
+    """Its name in `ReduceOp`. An older torch, such as 2.7, does not tell it."""
+    try:
+        number = boxed.op()
+    except AttributeError:
+        return None
+    return _REDUCTIONS.get(number)
 
 
-@cache
-def _reductions() -> dict[int, str]:
-    sorts = _native._distributed_c10d.ReduceOp.RedOpType.__members__
-    return {int(sort): name for name, sort in sorts.items()}
+def default_group() -> tuple[int, int, str] | None:
+    """The rank of this process, the world's size and the backend, if there is such a group."""
+    if not _HAS_DISTRIBUTED:
+        return None
+    group = _c10d._world.default_pg
+    if _ProcessGroup not in type(group).__mro__:  # a mock can pass `isinstance`
+        return None
+    backend = str(_c10d._world.pg_map.get(group, [""])[0])
+    has_cuda = any(device.type == "cuda" for device in group._device_types)
+    if has_cuda and "gloo" not in backend:
+        backend = "nccl"
+    return _rank_in(group), _size_of(group), backend
 
 
-def on_default_group(tell: Callable[[int, int, str], object]) -> None:
-    """`tell` gets the rank, the world's size and the backend, once the ranks have met."""
-    if not torch.distributed.is_available():
+def on_default_group(tell: Callable[[], object]) -> None:
+    """Call `tell` whenever the default group has been made, once its ranks have met, or is gone."""
+    if not _HAS_DISTRIBUTED:
         return
-    c10d = _c10d()
-    update = c10d._update_default_pg
+    update = _c10d._update_default_pg
 
     def update_and_tell(group: Any) -> None:
         update(group)
-        if isinstance(group, c10d.ProcessGroup):
-            has_nccl = any(device.type == "cuda" for device in group._device_types)
-            backend = str(c10d._world.pg_map.get(group, [""])[0])
-            tell(
-                group.rank(),
-                group.size(),
-                "nccl" if has_nccl and "gloo" not in backend else backend,
-            )
+        tell()
 
-    c10d._update_default_pg = update_and_tell
+    _c10d._update_default_pg = update_and_tell
 
 
 class Mode(TorchDispatchMode):
@@ -134,7 +173,7 @@ class Mode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, around: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    def __init__(self, around: Callable[[Any, tuple[Any, ...], dict[str, Any], GoOn], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._around = around
 
@@ -155,14 +194,6 @@ class Mode(TorchDispatchMode):
         if _stack_size() == 1 and _native._get_dispatch_stack_at(0) is self:
             _native._pop_torch_dispatch_stack(None)
 
-    @contextmanager
-    def while_in_thread(self) -> Iterator[None]:
-        self.enter()
-        try:
-            yield
-        finally:
-            self.leave()
-
     @_hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -175,7 +206,7 @@ class Mode(TorchDispatchMode):
                 return NotImplemented  # DTensor goes first, and its local ops then come here
         # torch turns these off under any mode, which makes a complex `linalg.pinv` wrong.
         with _exclude(_CONJUGATE, False), _exclude(_NEGATIVE, False):
-            return self._around(op, args, kwargs)
+            return self._around(op, args, kwargs, partial(op, *args, **kwargs))
 
 
 def _subclasses(types: Iterable[Any]) -> set[str]:

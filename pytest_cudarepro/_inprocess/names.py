@@ -1,4 +1,4 @@
-"""What the recorder, the `capture` command and the reader of a capture must agree on."""
+"""What the watcher, the `capture` command and the reader of a capture must agree on."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ FORMAT = 1
 FOLDER_VARIABLE = "CUDAREPRO_CAPTURE"
 OPS_VARIABLE = "CUDAREPRO_CAPTURE_OPS"
 PARENT_VARIABLE = "CUDAREPRO_CAPTURE_PID"
-DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 8
+DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7
+"""It makes a watched process write its stacks. Jobs keep SIGUSR1 and SIGUSR2 for themselves."""
 
 # One `capture` command writes one folder, `host-N`, with these files.
 HOST_PREFIX = "host-"
@@ -22,6 +23,8 @@ MAY_WARN, HAS_WARNED = "may-warn", "has-warned"
 
 # Each process has files with these endings. Recording that is turned off renames its calls.
 NOTES, CALLS, OPS, STACKS, STOPPED = ".notes", ".calls", ".ops", ".stacks", ".stopped"
+EXIT = ".exit"
+"""It holds one byte, the exit code. It is empty or absent if that is not known."""
 RING_BYTES = {NOTES: 256 << 10, CALLS: 256 << 10, STOPPED: 256 << 10, OPS: 2 << 20}
 
 

@@ -9,30 +9,54 @@ from __future__ import annotations
 
 import errno
 import json
-import os
 import re
-import threading
-import zlib
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from zlib import crc32
 
+from pytest_cudarepro._util.unpatched import BUILTINS, os, threading
+
+# A test may patch the builtins too.
+globals()["__builtins__"] = BUILTINS
+
+Record = dict[str, Any]
+
+# The marks of a record: its op is still running, has returned, or has raised an error.
 OPEN, DONE, RAISED = b">", b".", b"!"
 _HEAD = re.compile(rb"([>.!])([0-9a-f]{8}) (\d{1,18}) ")
+_ROOM_FOR_HEAD = 32
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
+def create(path: Path, size: int) -> int:
+    """Make the file of a ring, with its room on the disk, and give its descriptor."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    os.posix_fallocate(descriptor, 0, size)
+    return descriptor
+
+
 class Ring:
+    """The writing end of a ring, for all threads of one process.
+
+    A position counts all bytes ever written, so the record lies at `position % size`. No record
+    wraps round the end of the file, whose rest is filled with zeros instead. The JSON that
+    `pinned_records` gives is written again twice in each lap, so that it is never lost.
+    """
+
     def __init__(
-        self, path: Path, size: int, pinned_records: Callable[[], Iterable[object]]
+        self, file: Path | int, size: int, pinned_records: Callable[[], Iterable[bytes]]
     ) -> None:
-        """`pinned_records` are written again twice in each lap, so that they are never lost."""
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        os.posix_fallocate(self._file, 0, size)
-        self._size, self._pinned_records = size, pinned_records
-        self._written, self._refresh_at = 0, size // 2
-        self._lock = threading.RLock()
+        """`file` is a path to create, or the descriptor of a file that has this size."""
+        if not isinstance(file, int):
+            file = create(file, size)
+        self._descriptor = file
+        self._size = size
+        self._pinned_records = pinned_records
+        self._written = 0
+        self._refresh_at = size // 2
+        self._lock = threading.RLock()  # a signal's handler may write while its thread does
 
     def write(self, record: object, mark: bytes = DONE) -> int | None:
         """Its position, or None if it would take more than a quarter of the ring."""
@@ -44,35 +68,41 @@ class Ring:
         with self._lock:
             position = self._put(text, mark)
             if self._written >= self._refresh_at:
-                self._refresh_at = self._written + self._size // 2
-                room = self._size // 4
-                for pinned in self._pinned_records():
-                    text = encode(pinned).encode()
-                    if (room := room - len(text)) > 0:
-                        self._put(text, DONE)
+                self._refresh_pinned_records()
         return position
 
     def mark(self, position: int, mark: bytes) -> None:
+        """Change the mark of a record, unless it has been overwritten."""
         with self._lock:
             if self._written - position <= self._size:
                 self._store(mark, position)
 
     def close(self) -> None:
-        os.close(self._file)
+        os.close(self._descriptor)
+
+    def _refresh_pinned_records(self) -> None:
+        self._refresh_at = self._written + self._size // 2
+        room = self._size // 4
+        for text in self._pinned_records():
+            room -= len(text)
+            if room <= 0:
+                return
+            self._put(text, DONE)
 
     def _put(self, text: bytes, mark: bytes) -> int:
         position = self._written
-        if (room := self._size - position % self._size) < len(text) + 32:
-            self._store(bytes(room), position)
-            position += room
+        rest_of_lap = self._size - position % self._size
+        if rest_of_lap < len(text) + _ROOM_FOR_HEAD:
+            self._store(bytes(rest_of_lap), position)
+            position += rest_of_lap
         body = b"%d %s" % (position, text)
-        line = b"%s%08x %s\n" % (mark, zlib.crc32(body), body)
+        line = b"%s%08x %s\n" % (mark, crc32(body), body)
         self._written = position + len(line)
         self._store(line, position)
         return position
 
     def _store(self, data: bytes, position: int) -> None:
-        if os.pwrite(self._file, data, position % self._size) < len(data):
+        if os.pwrite(self._descriptor, data, position % self._size) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
@@ -85,16 +115,31 @@ class Entry(NamedTuple):
 
 def read(content: bytes, size: int) -> tuple[list[Entry], bool]:
     """The intact records, oldest first, and whether they are all that the ring should have."""
-    entries, broken = [], 0
-    for line in filter(None, (each.lstrip(b"\0") for each in content.split(b"\n"))):
+    entries = []
+    broken_lines = 0
+    for padded_line in content.split(b"\n"):
+        line = padded_line.lstrip(b"\0")
+        if not line:
+            continue
         head = _HEAD.match(line)
-        if head and zlib.crc32(line[head.start(3) :]) == int(head[2], 16):
+        if head and crc32(line[head.start(3) :]) == int(head[2], 16):
             position = int(head[3])
             entries.append(Entry(position, position + len(line) + 1, head[1], line[head.end() :]))
         else:
-            broken += 1
+            broken_lines += 1
     entries.sort()
-    has_wrapped = bool(entries) and entries[-1].position >= size
-    has_gaps = any(b.position != a.end and b.position % size for a, b in pairwise(entries))
-    # The newest record has overwritten the start of an old one, and left its end.
-    return entries, len(content) == size and broken <= has_wrapped and not has_gaps
+
+    expected_broken_lines = 0
+    if entries and entries[-1].position >= size:
+        # The newest record has overwritten the start of an old one, and left its end.
+        expected_broken_lines = 1
+    is_whole = len(content) == size and broken_lines <= expected_broken_lines
+    return entries, is_whole and not _has_gaps(entries, size)
+
+
+def _has_gaps(entries: list[Entry], size: int) -> bool:
+    for earlier, later in pairwise(entries):
+        begins_a_lap = later.position % size == 0
+        if later.position != earlier.end and not begins_a_lap:
+            return True
+    return False

@@ -1,144 +1,79 @@
-"""Arming the recorder in a process that has just imported torch."""
+"""The one way to start watching this process, for a test's rank and for a captured job.
+
+Importing this file does not import torch, which a rank without peers may never need.
+"""
 
 from __future__ import annotations
 
-import _thread
-import linecache
-import multiprocessing
-import os
-import platform
-import re
-import sys
-import threading
-import time
-import traceback
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
+from pytest_cudarepro._inprocess import names, stack_dumps
+from pytest_cudarepro._util.unpatched import os
 
-from pytest_cudarepro._compat import dispatch_api, nccl_version, python_api
-from pytest_cudarepro._inprocess import names
-from pytest_cudarepro._inprocess.collectives import Collectives
-from pytest_cudarepro._inprocess.endings import Endings
-from pytest_cudarepro._inprocess.journal import Journal, Record
-from pytest_cudarepro._inprocess.ops import Ops
-from pytest_cudarepro._util import places, privacy
-
-_SETTINGS = ("NCCL_", "CUDA_", "CUBLAS_", "TORCH_", "PYTORCH_", "GLOO_")
-_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|deepspeed|accelerate")
-_LOOK_SECONDS = 0.5
-_MOST_FRAMES = 12
-_sleep = time.sleep
+if TYPE_CHECKING:
+    from pytest_cudarepro._inprocess.watcher import Watcher
 
 
-def start() -> None:
-    if folder := os.environ.get(names.FOLDER_VARIABLE):
-        journal = Journal(Path(folder), os.environ.get(names.OPS_VARIABLE) == "1")
-        journal.guarded(_Recorder)(journal)
+@dataclass(frozen=True, kw_only=True)
+class CaptureFolder:
+    """The folder of a `capture` command, in which each process makes files of its own."""
+
+    path: Path
+    with_ops: bool
 
 
-class _Recorder:
-    """A fork, and a child of multiprocessing, gets files only if it makes a group.
+@dataclass(frozen=True, kw_only=True)
+class RankDescriptors:
+    """The descriptors that a rank has inherited from its parent."""
 
-    Otherwise each epoch's loader workers would add to the folder.
+    stacks: int
+    """It gets the stacks of all threads at a crash, and on `names.DUMP_SIGNAL`."""
+    calls: int | None = None
+    """A file of `names.RING_BYTES[names.CALLS]` bytes for the ring of calls, if there are peers.
+
+    It is truncated if recording turns off.
     """
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal, self._began = journal, time.time()
-        self._is_first_of_the_job = os.environ.get(names.PARENT_VARIABLE) == str(os.getppid())
-        self._collectives = Collectives(journal)
-        self._endings = Endings(journal, self._tidy_up)
-        self._mode = Ops(journal).mode if journal.with_ops else None
-        dispatch_api.on_default_group(journal.guarded(self._join_world))
-        os.register_at_fork(after_in_child=journal.guarded(self._begin_again))
-        # What a rank has printed is a sign of life, and must not be lost when it is killed.
-        with suppress(AttributeError, ValueError, OSError):
-            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        if self._mode:
-            python_api.around_each_thread(self._mode.while_in_thread)
-        if not (multiprocessing.parent_process() or python_api.is_being_spawned()):
-            journal.open()
-            self._introduce(_number(os.environ.get("RANK")), _number(os.environ.get("WORLD_SIZE")))
 
-    def _introduce(self, rank: int | None, size: int | None, backend: str | None = None) -> None:
-        variables = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
-        self._journal.note(
-            {
-                "is": "process",
-                "began": self._began,
-                "rank": rank,
-                "size": size,
-                "backend": backend,
-                "is_launcher": _is_launcher(),
-                "versions": _versions(),
-                "variables": {name: privacy.shown(name, value) for name, value in variables[:200]},
-            }
-        )
-        if self._mode:
-            self._mode.enter()
+@cache
+def prepare() -> Watcher:
+    """The one watcher of this process, which does nothing until it has a listener.
 
-    def _join_world(self, rank: int, size: int, backend: str) -> None:
-        is_first = self._journal.calls is None
-        self._collectives.begin_world(is_first=is_first)
-        self._introduce(rank, size, backend)
-        if is_first:
-            # Below `threading`, so that the job does not see it.
-            _thread.start_new_thread(self._journal.guarded(self._watch), (threading.get_ident(),))
+    This imports torch, and starts neither CUDA nor a thread. A template calls it, so that its forks
+    need not.
+    """
+    from pytest_cudarepro._inprocess.listeners import call_log  # noqa: F401
+    from pytest_cudarepro._inprocess.watcher import Watcher
 
-    def _begin_again(self) -> None:
-        self._began, self._is_first_of_the_job = time.time(), False
-        self._journal.leave_to_parent()
-        self._endings.begin_again()
-        if self._mode:
-            self._mode.leave()
-
-    def _tidy_up(self, has_ended_well: bool) -> None:
-        if self._mode:
-            self._mode.leave()
-        is_helper = not (self._journal.calls or self._is_first_of_the_job)
-        if has_ended_well and is_helper and self._journal.notes:
-            self._journal.remove()
-
-    def _watch(self, thread: int) -> None:
-        """Note where the rank is while it makes no call. A signal could disturb a healthy job."""
-        while self._journal.notes and not self._endings.has_ended:
-            if time.time() - self._collectives.last_call_at > _LOOK_SECONDS:
-                self._journal.note(_stack(thread))
-            _sleep(_LOOK_SECONDS)
+    return Watcher()
 
 
-def _stack(thread: int) -> Record:
-    top = sys._current_frames()
-    innermost = top.get(thread) or top.get(threading.main_thread().ident or 0)
-    walk = traceback.walk_stack(innermost) if innermost else ()
-    frames = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk]
-    file, line, _ = frames[0] if frames else ("", 0, "")
-    return {
-        "is": "stack",
-        "at": time.time(),
-        "where": places.location((file, line) for file, line, _ in frames),
-        "frames": [
-            f"{'/'.join(file.split('/')[-2:])}:{line} in {function}"
-            for file, line, function in frames[:_MOST_FRAMES]
-        ],
-        "is_idle": places.is_standard_library(file)
-        or bool(re.search(r"\bsleep\(", linecache.getline(file, line))),
-    }
+def start(destination: CaptureFolder | RankDescriptors) -> None:
+    """A rank may call this again, to take `faulthandler` back. Its calls are still logged once."""
+    if isinstance(destination, CaptureFolder):
+        from pytest_cudarepro._inprocess.captured.process import CapturedProcess
+
+        CapturedProcess(prepare(), destination.path, with_ops=destination.with_ops).start()
+        return
+    stack_dumps.send_to(destination.stacks, with_crashes=True)
+    if destination.calls is not None:
+        _log_calls_of_rank(destination.calls)
 
 
-def _is_launcher() -> bool:
-    words = map(os.path.basename, sys.orig_argv[:4])
-    return any(_LAUNCHER.fullmatch(word) for word in words)
+def start_if_captured() -> None:
+    """What `boot/sitecustomize.py` calls, once the job has imported torch."""
+    folder = os.environ.get(names.FOLDER_VARIABLE)
+    if folder:
+        with_ops = os.environ.get(names.OPS_VARIABLE) == "1"
+        start(CaptureFolder(path=Path(folder), with_ops=with_ops))
 
 
-def _versions() -> dict[str, str]:
-    versions: dict[str, Any] = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
-    versions["nccl"] = nccl_version.loaded()
-    versions |= {"python": platform.python_version(), "linux": platform.release().partition("-")[0]}
-    return {name: version for name, version in versions.items() if version}
+@cache
+def _log_calls_of_rank(descriptor: int) -> None:
+    from pytest_cudarepro._inprocess.listeners.call_log import CallLog
 
-
-def _number(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() and len(text) < 7 else None
+    os.set_inheritable(descriptor, False)
+    prepare().add(CallLog(descriptor, on_fault=lambda error: os.ftruncate(descriptor, 0)))

@@ -17,7 +17,7 @@ def filled(path, records, pinned_records=tuple):
 
 def read(path):
     entries, is_whole = ring.read(path.read_bytes(), SIZE)
-    return [json.loads(each.text) for each in entries], is_whole
+    return [json.loads(entry.text) for entry in entries], is_whole
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -31,8 +31,8 @@ def test_it_always_holds_the_last_records_in_order(tmp_path, seed):
     assert (tmp_path / "ring").stat().st_size == SIZE
 
 
-def test_a_keepsake_is_never_lost(tmp_path):
-    written = filled(tmp_path / "ring", ["kept"], lambda: ["kept"])
+def test_a_pinned_record_is_never_lost(tmp_path):
+    written = filled(tmp_path / "ring", ["kept"], lambda: [b'"kept"'])
     for number in range(500):
         written.write("x" * (number % 200))
         assert "kept" in read(tmp_path / "ring")[0]
@@ -46,7 +46,7 @@ def test_a_mark_does_not_touch_the_record_that_has_taken_its_place(tmp_path):
     written.mark(first, ring.RAISED)
     written.mark(last, ring.DONE)
     entries, _ = ring.read((tmp_path / "ring").read_bytes(), SIZE)
-    assert [each.mark for each in entries] == [ring.OPEN] * (len(entries) - 1) + [ring.DONE]
+    assert [entry.mark for entry in entries] == [ring.OPEN] * (len(entries) - 1) + [ring.DONE]
     assert written.write("x" * SIZE) is None
 
 

@@ -25,9 +25,9 @@ def _start_recorder() -> None:
             from importlib.machinery import PathFinder
 
             _load(PathFinder.find_spec(_PACKAGE, [os.path.abspath(_FOLDER + "/../../..")]))
-        from pytest_cudarepro._inprocess.start import start
+        from pytest_cudarepro._inprocess.start import start_if_captured
 
-        start()
+        start_if_captured()
     except Exception as error:
         sys.stderr.write("cudarepro: this process is not recorded: " + repr(error) + "\n")
 

@@ -8,41 +8,31 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import wraps
 from types import FrameType
 from typing import Any
 
 from pytest_cudarepro._compat import python_api
-from pytest_cudarepro._inprocess.journal import Journal, Record
+from pytest_cudarepro._inprocess import origins
+from pytest_cudarepro._inprocess.ring import Record
 from pytest_cudarepro._util import exceptions, places, privacy
 from pytest_cudarepro._util.text import cut
 
-_TAG = "_cudarepro_raised_by"
 _MOST_LINKS = 4
 
 
-def tag(error: BaseException, **raised_by: int | None) -> None:
-    """Other ops run while an exception unwinds, so the last one need not be the guilty one.
-
-    Keeping the exception instead would keep the tensors of its frames, where the job handles it.
-    """
-    with suppress(Exception):
-        vars(error).setdefault(_TAG, raised_by)
-
-
 class Endings:
-    def __init__(self, journal: Journal, after: Callable[[bool], None]) -> None:
+    def __init__(self, guarded: Callable[..., Any], after: Callable[[Record, bool], None]) -> None:
         """`after` is told whether the process has ended well."""
-        self._journal, self._after = journal, after
+        self._after = after
         self.has_ended = False
         self._exit: Record = {}
-        self._end = journal.guarded(self._note_end)
-        note_exit = journal.guarded(self._note_exit)
+        self._end = guarded(self._note_end)
+        note_exit = guarded(self._note_exit)
         old_hook, old_exit = sys.excepthook, sys.exit
 
         def hook(kind: Any, error: Any, trace: Any) -> None:
-            self._end(error, is_sure=True)
+            self._end(error, True)
             old_hook(kind, error, trace)
 
         @wraps(old_exit)
@@ -52,8 +42,8 @@ class Endings:
 
         sys.excepthook, sys.exit = hook, exit_
         # The job may replace the hook. Python keeps an uncaught exception all the same.
-        atexit.register(lambda: self._end(getattr(sys, "last_value", None), is_sure=False))
-        python_api.after_a_process_has_run(lambda error: self._end(error, is_sure=True))
+        atexit.register(lambda: self._end(getattr(sys, "last_value", None), False))
+        python_api.after_a_process_has_run(lambda error: self._end(error, True))
 
     def begin_again(self) -> None:
         self.has_ended, self._exit = False, {}
@@ -69,7 +59,7 @@ class Endings:
                 "errors": _chain(sys.exc_info()[1]),
             }
 
-    def _note_end(self, error: BaseException | None, *, is_sure: bool) -> None:
+    def _note_end(self, error: BaseException | None, is_sure: bool) -> None:
         if self.has_ended:
             return
         self.has_ended = True
@@ -80,8 +70,7 @@ class Endings:
             ending = self._exit
         else:
             ending = {"code": 1, "errors": _chain(error)} if error else self._exit
-        self._journal.note({"is": "ending", "at": time.time(), "is_sure": is_sure, **ending})
-        self._after(not ending)
+        self._after({"is": "ending", "at": time.time(), "is_sure": is_sure, **ending}, not ending)
 
 
 def _chain(error: BaseException | None) -> list[Record]:
@@ -98,7 +87,7 @@ def _chain(error: BaseException | None) -> list[Record]:
             ),
             "is_assertion": isinstance(each, AssertionError),
             "was_handled": was_handled,
-            **getattr(each, _TAG, {}),
+            **origins.of(each),
         }
         for each, was_handled in links[-_MOST_LINKS:]
         if not isinstance(each, SystemExit)

@@ -1,0 +1,218 @@
+"""The listener that logs each collective, send and receive, beneath DDP, FSDP and compiled code.
+
+Each record is the JSON of a `Call` of `_facts/calls.py`. Every rank with peers pays for this file,
+so a record is joined from cached pieces of JSON, which is much faster than encoding it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import count, groupby
+from sys import exc_info
+from typing import Any, NamedTuple
+
+from pytest_cudarepro._compat import dispatch_api
+from pytest_cudarepro._inprocess import describing, names, origins, ring
+from pytest_cudarepro._inprocess.listeners.base import CollectiveCall, Listener, World
+from pytest_cudarepro._util.exceptions import message_of
+from pytest_cudarepro._util.unpatched import BUILTINS, time
+
+# A test may patch the builtins too.
+globals()["__builtins__"] = BUILTINS
+
+_OPS: dict[str, tuple[str, int | None, int | None]] = {
+    "allreduce_": ("all_reduce", 0, None),
+    "allreduce_coalesced_": ("all_reduce", 0, None),
+    "allgather_": ("all_gather", 1, 0),
+    "allgather_coalesced_": ("all_gather", 1, 0),
+    "_allgather_base_": ("all_gather_into_tensor", 1, 0),
+    "allgather_into_tensor_coalesced_": ("all_gather_into_tensor", 1, 0),
+    "reduce_scatter_": ("reduce_scatter", 1, 0),
+    "_reduce_scatter_base_": ("reduce_scatter_tensor", 1, 0),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor", 1, 0),
+    "alltoall_": ("all_to_all", 1, 0),
+    "alltoall_base_": ("all_to_all_single", 1, 0),
+    "broadcast_": ("broadcast", 0, None),
+    "reduce_": ("reduce", 0, None),
+    "gather_": ("gather", 1, 0),
+    "gather_into_tensor_": ("gather_into_tensor", 1, 0),
+    "scatter_": ("scatter", 1, 0),
+    "barrier": ("barrier", None, None),
+    "monitored_barrier_": ("monitored_barrier", None, None),
+    "send": ("send", 0, None),
+    "recv_": ("recv", None, 0),
+    "recv_any_source_": ("recv", None, 0),
+}
+"""For each op of c10d: its name in torch.distributed, and the places of its input and output."""
+_MOST_LAYOUTS = 16
+_MOST_SPLITS = 256
+_MOST_CHANNELS = 1024
+_LONGEST_ERROR = 200
+
+
+class _Group(NamedTuple):
+    """What is known of a process group. The group itself is not kept alive."""
+
+    id: str
+    table: object
+    """torch's table of its ranks. A later group with the same id has another."""
+    members: Sequence[int]
+    json: str
+
+
+class _LastCall(NamedTuple):
+    group_id: str
+    number: int
+    json: bytes
+
+
+class CallLog(Listener):
+    """Writes a record to a ring before each call, so that it is there if the call never returns.
+
+    Calls are numbered within their channel, which is a group, or the sends to or the receives from
+    one peer in it. The ring never loses the last call of a channel. A new world starts the numbers
+    again, as torch then starts the ids of its groups again.
+    """
+
+    def __init__(self, descriptor: int, *, on_fault: Callable[[Exception], None]) -> None:
+        self.last_call_at = 0.0
+        self._ring = ring.Ring(descriptor, names.RING_BYTES[names.CALLS], self._pinned_records)
+        self._on_fault = on_fault
+        self._worlds_joined = 0
+        self._indices = count()
+        self._groups: dict[str, _Group] = {}
+        self._last: dict[Hashable, _LastCall] = {}
+        """By channel, with the oldest call first."""
+
+    def new_world(self, world: World) -> None:
+        self._worlds_joined += 1
+        self._groups = {}
+        self._last = {}
+
+    def before_collective(self, call: CollectiveCall) -> int | None:
+        if call.op not in _OPS:
+            return None
+        name, input_place, output_place = _OPS[call.op]
+        arguments = call.arguments
+        group = self._group_of(arguments["process_group"])
+        details = _details(arguments, group.members)
+
+        channel: Hashable = group.id
+        if name in ("send", "recv"):
+            channel = (group.id, name, details.get("peer"))
+        previous = self._last.get(channel)
+        number = 1
+        if previous is not None:
+            number = previous.number + 1
+
+        index = next(self._indices)
+        self.last_call_at = time.time()
+        fields = [
+            f'"index":{index},"at":{self.last_call_at},"name":"{name}","number":{number}',
+            f'"group":{group.json},"where":{describing.users_line_as_json()}',
+        ]
+        given = list(arguments.values())
+        if input_place is not None:
+            fields.append(_tensor_fields("input", given[input_place]))
+        if output_place is not None:
+            fields.append(_tensor_fields("output", given[output_place]))
+        if details:
+            fields.append(ring.encode(details)[1:-1])
+        record = f"{{{','.join(fields)}}}".encode()
+
+        self._remember(channel, _LastCall(group.id, number, record))
+        self._ring.write_json(record, ring.DONE)
+        return index
+
+    def collective_raised(
+        self, call: CollectiveCall, note: int | None, error: BaseException
+    ) -> None:
+        if note is not None:
+            origins.mark(error, call=note)
+
+    def after_fault(self, error: Exception) -> None:
+        self._on_fault(error)
+
+    def _group_of(self, boxed: object) -> _Group:
+        identity, label, table = dispatch_api.open_group(boxed)
+        known = self._groups.get(identity)
+        if known is not None and known.table is table:
+            return known
+        members = list(table or ())
+        record = {"id": identity, "name": label, **_members(members)}
+        if self._worlds_joined > 1:
+            record["world"] = self._worlds_joined - 1
+        if len(self._groups) >= _MOST_CHANNELS:
+            self._groups.clear()
+        group = _Group(id=identity, table=table, members=members, json=ring.encode(record))
+        self._groups[identity] = group
+        return group
+
+    def _remember(self, channel: Hashable, call: _LastCall) -> None:
+        self._last.pop(channel, None)
+        self._last[channel] = call
+        if len(self._last) > _MOST_CHANNELS:
+            # A job may make and destroy groups without end.
+            oldest_channel = next(iter(self._last))
+            oldest = self._last.pop(oldest_channel)
+            if dispatch_api.group_exists(oldest.group_id):
+                self._last[oldest_channel] = oldest
+
+    def _pinned_records(self) -> list[bytes]:
+        """The newest come first, as there may not be room for all."""
+        calls = list(self._last.values())
+        return [call.json for call in reversed(calls)]
+
+
+def _members(ranks: list[int]) -> ring.Record:
+    """Evenly spaced ranks are given as a range, which keeps the records of a large job short."""
+    if len(ranks) > 2 and ranks[1] > ranks[0]:
+        span = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
+        if list(span) == ranks:
+            return {"span": (span.start, span.stop, span.step)}
+    return {"listed": ranks}
+
+
+def _details(arguments: dict[str, Any], members: Sequence[int]) -> ring.Record:
+    """The fields that most calls lack."""
+    details: ring.Record = {}
+    for key in ("root_rank", "src", "dst"):
+        if key in arguments and 0 <= arguments[key] < len(members):
+            details["peer"] = members[arguments[key]]
+    if arguments.get("tag"):
+        details["tag"] = arguments["tag"]
+    if "input_split_sizes" in arguments:
+        for side in ("input", "output"):
+            splits = arguments[f"{side}_split_sizes"]
+            if 0 < len(splits) <= _MOST_SPLITS:
+                details[f"{side}_splits"] = splits
+    if "reduce_op" in arguments:
+        reduction = dispatch_api.name_of_reduction(arguments["reduce_op"])
+        if reduction != "SUM":
+            details["reduction"] = reduction or "unknown"
+    error = exc_info()[1]
+    if error is not None:
+        message = describing.text(message_of(error), _LONGEST_ERROR)
+        details["handling"] = f"{type(error).__name__}: {message}"[:_LONGEST_ERROR]
+    return details
+
+
+def _tensor_fields(side: str, given: Any) -> str:
+    """Each layout with the number of tensors in a row that have it, and the bytes of them all."""
+    layouts = []
+    size = 0
+    for tensor in _flattened(given):
+        layouts.append(describing.tensor_as_json(tensor))
+        size += describing.bytes_of(tensor)
+    runs = [f"[{layout},{len(list(equal))}]" for layout, equal in groupby(layouts)]
+    return f'"{side}s":[{",".join(runs[:_MOST_LAYOUTS])}],"{side}_bytes":{size}'
+
+
+def _flattened(given: Any) -> list[Any]:
+    """An argument is a tensor, a list of them, or a list of such lists."""
+    if type(given) is not list:
+        return [given]
+    tensors = []
+    for part in given:
+        tensors += _flattened(part)
+    return tensors
