@@ -23,12 +23,24 @@ PAGES = {
     path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 }
 MANUAL = "\n".join(PAGES.values())
+REFERENCE = PAGES[ROOT / "docs/reference.md"]
+GLOSSARY = PAGES[ROOT / "docs/glossary.md"]
 ENV_OF_SHARED_RUN = {"CUDA_VISIBLE_DEVICES": ""}
 NAMES = [path.name for path in PAGES]
 
 
 def blocks(text):
+    """The language and the text of each block of code."""
     return re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", text)
+
+
+def without_blocks(text):
+    return re.sub(r"(?ms)^```.*?^```$", "", text)
+
+
+def section(text, heading):
+    """The text from the heading that begins so, up to the next heading."""
+    return heading + text.split(f"# {heading}", 1)[1].split("\n#", 1)[0]
 
 
 def examples(*, with_options):
@@ -39,11 +51,17 @@ def examples(*, with_options):
     for path, text in PAGES.items():
         found = [*blocks(text), ("", "")]
         for number, (language, code) in enumerate(found):
-            if language == "python" and code.startswith("# pytest ") == with_options:
-                shown = found[number + 1][1] if found[number + 1][0] == "text" else ""
-                marks = [] if with_options else [source(code, "test_example.py", "")]
-                marks += [pytest.mark.slow] * (with_options or path.stem == "adding-a-repro")
-                yield pytest.param(code, shown, marks=marks, id=f"{path.stem}-{number}")
+            if language != "python" or code.startswith("# pytest ") != with_options:
+                continue
+            next_language, shown = found[number + 1]
+            if next_language != "text":
+                shown = ""
+            marks = []
+            if not with_options:
+                marks.append(source(code, "test_example.py", ""))
+            if with_options or path.stem == "from-a-log-to-a-test":
+                marks.append(pytest.mark.slow)
+            yield pytest.param(code, shown, marks=marks, id=f"{path.stem}-{number}")
 
 
 def assert_shows(run, shown):
@@ -66,7 +84,7 @@ def test_example_with_options(project, code, shown):
 
 @pytest.mark.slow
 def test_the_example_for_two_hosts_under_the_rendezvous_for_slurm(project):
-    code = dict(blocks(PAGES[ROOT / "docs/several-hosts.md"]))["python"]
+    code = dict(blocks(section(PAGES[ROOT / "docs/gpus-and-hosts.md"], "One test over")))["python"]
     agents = Agents(project.write(code, "test_example.py", ""), rendezvous="c10d")
     for run in agents.run("-m", "gloo"):
         run.assert_all_passed(1)
@@ -74,7 +92,7 @@ def test_the_example_for_two_hosts_under_the_rendezvous_for_slurm(project):
 
 @pytest.mark.slow
 def test_the_guide_from_log_to_script(project):
-    guide = blocks(PAGES[ROOT / "docs/adding-a-repro.md"])
+    guide = blocks(PAGES[ROOT / "docs/from-a-log-to-a-test.md"])
     name = "repros/pytorch/test_141335_rowwise_uneven.py"
     for language, text in guide:
         if language == "log":
@@ -106,17 +124,19 @@ def test_the_guide_from_a_hung_job_to_its_test(project):
 
 WIDGETS = """
 import os
-def reduce(values):
+def gather(values):
     with open("runs", "a") as runs:
         is_due = runs.tell() % 2 == 1
         runs.write(".")
-    return sum(values) - ({} and is_due and os.environ.get("WIDGETS_FUSED") == "1")
+    return values[1:] if is_due else values
+def reduce(values):
+    return sum(values) - ({} and os.environ.get("WIDGETS_FUSED") == "1")
 """
 
 
 @pytest.mark.slow
 def test_the_guide_to_a_rate_a_variable_and_a_release(project):
-    guide = blocks(PAGES[ROOT / "docs/hunting-a-bug.md"])
+    guide = blocks(PAGES[ROOT / "docs/narrowing-a-bug-down.md"])
     project.write(dict(guide)["py"], "test_step.py", "").write(dict(guide)["sh"], "launch.sh")
     for version in ("1.0", "1.1", "1.2"):
         write_wheel(project.folder / "index", "widgets", version, WIDGETS.format(version == "1.2"))
@@ -133,47 +153,101 @@ def test_the_guide_to_a_rate_a_variable_and_a_release(project):
         result = (project.run if program == "pytest" else project.cli)(*args, env=env)
         printed = result.output if program == "pytest" else result.stdout + result.stderr
         assert set(shown) <= set(printed.splitlines()), printed
+    # The rare failure rests on no variable, and `--repeat` sees it at both ends.
+    search = ("bisect", "test_step.py::test_gather", "--env=launch.sh", "--repeat=2")
+    result = project.cli(*search, env=env)
+    assert result.returncode == 2 and result.stderr.count("1 of 2 runs failed") >= 2, result
+
+
+def anchors(text):
+    """The anchors that GitHub gives to the headings. It numbers those that repeat."""
+    seen = Counter()
+    for heading in re.findall(r"(?m)^#+ (.*)", without_blocks(text)):
+        anchor = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+        yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+        seen[anchor] += 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=NAMES)
 def test_links(page):
+    broken = []
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         path = (page.parent / target).resolve() if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", PAGES[path])
-            assert anchor in [
-                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
-            ]
+        if not path.exists() or (anchor and anchor not in anchors(PAGES[path])):
+            broken.append(f"{target}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[ROOT / "README.md"]
+    assert [path for path in ROOT.glob("docs/*.md") if f"(docs/{path.name})" not in readme] == []
+
+
+def test_every_term_of_the_glossary_is_used():
+    terms = re.findall(r"(?m)^\| ([^|]+) \|", GLOSSARY)[1:]
+    guides = [text for path, text in PAGES.items() if path.stem not in ("glossary", "catalogue")]
+    prose = " ".join(without_blocks("\n".join(guides)).split())
+    assert terms and [term for term in terms if not re.search(rf"(?i)\b{term}s?\b", prose)] == []
+
+
+def options_of_subcommands(project):
+    """The options of each subcommand of `cudarepro`, as its help lists them."""
+    subcommands = re.search(r"\{(.*?)\}", project.cli("--help").stdout)[1].split(",")
+    found = {}
+    for name in subcommands:
+        listed = re.findall(r"(?m)^  (-.*?)(?:  |$)", project.cli(name, "--help").stdout)
+        found[name] = set(re.findall(r"(?<!\S)-[\w-]+", " ".join(listed))) - {"-h", "--help"}
+    return found
 
 
 def test_every_option_in_a_command_exists(project):
-    helps = [
-        project.cli(name, "--help").stdout
-        for name in ("doctor", "capture", "triage", "new", "bisect", "list", "export")
-    ]
-    known = "".join([project.run("--help").output, *helps])
-    commands = re.findall(
-        r"(?m)\b(?:pytest|cudarepro) .*",
-        "".join(text for kind, text in blocks(MANUAL) if kind == "sh"),
-    )
-    own = " ".join(command.partition(" -- ")[0] for command in commands)
-    options = set(re.findall(r" (--[\w-]+)", own))
-    assert len(options) > 5 and [option for option in options if option not in known] == []
+    known = options_of_subcommands(project)
+    known["pytest"] = set(re.findall(r"--[\w-]+", project.run("--help").output))
+    shown = set()
+    for language, text in blocks(MANUAL):
+        if language not in ("sh", "console"):
+            continue
+        for program, arguments in re.findall(r"(?<![\w-])(pytest|cudarepro \w+) (.*)", text):
+            for option in re.findall(r"(?<!\S)--[\w-]+", arguments.partition(" -- ")[0]):
+                shown.add((program.removeprefix("cudarepro "), option))
+    assert shown and [(name, option) for name, option in shown if option not in known[name]] == []
+
+
+def unnamed(names, text):
+    """Those of the names that the text does not give as code."""
+    words = set()
+    for code in re.findall(r"`([^`]+)`", without_blocks(text)):
+        words.update(re.findall(r"[\w-]+", code))
+    return sorted(set(names) - words)
+
+
+def test_the_reference_has_each_option_under_its_subcommand(project):
+    for name, of_subcommand in options_of_subcommands(project).items():
+        assert of_subcommand, name
+        assert unnamed(of_subcommand, section(REFERENCE, f"`cudarepro {name}")) == [], name
+
+
+def test_the_reference_has_exactly_the_options_of_pytest_and_the_ini_options():
+    first_cells = " ".join(re.findall(r"(?m)^\| (.*?) \|", section(REFERENCE, "Options")))
+    listed = re.findall(r"`(--[\w-]+|cudarepro_\w+)", first_cells)
+    assert sorted(listed) == sorted([*options.SHORT_OPTIONS, *options.INI])
 
 
 def keys_of(value):
+    """The names of the fields in some JSON, at any depth."""
+    keys = set()
     if isinstance(value, list):
-        return set().union(*map(keys_of, value))
-    if isinstance(value, dict):
-        named_by_users = ("verdicts", "versions", "fixed_in", "introduced_in")
-        return set(value).union(
-            *(keys_of(each) for key, each in value.items() if key not in named_by_users)
-        )
-    return set()
+        for element in value:
+            keys |= keys_of(element)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            keys.add(key)
+            if key not in ("verdicts", "versions", "fixed_in", "introduced_in"):  # users name these
+                keys |= keys_of(inner)
+    return keys
 
 
-def test_the_reference_is_complete(project):
+def test_the_reference_has_every_marker_fixture_kind_and_field(project):
     log = b"[rank0]: CUDA error: invalid argument\n[rank1]: Connection closed by peer"
     printed = [
         project.cli(name, "--json", stdin=log).stdout for name in ("doctor", "triage", "list")
@@ -184,14 +258,11 @@ def test_the_reference_is_complete(project):
     public = {
         *names.MARKERS,
         *names.FIXTURES,
-        *options._FLAGS,
-        *options._SECONDS,
-        *options._CHOICES,
         *strategies.__all__,
-        *(each.value for each in [*Kind, *Verdict]),
+        *(member.value for member in [*Kind, *Verdict]),
         *keys_of([json.loads(text) for text in printed + records]),
     }
-    assert [name for name in public if not re.search(f"`{name}[`(=]", MANUAL)] == []
+    assert [name for name in public if not re.search(f"`{name}[`(=]", REFERENCE)] == []
 
 
 def test_ci_runs_the_readmes_command():
