@@ -16,7 +16,7 @@ from pytest_cudarepro._capture.records import Ending, Job, Note, Process, Stack,
 from pytest_cudarepro._facts.calls import Call, Op
 from pytest_cudarepro._inprocess import names, ring
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.json_files import read_versioned
+from pytest_cudarepro._util.json_files import NewerFormat, read_versioned
 from pytest_cudarepro._util.text import in_natural_order
 
 _MOST_BYTES = 4 << 20
@@ -137,7 +137,7 @@ def read_hosts(folders: Sequence[Path]) -> Capture:
             document = read_versioned(folder / names.JOB, names.FORMAT, 4) if has_job else None
             job = msgspec.convert(document, Job)
         except (BadInput, msgspec.ValidationError) as error:
-            if "newer than" in str(error):
+            if isinstance(error, NewerFormat):
                 raise BadInput(f"{folder / names.JOB} {error}") from None
             job = Job()
             capture.problems.append(f"{folder / names.JOB} is missing or damaged")

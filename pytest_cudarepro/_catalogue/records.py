@@ -6,18 +6,23 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from pytest_cudarepro._diagnosis.verdicts import Verdict
+from pytest_cudarepro._hardware import inventory
+from pytest_cudarepro._hardware.inventory import Inventory
+from pytest_cudarepro._util import json_files
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.json_files import optional, read_versioned, required
 from pytest_cudarepro._util.own_files import OwnFile
 
 FORMAT = 1
 
+_VERDICTS = [verdict.value for verdict in Verdict]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class RecordedTest:
+    """What came of one test. All but `id` and `outcome` is taken from its `ReportFacts`."""
+
     id: str
     outcome: str
     url: str | None = None
@@ -28,47 +33,48 @@ class RecordedTest:
     boundary: str | None = None
     rate: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.verdict is not None and self.verdict not in _VERDICTS:
+            # msgspec adds the place in the file.
+            raise ValueError(f"Unknown verdict {self.verdict!r:.60}")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    """One run of pytest, as `--repro-record` stores it."""
+
     date: str
-    commit: str | None
-    modified: bool | None
+    commit: str | None = None
+    modified: bool | None = None
     """Whether tracked files differed from the commit, if that is known."""
     partial: bool
-    share_gpus: bool
+    """Whether some of the selected tests are missing, as after Ctrl-C."""
+    share_gpus: bool = False
     versions: dict[str, str | None]
-    inventory: dict[str, Any]
+    inventory: Inventory
     tests: tuple[RecordedTest, ...]
 
     @property
     def gpu(self) -> str | None:
-        names = dict.fromkeys(gpu.get("name") or "unknown GPU" for gpu in self.inventory["gpus"])
-        return ", ".join(names) or None
+        """The distinct names of the machine's GPUs, if it has any."""
+        if not self.inventory.gpus:
+            return None
+        names = [gpu.name or "unknown GPU" for gpu in self.inventory.gpus]
+        return ", ".join(dict.fromkeys(names))
 
 
 def write(record: RunRecord, path: Path) -> None:
-    FILE.write(path, json.dumps({"format": FORMAT, **asdict(record)}, indent=1) + "\n")
+    document = {"format": FORMAT, **asdict(record)}
+    document["inventory"] = inventory.to_json(record.inventory)
+    FILE.write(path, json.dumps(document, indent=1) + "\n")
 
 
 def read(path: Path) -> RunRecord:
     try:
-        document = read_versioned(path, FORMAT, max_mib=64)
-        versions, inventory = (required(document, key, dict) for key in ("versions", "inventory"))
-        for gpu in required(inventory, "gpus", list):
-            optional(gpu, "name", str)
-        return RunRecord(
-            required(document, "date", str),
-            optional(document, "commit", str),
-            optional(document, "modified", bool),
-            required(document, "partial", bool),
-            bool(optional(document, "share_gpus", bool)),
-            {name: optional(versions, name, str) for name in versions},
-            inventory,
-            tuple(map(_test, required(document, "tests", list))),
-        )
+        document = json_files.read_versioned(path, FORMAT, max_mib=64)
+        return json_files.convert(document, RunRecord)
     except BadInput as error:
-        raise BadInput(f"the run record {path.name} {error}") from None
+        raise type(error)(f"the run record {path.name} {error}") from None
 
 
 def read_all(paths: Iterable[Path]) -> tuple[list[RunRecord], list[str]]:
@@ -91,20 +97,3 @@ def _is_a_record(path: Path) -> bool:
 
 
 FILE = OwnFile("a run record that this release can read", _is_a_record)
-
-
-def _test(entry: object) -> RecordedTest:
-    verdict = optional(entry, "verdict", str)
-    if verdict not in (None, *(each.value for each in Verdict)):
-        raise BadInput(f"has the unknown verdict {verdict!r:.60}")
-    return RecordedTest(
-        required(entry, "id", str),
-        required(entry, "outcome", str),
-        optional(entry, "url", str),
-        bool(optional(entry, "control", bool)),
-        verdict,
-        optional(entry, "kind", str),
-        optional(entry, "rank", int),
-        optional(entry, "boundary", str),
-        optional(entry, "rate", str),
-    )

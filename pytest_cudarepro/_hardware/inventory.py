@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.json_files import optional, read_versioned, required
 
 FORMAT = 1
 COMPUTE_MODES = ("default", "exclusive-thread", "prohibited", "exclusive-process")
 
+_PATTERNS_AND_EXAMPLES = {
+    "uuid": (r"(GPU|MIG)-[\w/-]+", "GPU-5f3c..."),
+    "capability": (r"\d+\.\d+", "9.0"),
+    "compute_mode": ("|".join(COMPUTE_MODES), "exclusive-process"),
+}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """A GPU, or a MIG slice under its GPU's index. `None` means unknown."""
+    """A GPU, or a MIG slice under its GPU's index. `None` means unknown.
+
+    Ranks unpickle it, so it is a plain dataclass, for which they need not import msgspec.
+    """
 
     index: int
     uuid: str
@@ -27,18 +36,21 @@ class Gpu:
     nvlink_peers: tuple[int, ...] | None = None
     p2p_peers: tuple[int, ...] | None = None
     mig_slices: tuple[Gpu, ...] | None = None
-    """`None` unless MIG is on."""
+    """It is `None` unless MIG is on."""
 
     @property
     def is_slice(self) -> bool:
         return self.uuid.startswith("MIG-")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Inventory:
-    gpus: tuple[Gpu, ...] = ()
+    """The GPUs and the driver of a machine, as NVML or an inventory file gives them."""
+
+    gpus: tuple[Gpu, ...]
     driver: str | None = None
     cuda_driver: str | None = None
+    """The newest CUDA that the driver supports."""
     problems: tuple[str, ...] = ()
     """Why GPUs may be missing from the list."""
     simulated: bool = False
@@ -57,53 +69,42 @@ def to_json(inventory: Inventory) -> dict[str, Any]:
     }
 
 
-def load(path: Path) -> Inventory:
-    try:
-        document = read_versioned(path, FORMAT, max_mib=1)
-        gpus = sorted(map(_gpu_from_json, required(document, "gpus", list)), key=lambda g: g.index)
-        if len({gpu.index for gpu in gpus}) < len(gpus):
-            raise BadInput("gives two GPUs the same index")
-        if len({gpu.uuid for gpu in gpus}) < len(gpus):
-            raise BadInput("gives two GPUs the same uuid")
-        return Inventory(
-            tuple(gpus),
-            optional(document, "driver", str),
-            optional(document, "cuda_driver", str),
-            simulated=True,
-        )
-    except BadInput as error:
-        raise BadInput(f"CUDAREPRO_INVENTORY: the inventory file {path} {error}") from None
-
-
 def _gpu_to_json(gpu: Gpu) -> dict[str, Any]:
-    fields = dict(vars(gpu))
-    if (slices := fields.pop("mig_slices")) is not None:
-        fields["mig_slices"] = [_gpu_to_json(each) for each in slices]
+    fields = asdict(gpu)
+    if gpu.mig_slices is None:
+        del fields["mig_slices"]
+    else:
+        fields["mig_slices"] = [_gpu_to_json(mig_slice) for mig_slice in gpu.mig_slices]
     return fields
 
 
-def _gpu_from_json(entry: object) -> Gpu:
-    def text(key: str, pattern: str, example: str) -> str | None:
-        value = optional(entry, key, str)
-        if value is not None and not re.fullmatch(pattern, value):
-            raise BadInput(f"has {key}={value!r:.60}; expected a value such as {example!r}")
-        return value
+def load(path: Path) -> Inventory:
+    """Read the inventory file of a machine that is to be simulated."""
+    from pytest_cudarepro._util import json_files  # It imports msgspec.
 
-    def peers(key: str) -> tuple[int, ...] | None:
-        indices = optional(entry, key, list)
-        if indices and not all(type(index) is int for index in indices):
-            raise BadInput(f"has {key}={indices!r:.60}; expected a list of GPU indices")
-        return None if indices is None else tuple(indices)
+    try:
+        document = json_files.read_versioned(path, FORMAT, max_mib=1)
+        stored = json_files.convert(document, Inventory)
+        _check_spellings(stored.gpus, "$.gpus")
+        if len({gpu.index for gpu in stored.gpus}) < len(stored.gpus):
+            raise BadInput("gives two GPUs the same index")
+        if len({gpu.uuid for gpu in stored.gpus}) < len(stored.gpus):
+            raise BadInput("gives two GPUs the same uuid")
+    except BadInput as error:
+        raise type(error)(f"CUDAREPRO_INVENTORY: the inventory file {path} {error}") from None
+    gpus = sorted(stored.gpus, key=lambda gpu: gpu.index)
+    return replace(stored, gpus=tuple(gpus), problems=(), simulated=True)
 
-    slices = optional(entry, "mig_slices", list)
-    return Gpu(
-        required(entry, "index", int),
-        text("uuid", r"(GPU|MIG)-[\w/-]+", "GPU-5f3c...") or required(entry, "uuid", str),
-        optional(entry, "name", str),
-        text("capability", r"\d+\.\d+", "9.0"),
-        optional(entry, "memory_bytes", int),
-        text("compute_mode", "|".join(COMPUTE_MODES), "exclusive-process"),
-        peers("nvlink_peers"),
-        peers("p2p_peers"),
-        None if slices is None else tuple(map(_gpu_from_json, slices)),
-    )
+
+def _check_spellings(gpus: Sequence[Gpu], place: str) -> None:
+    """Check the strings that a person may have typed. `place` is a path as msgspec writes it."""
+    for position, gpu in enumerate(gpus):
+        for field, (pattern, example) in _PATTERNS_AND_EXAMPLES.items():
+            value = getattr(gpu, field)
+            if value is not None and not re.fullmatch(pattern, value):
+                raise BadInput(
+                    f"has {field}={value!r:.60} at `{place}[{position}]`;"
+                    f" expected a value such as {example!r}"
+                )
+        if gpu.mig_slices:
+            _check_spellings(gpu.mig_slices, f"{place}[{position}].mig_slices")

@@ -1,54 +1,56 @@
-"""Reading the JSON files that users store: inventories and run records."""
+"""Reading the JSON files that users store, such as inventories and run records.
+
+Each error's message goes on from the name of the file, which the caller puts before it.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from pytest_cudarepro._util.errors import BadInput
 
 _T = TypeVar("_T")
 
 
+class NewerFormat(BadInput):
+    """A later release has written the file, so it is unreadable although it is not damaged."""
+
+
+class _Versioned(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(ge=1)] = 1
+
+
 def read_versioned(path: Path, newest_format: int, max_mib: int) -> dict[str, Any]:
-    """A JSON object whose `format` (1 if absent) this release understands."""
+    """Read a JSON object whose `format` (1 if absent) this release understands."""
+    limit = max_mib * 2**20
     try:
         with path.open("rb") as file:
-            content = file.read(max_mib * 2**20 + 1)
+            content = file.read(limit + 1)
     except OSError as error:
         raise BadInput(f"cannot be read: {error.strerror}") from None
-    if len(content) > max_mib * 2**20:
+    if len(content) > limit:
         raise BadInput(f"is too large: the limit is {max_mib} MiB")
     try:
-        document = json.loads(content)
+        # Unlike msgspec's parser, Python's takes a byte-order mark and UTF-16, and names the line.
+        document: dict[str, Any] = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise BadInput("must hold a JSON object")
-    version = document.get("format", 1)
-    if type(version) is not int or version < 1:
-        raise BadInput(f"has format {version!r}; expected a whole number from 1")
+    version = convert(document, _Versioned).format
     if version > newest_format:
-        raise BadInput(
+        raise NewerFormat(
             f"has format {version}, newer than this release reads ({newest_format});"
             " upgrade pytest-cudarepro"
         )
     return document
 
 
-def optional(document: object, key: str, kind: type[_T]) -> _T | None:
-    if not isinstance(document, Mapping):
-        raise BadInput(f"has a {type(document).__name__} where an object with {key!r} belongs")
-    value = document.get(key)
-    if value is not None and type(value) is not kind:
-        raise BadInput(f"has {key}={value!r:.60}; expected a value of type {kind.__name__}")
-    return value
-
-
-def required(document: object, key: str, kind: type[_T]) -> _T:
-    value = optional(document, key, kind)
-    if value is None:
-        raise BadInput(f"lacks the field {key!r}")
-    return value
+def convert(document: object, schema: type[_T]) -> _T:
+    """Turn parsed JSON into a dataclass or a struct. Fields that it does not have are ignored."""
+    try:
+        return msgspec.convert(document, schema)
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+        raise BadInput(f"has the wrong content: {error}") from None

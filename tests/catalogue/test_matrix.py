@@ -18,7 +18,7 @@ def test_verdicts_are_in_words_and_text_stays_text(project):
         "date": '"><img>',
         "partial": False,
         "versions": {"torch": "2.13.0", "widgets": "1.5", "other": "7"},
-        "inventory": {"gpus": [{"name": MARKUP}]},
+        "inventory": {"gpus": [{"index": 0, "uuid": "GPU-0", "name": MARKUP}]},
         "tests": [test],
     }
     project.write(json.dumps(record), "repros/records/run.json")

@@ -8,7 +8,7 @@ from pytest_cudarepro._hardware.placement import place
 from pytest_cudarepro._hardware.queueing import Claim, blocked
 from pytest_cudarepro._plan.markers import GpuNeeds
 
-GPUS = [Gpu(index, f"GPU-{index}", memory_bytes=2 - index % 2) for index in range(8)]
+GPUS = [Gpu(index=index, uuid=f"GPU-{index}", memory_bytes=2 - index % 2) for index in range(8)]
 NEEDS = [None, GpuNeeds(), GpuNeeds(alone=True), GpuNeeds(2, memory=2), *map(GpuNeeds, (2, 4, 8))]
 WORKERS = 10
 moves = st.lists(

@@ -4,7 +4,7 @@ from pytest_cudarepro._hardware import visibility
 from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._util.errors import BadInput
 
-THREE = [Gpu(0, "GPU-aa"), Gpu(1, "GPU-ab"), Gpu(2, "GPU-c")]
+THREE = [Gpu(index=0, uuid="GPU-aa"), Gpu(index=1, uuid="GPU-ab"), Gpu(index=2, uuid="GPU-c")]
 
 
 @pytest.mark.parametrize(
