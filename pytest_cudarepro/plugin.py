@@ -21,8 +21,8 @@ from pytest_cudarepro._plan import names, options
 
 if TYPE_CHECKING:
     from pytest_cudarepro._hardware.allocation import GpuAllocation
-    from pytest_cudarepro._hooks.runtest import Runner
     from pytest_cudarepro._pytest_reports.summary import Summary
+    from pytest_cudarepro._runner.runner import Runner
 
 pytest_plugins = ["pytest_cudarepro.fixtures"]
 
@@ -79,10 +79,11 @@ class _Parts:
 
     @cached_property
     def runner(self) -> Runner:
-        from pytest_cudarepro._hooks.runtest import Runner
+        from pytest_cudarepro._hooks.runtest import RunTestHooks
+        from pytest_cudarepro._runner.runner import Runner
 
         runner = Runner(self._config, self.allocation, self.environ)
-        self._config.pluginmanager.register(runner)
+        self._config.pluginmanager.register(RunTestHooks(runner))
         return runner
 
     @cached_property

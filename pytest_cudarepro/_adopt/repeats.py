@@ -39,7 +39,6 @@ class AdoptedRepeats:
         self, repeats: Repeats, judge: ReportJudge, progress: Progress, nextitem: pytest.Item | None
     ) -> None:
         item = self._item
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         gravest, rate = sample(
             self._run, repeats, lambda news: progress.say(f"{item.nodeid}: {news}")
         )
@@ -48,7 +47,6 @@ class AdoptedRepeats:
         for report, failure in gravest:
             judge.apply(report, failure)
         publish.log(item, [each.report for each in gravest], judge, nextitem)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _run(self, turn: Turn) -> Sample[list[Unjudged]]:
         self._made = []

@@ -39,13 +39,17 @@ class NotRunnable:
 
 @dataclass(frozen=True)
 class Admitted:
-    """What is decided about one test. With no obstacle and no spec, it runs in the parent."""
+    """What is decided about one test."""
 
     plan: Plan
     obstacle: NotRunnable | None = None
     spec: RankSpec | None = None
     adapter: Adapter | None = None
     """It runs in the parent, and this adapter takes its body to our ranks."""
+
+    @property
+    def runs_in_parent(self) -> bool:
+        return self.obstacle is None and self.spec is None
 
 
 def admit(

@@ -72,6 +72,10 @@ def plan(item: pytest.Item) -> Plan | BadInput:
     return item.stash[PLAN]
 
 
+def absent_from(item: pytest.Item) -> frozenset[int]:
+    return item.stash.get(ABSENT_FROM, frozenset())
+
+
 def adapter_of(item: pytest.Item) -> Adapter | None:
     """Under `--adopt-ranks`, the adapter of the harness that a test was written for."""
     is_wanted = options.flag(item.config, "--adopt-ranks") and "ranks" not in marks_of(item)
@@ -121,7 +125,7 @@ def request_for(
             "process_group" in plan.fixtures,
             getattr(item, "obj", None) if swept else None,
             line=item.location[1],
-            absent_from=item.stash.get(ABSENT_FROM, frozenset()),
+            absent_from=absent_from(item),
         ),
         spec,
         Devices(
