@@ -1,41 +1,57 @@
 """A test that replays a failure, and its source.
 
-Text from a capture only ever becomes a literal, or a name that was checked when it was read.
+Text from a capture only ever becomes a literal, a part of the docstring, or a name that was
+checked when it was read.
 """
 
 from __future__ import annotations
 
-import json
-import re
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._util.text import one_line
-from pytest_cudarepro._writing.scaffold import literal
+from pytest_cudarepro._writing.repro_file import (
+    CONTROL,
+    LINE_WIDTH,
+    Marker,
+    ReproFile,
+    ReproTest,
+    repro_marker,
+)
 
 MOST_LINES = 45
-_WIDTH = 100
-_IMPORTS = {"dist.": "import torch.distributed as dist", "torch.": "import torch"}
+"""A longer replay is not written, as it could not be pasted into a report."""
+_MAY_HOLD_THE_MISTAKE = (
+    "If the mistake is the job's own, this replay holds it, and will go on failing after the job"
+    " is fixed."
+)
 
 
 class CannotReplay(Exception):
-    """Its message says why, as a clause."""
+    """No test can be made of the failure. The message says why, as a clause."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Draft:
-    marker: str
-    options: tuple[str, ...]
+    """One candidate for the replay. It is not yet known to fail as the job did."""
+
+    marker: Marker
+    """It says in which processes the test runs."""
     fixture: str
+    imports: frozenset[str]
+    """The import statements that the body and the control need."""
     body: tuple[str, ...]
     calls: tuple[int, ...]
-    """The lines of the body at which it must fail, or wait."""
+    """The lines of the body at which it must fail or wait, counted from 0."""
     shrunk: str
+    """What it calls, in words."""
     control: tuple[str, ...] = ()
+    """The body of a second test, which should pass. It is empty if there is none."""
     control_name: str = ""
     holds_values: bool = False
+    """Whether it has values from the job's data, which the user may not want to share."""
     caveat: str = ""
 
 
@@ -48,68 +64,59 @@ class ReplayedBug:
     match: str | None
     symptom: str
     original: str
+    """What the job called, in words."""
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
 def source(draft: Draft, bug: ReplayedBug, *, has_run: bool = True) -> str:
-    options = [*draft.options, *[f"env={json.dumps(bug.variables)}"] * bool(bug.variables)]
-    arguments = [literal(bug.url), f'expect="{bug.kind}"']
-    arguments += [f"match={literal(bug.match)}"] if bug.match else []
-    arguments.append('cause="hypothesis"')
-    repro = [f"@pytest.mark.repro({', '.join(arguments)})"]
-    if len(repro[0]) > _WIDTH:
-        repro = ["@pytest.mark.repro(", f"    {', '.join(arguments)}", ")"]
-    if len(repro[1:2] and repro[1]) > _WIDTH:
-        repro[1:2] = [f"    {each}," for each in arguments]
-    code = "\n".join([*draft.body, *draft.control])
-    lines = [
-        *_docstring(draft, bug, has_run),
-        "",
-        "import pytest",
-        *sorted(line for name, line in _IMPORTS.items() if name in code),
-        "",
-        f"pytestmark = pytest.mark.{draft.marker}({', '.join(options)})",
-        *("", "", *repro),
-        *_function("replay", draft.fixture, draft.body),
-    ]
+    """The text of the draft's file."""
+    replay = ReproTest(
+        name="test_replay",
+        marker=repro_marker(bug.url, bug.kind, bug.match),
+        fixture=draft.fixture,
+        body=draft.body,
+    )
+    tests = [replay]
     if draft.control:
-        lines += ["", "", "@pytest.mark.control"]
-        lines += _function(draft.control_name, draft.fixture, draft.control)
-    return "\n".join(lines) + "\n"
+        control = ReproTest(
+            name=f"test_{draft.control_name}",
+            marker=CONTROL,
+            fixture=draft.fixture,
+            body=draft.control,
+        )
+        tests.append(control)
+    file = ReproFile(
+        docstring=_docstring(draft, bug, has_run=has_run),
+        imports=draft.imports,
+        markers=[draft.marker.with_variables(bug.variables)],
+        tests=tests,
+    )
+    return file.render()
 
 
 def lines_of_calls(draft: Draft, text: str) -> list[int]:
-    start = text.splitlines().index(f"def test_replay({draft.fixture}):") + 2
-    return [start + line for line in draft.calls]
+    """The numbers of the lines at which the draft must fail or wait, in its source `text`."""
+    line_of_def = text.split("\n").index(f"def test_replay({draft.fixture}):") + 1
+    return [line_of_def + 1 + offset for offset in draft.calls]
 
 
-def _function(name: str, fixture: str, body: tuple[str, ...]) -> list[str]:
-    return [f"def test_{name}({fixture}):", *(f"    {line}" for line in body)]
-
-
-def _docstring(draft: Draft, bug: ReplayedBug, has_run: bool) -> list[str]:
-    notes = [
-        "If the mistake is the job's own, this replay holds it, and will go on failing after the"
-        " job"
-        " is fixed.",
-        draft.caveat,
-        "It holds values from the job's data." * draft.holds_values,
-        "It has never run, so it is not known to reproduce." * (not has_run),
-    ]
-    return [
-        f'"""{_plain(bug.symptom, _WIDTH - 3)}',
+def _docstring(draft: Draft, bug: ReplayedBug, *, has_run: bool) -> str:
+    notes = [_MAY_HOLD_THE_MISTAKE]
+    if draft.caveat:
+        notes.append(draft.caveat)
+    if draft.holds_values:
+        notes.append("It holds values from the job's data.")
+    if not has_run:
+        notes.append("It has never run, so it is not known to reproduce.")
+    lines = [
+        one_line(bug.symptom, LINE_WIDTH - len('"""')),
         "",
-        *_wrapped(f"Original: {bug.original}", 3),
-        *_wrapped(f"Shrunk: {draft.shrunk}", 3),
-        *_wrapped(" ".join(filter(None, notes)), 4),
-        '"""',
+        *_wrapped(f"Original: {bug.original}", most_lines=3),
+        *_wrapped(f"Shrunk: {draft.shrunk}", most_lines=3),
+        *_wrapped(" ".join(notes), most_lines=4),
     ]
+    return "\n".join(lines)
 
 
-def _wrapped(text: str, lines: int) -> list[str]:
-    return textwrap.wrap(_plain(text, 1000), _WIDTH, max_lines=lines, placeholder=" ...")
-
-
-def _plain(text: str, limit: int) -> str:
-    """Nothing in it can end a docstring, or declare the file's encoding."""
-    return re.sub(r'["\\]|(?<=coding)[:=]', "'", one_line(text, limit))
+def _wrapped(text: str, *, most_lines: int) -> list[str]:
+    return textwrap.wrap(one_line(text, 1000), LINE_WIDTH, max_lines=most_lines, placeholder=" ...")

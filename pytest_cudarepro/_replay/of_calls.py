@@ -7,254 +7,267 @@ call at the difference, and only ranks that repeat another are dropped.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Hashable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from pytest_cudarepro._capture import matching
 from pytest_cudarepro._capture.matching import Mismatch
 from pytest_cudarepro._facts import call_text
-from pytest_cudarepro._facts.calls import Call, Group, Opaque, Tensor
-from pytest_cudarepro._replay import tensors
+from pytest_cudarepro._facts.calls import Call, Tensor
+from pytest_cudarepro._replay import call_code, tensors
+from pytest_cudarepro._replay.call_code import Form, RankCalls, Runs
 from pytest_cudarepro._replay.draft import CannotReplay, Draft
 from pytest_cudarepro._util.text import name_ranks, ranks_by_value
+from pytest_cudarepro._writing.repro_file import Marker
 
-_Calls = Mapping[int, Call | None]
-"""What each rank of a test calls."""
-_Runs = tuple[tuple[Tensor | Opaque, int], ...]
 _MOST_RANKS = 8
-_SECONDS = {"gloo": 5, "nccl": 30}
-_GPU = "process_group.device"
-_REDUCTIONS = ("AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
-"""Those that a name is enough for. A pre-multiplied sum also has a factor."""
-# For each side, input and output: one piece, a list with one for each member, or those joined.
-_ONE, _LIST, _JOINED = "one", "list", "joined"
-_SIDES: dict[str, tuple[str | None, str | None]] = {
-    **dict.fromkeys(("all_reduce", "broadcast", "reduce", "send"), (_ONE, None)),
-    **dict.fromkeys(("barrier", "monitored_barrier"), (None, None)),
-    "recv": (None, _ONE),
-    "all_gather": (_ONE, _LIST),
-    "gather": (_ONE, _LIST),
-    "all_gather_into_tensor": (_ONE, _JOINED),
-    "gather_into_tensor": (_ONE, _JOINED),
-    "reduce_scatter": (_LIST, _ONE),
-    "scatter": (_LIST, _ONE),
-    "reduce_scatter_tensor": (_JOINED, _ONE),
-    "all_to_all": (_LIST, _LIST),
-    "all_to_all_single": (_JOINED, _JOINED),
-}
+_MOST_RANKS_OF_ONE_CALL = 64
+_SECONDS_OF_A_HANG = {"gloo": 5, "nccl": 30}
+"""Each trial of a hang waits this long. Any other replay ends by itself, and gets twice as long."""
 
 
 def of_difference(difference: Mismatch, backend: str, *, is_a_hang: bool) -> Iterator[Draft]:
-    """The smallest first."""
+    """Drafts in which the ranks make the calls that do not fit together, the smallest first."""
     calls = difference.calls
-    chosen = _unlike(difference) if difference.is_a_mismatch else _waiting_in_turn(difference)
-    others = (rank for rank in sorted({*calls, *chain(*difference.absent.values())}))
-    wider = list(dict.fromkeys([*chosen, *others]))[:_MOST_RANKS]
-    # A ring of sends or of receives is as stuck with two ranks as with many.
-    is_a_ring = {calls[rank].name if rank in calls else "" for rank in chosen} in (
-        {"send"},
-        {"recv"},
-    )
-    for ranks in (chosen[:2] if is_a_ring else chosen, wider):
-        few = _renumbered({rank: calls.get(rank) for rank in sorted(ranks)})
+    fewest = _fewest_ranks(difference)
+    involved = set(calls).union(*difference.absent.values())
+    wider = list(dict.fromkeys([*fewest, *sorted(involved)]))[:_MOST_RANKS]
+    if _is_a_ring(fewest, calls):
+        fewest = fewest[:2]  # it is as stuck with two ranks as with many
+
+    for ranks in (fewest, wider):
+        chosen = _renumbered({rank: calls.get(rank) for rank in sorted(ranks)})
         for is_small in (True, False):
-            yield _draft(_flattened(few, is_small), backend, is_a_hang, has_control=True)
-    if len(wider) == max(wider) + 1 == max(max(c.group.members) for c in calls.values()) + 1:
+            flat = _flattened(chosen, is_small=is_small)
+            yield _draft(flat, backend, is_a_hang=is_a_hang, with_control=True)
+
+    # The job's own calls can be tried as they are only if no rank had to be left out.
+    last_member = max(max(call.group.members) for call in calls.values())
+    if sorted(wider) == list(range(last_member + 1)):
         exact = {rank: calls.get(rank) for rank in sorted(wider)}
-        yield _draft(exact, backend, is_a_hang, has_control=True)
+        yield _draft(exact, backend, is_a_hang=is_a_hang, with_control=True)
 
 
 def of_one_call(call: Call, made: Mapping[int, Call], backend: str) -> Iterator[Draft]:
-    """A collective that has raised or crashed. A rank that had not got there makes it too."""
+    """Drafts of a collective that has raised or crashed, the smallest first.
+
+    `made` has each rank's own record of it. A rank that had not got there makes the call too.
+    """
     members = call.group.members
-    if not 0 < len(members) <= 64 or (call.is_between_two and len(members) > _MOST_RANKS):
-        raise CannotReplay(f"its group has {len(members) or 'an unknown number of'} ranks")
-    fallback = None if call.is_between_two else call
-    exact = _renumbered({rank: made.get(rank, fallback) for rank in sorted(members)})
+    if not members:
+        raise CannotReplay("its group has an unknown number of ranks")
+    most_ranks = _MOST_RANKS_OF_ONE_CALL
+    call_of_the_rest: Call | None = call
+    if call.is_between_two:
+        most_ranks = _MOST_RANKS
+        call_of_the_rest = None
+    if len(members) > most_ranks:
+        raise CannotReplay(f"its group has {len(members)} ranks")
+
+    exact = _renumbered({rank: made.get(rank, call_of_the_rest) for rank in sorted(members)})
     pair = _renumbered({rank: exact[rank] for rank in list(exact)[:2]})
-    for calls in (_flattened(pair, True), _flattened(pair, False), exact):
-        yield _draft(calls, backend, False, has_control=False)
+    for calls in (_flattened(pair, is_small=True), _flattened(pair, is_small=False), exact):
+        yield _draft(calls, backend, is_a_hang=False, with_control=False)
 
 
-def describe(calls: _Calls) -> str:
-    def text(call: Call | None) -> str:
-        if call is None:
-            return "no call"
-        group = (
-            "" if call.group.name == "default" else f" in group {call.group.name or call.group.id}"
-        )
-        return call_text.call(call).replace(f" #{call.number}", "") + group
-
-    folded = ranks_by_value({rank: text(call) for rank, call in calls.items()})
-    return "; ".join(f"{name_ranks(ranks)}: {said}" for said, ranks in folded.items())
+def describe(calls: RankCalls) -> str:
+    """What the ranks call, in words."""
+    texts = {rank: _in_words(call) for rank, call in calls.items()}
+    parts = [f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_by_value(texts).items()]
+    return "; ".join(parts)
 
 
-def _unlike(difference: Mismatch) -> list[int]:
-    sorts = ranks_by_value({rank: matching.signature(c) for rank, c in difference.calls.items()})
+def _in_words(call: Call | None) -> str:
+    if call is None:
+        return "no call"
+    text = call_text.call(call).replace(f" #{call.number}", "")
+    if call.group.name != "default":
+        text += f" in group {call.group.name or call.group.id}"
+    return text
+
+
+def _fewest_ranks(difference: Mismatch) -> list[int]:
+    if difference.is_a_mismatch:
+        return _two_that_differ(difference.calls)
+    return _waiting_in_turn(difference)
+
+
+def _two_that_differ(calls: Mapping[int, Call]) -> list[int]:
+    """The first rank of each of the first two sorts of call, or one rank if all are alike."""
+    for sort_of in (matching.signature, _dtypes_and_reduction):
+        sorts = ranks_by_value({rank: sort_of(call) for rank, call in calls.items()})
+        if len(sorts) > 1:
+            break
     return [ranks[0] for ranks in sorts.values()][:2]
+
+
+def _dtypes_and_reduction(call: Call) -> Hashable:
+    layouts = [layout for layout, _ in call.inputs + call.outputs]
+    dtypes = frozenset(layout.dtype for layout in layouts if isinstance(layout, Tensor))
+    return dtypes, call.reduction
 
 
 def _waiting_in_turn(difference: Mismatch) -> list[int]:
     """A rank and one that it waits for, or else the ranks of a short cycle."""
     absent, culprit = difference.absent, difference.culprit
     core = matching.cycle(absent)
-    if not core or (culprit is not None and culprit not in core):
-        free = (
-            [rank, other]
-            for rank, others in absent.items()
-            for other in sorted(others - absent.keys())
-            if culprit in (None, rank, other)
-        )
-        return next(free, [*absent][:1])
-    path = [min(core) if culprit is None else culprit]
-    while not (back := absent[path[-1]].intersection(path)):
-        if not (onward := absent[path[-1]] & core):
+    if core and culprit is None:
+        return _short_cycle(absent, core, start=min(core))
+    if culprit is not None and culprit in core:
+        return _short_cycle(absent, core, start=culprit)
+    for rank, awaited in absent.items():
+        for free_rank in sorted(awaited - absent.keys()):
+            if culprit in (None, rank, free_rank):
+                return [rank, free_rank]
+    return list(absent)[:1]
+
+
+def _short_cycle(absent: Mapping[int, frozenset[int]], core: set[int], *, start: int) -> list[int]:
+    """Follow the waits through `core`, until a rank waits for one that is already on the path."""
+    path = [start]
+    while True:
+        awaited = absent[path[-1]]
+        if on_the_path := awaited.intersection(path):
+            nearest = max(map(path.index, on_the_path))
+            return path[nearest:][:_MOST_RANKS]
+        onward = awaited & core
+        if not onward:
             return path
         path.append(min(onward))
-    return path[max(map(path.index, back)) :][:_MOST_RANKS]
 
 
-def _renumbered(calls: _Calls) -> _Calls:
-    """As ranks from 0. A peer that is left out gives its place to the next rank."""
+def _is_a_ring(ranks: list[int], calls: Mapping[int, Call]) -> bool:
+    """Whether all these ranks send, or all of them receive."""
+    if not all(rank in calls for rank in ranks):
+        return False
+    names = {calls[rank].name for rank in ranks}
+    return names in ({"send"}, {"recv"})
+
+
+def _renumbered(calls: RankCalls) -> RankCalls:
+    """The calls of some of a job's ranks, as those of the ranks from 0 of a smaller job."""
     numbers = {rank: number for number, rank in enumerate(calls)}
-
-    def renumber(rank: int, call: Call) -> Call:
-        members = tuple(numbers[each] for each in calls if each in call.group.members)
-        peer = None if call.peer is None else numbers.get(call.peer)
-        if call.peer is not None and peer is None:
-            peer = (
-                (numbers[rank] + 1) % len(numbers)
-                if call.is_between_two
-                else min(members, default=0)
-            )
-        return replace(call, group=replace(call.group, span=None, listed=members), peer=peer)
-
-    return {numbers[rank]: call and renumber(rank, call) for rank, call in calls.items()}
-
-
-def _sides(call: Call) -> tuple[str | None, str | None]:
-    if call.name not in _SIDES:
-        raise CannotReplay(f"the collective {call.name} is not known")
-    return _SIDES[call.name]
-
-
-def _flattened(calls: _Calls, is_small: bool) -> _Calls:
-    """With flat tensors for the group's new size. Small ones keep the order of their sizes."""
-
-    def piece_of(call: Call) -> Tensor | None:
-        runs = call.outputs if _sides(call)[1] == _ONE else call.inputs
-        return tensors.dense(runs[0][0]) if runs else None
-
-    pieces = {rank: piece_of(call) for rank, call in calls.items() if call}
-    sizes = sorted({math.prod(piece.shape) for piece in pieces.values() if piece})
-
-    def flatten(call: Call, piece: Tensor | None) -> Call:
-        if piece is None:
-            return call
-        size, members = math.prod(piece.shape), len(call.group.members)
-        size = sizes.index(size) + 1 if is_small else size
-        flat = Tensor(piece.dtype, (size,), piece.device)
-        forms: dict[str | None, _Runs] = {
-            None: (),
-            _ONE: ((flat, 1),),
-            _LIST: ((flat, members),),
-            _JOINED: ((replace(flat, shape=(size * members,)), 1),),
-        }
-        inputs, outputs = (forms[side] for side in _sides(call))
-        return replace(call, inputs=inputs, outputs=outputs, input_splits=(), output_splits=())
-
-    return {rank: call and flatten(call, pieces[rank]) for rank, call in calls.items()}
+    renumbered: dict[int, Call | None] = {}
+    for rank, call in calls.items():
+        number = numbers[rank]
+        if call is None:
+            renumbered[number] = None
+            continue
+        members = tuple(numbers[member] for member in calls if member in call.group.members)
+        # A peer that is left out gives its place to the next rank, and a root to the first.
+        if call.peer is None:
+            peer = None
+        elif call.peer in numbers:
+            peer = numbers[call.peer]
+        elif call.is_between_two:
+            peer = (number + 1) % len(numbers)
+        else:
+            peer = min(members, default=0)
+        group = replace(call.group, span=None, listed=members)
+        renumbered[number] = replace(call, group=group, peer=peer)
+    return renumbered
 
 
-def _draft(calls: _Calls, backend: str, is_a_hang: bool, *, has_control: bool) -> Draft:
-    body, lines = _statements(calls)
-    made = [call for call in calls.values() if call]
-    model = next((each for each in made if not each.is_between_two), None)
-    agreed = _agreed(calls, model) if has_control else {}
+def _flattened(calls: RankCalls, *, is_small: bool) -> RankCalls:
+    """The calls with flat tensors that suit their groups' new sizes.
+
+    Small tensors have 1, 2, 3, ... elements, in the order of the sizes that they had.
+    """
+    pieces: dict[int, tuple[Call, Tensor]] = {}
+    for rank, call in calls.items():
+        if call is not None and (piece := _piece_of(call)):
+            pieces[rank] = call, piece
+    sizes = sorted({math.prod(piece.shape) for _, piece in pieces.values()})
+
+    flattened = dict(calls)
+    for rank, (call, piece) in pieces.items():
+        size = math.prod(piece.shape)
+        if is_small:
+            size = sizes.index(size) + 1
+        flattened[rank] = _with_piece(call, Tensor(piece.dtype, (size,), piece.device))
+    return flattened
+
+
+def _piece_of(call: Call) -> Tensor | None:
+    """The tensor whose size stands for the call's, or None if it has no tensor."""
+    _, output_form = call_code.forms_of(call)
+    runs = call.inputs
+    if output_form is Form.ONE:
+        runs = call.outputs
+    if not runs:
+        return None
+    first_layout, _ = runs[0]
+    return tensors.dense(first_layout)
+
+
+def _with_piece(call: Call, piece: Tensor) -> Call:
+    """The call with inputs and outputs that are all made of this flat piece."""
+    members = len(call.group.members)
+    joined = replace(piece, shape=(piece.shape[0] * members,))
+    runs: dict[Form, Runs] = {
+        Form.NONE: (),
+        Form.ONE: ((piece, 1),),
+        Form.LIST: ((piece, members),),
+        Form.JOINED: ((joined, 1),),
+    }
+    input_form, output_form = call_code.forms_of(call)
+    return replace(
+        call,
+        inputs=runs[input_form],
+        outputs=runs[output_form],
+        input_splits=(),
+        output_splits=(),
+    )
+
+
+def _draft(calls: RankCalls, backend: str, *, is_a_hang: bool, with_control: bool) -> Draft:
+    timeout = _SECONDS_OF_A_HANG[backend]
+    if not is_a_hang:
+        timeout *= 2
+    body = call_code.body(calls)
+    imports = body.imports
+    control_lines: tuple[str, ...] = ()
+    if with_control:
+        control = call_code.body(_agreed(calls))
+        control_lines = control.lines
+        imports |= control.imports
     return Draft(
-        "ranks",
-        (str(len(calls)), f'backend="{backend}"', f"timeout={_SECONDS[backend] * (2 - is_a_hang)}"),
-        "process_group",
-        body,
-        lines,
-        describe(calls),
-        _statements(agreed)[0] if agreed else (),
-        "calls_that_agree",
+        marker=Marker("ranks", (len(calls),), {"backend": backend, "timeout": timeout}),
+        fixture=call_code.FIXTURE,
+        imports=imports,
+        body=body.lines,
+        calls=body.calls,
+        shrunk=describe(calls),
+        control=control_lines,
+        control_name="calls_that_agree",
         caveat=" ".join(_caveats(calls)),
     )
 
 
-def _caveats(calls: _Calls) -> Iterator[str]:
+def _caveats(calls: RankCalls) -> Iterator[str]:
     if None in calls.values():
         yield "It shows only the symptom, and not why a rank made no call."
-    if any(call and call.reduction not in (None, *_REDUCTIONS) for call in calls.values()):
+    reductions = {call.reduction for call in calls.values() if call}
+    if reductions - {None, *call_code.REDUCTIONS}:
         yield "The capture could not read the job's reduction, and a sum stands in for it."
 
 
-def _agreed(calls: _Calls, model: Call | None) -> _Calls:
-    """Each member makes the first collective, or the first send or receive gets its answer."""
-    if model:
-        return {rank: model if rank in model.group.members else None for rank in calls}
-    rank, call = next((rank, call) for rank, call in calls.items() if call)
-    name = "recv" if call.name == "send" else "send"
-    answer = replace(call, name=name, peer=rank, inputs=call.outputs, outputs=call.inputs)
-    return {each: {rank: call, call.peer: answer}.get(each) for each in calls}
+def _agreed(calls: RankCalls) -> RankCalls:
+    """Each member makes the first collective, or else the first send or receive gets its answer."""
+    made = {rank: call for rank, call in calls.items() if call}
+    agreed: dict[int, Call | None] = dict.fromkeys(calls)
+    collectives = [call for call in made.values() if not call.is_between_two]
+    if collectives:
+        for rank in calls:
+            if rank in collectives[0].group.members:
+                agreed[rank] = collectives[0]
+        return agreed
 
-
-def _statements(calls: _Calls) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    used = dict.fromkeys(c.group for c in calls.values() if c and c.group.name != "default")
-    names = {group: "group" if len(used) == 1 else f"group{n}" for n, group in enumerate(used, 1)}
-    lines = [
-        f"{name} = dist.new_group({list(group.members) if len(group.members) < len(calls) else ''})"
-        for group, name in names.items()
-    ]
-    codes = {rank: _code(rank, call, names) for rank, call in calls.items() if call}
-    branches, places = ranks_by_value(codes), []
-    for number, (code, ranks) in enumerate(branches.items()):
-        is_last = number == len(branches) - 1 and len(codes) == len(calls)
-        test = f"== {ranks[0]}" if len(ranks) == 1 else f"in {tuple(ranks)}"
-        if not is_last:
-            lines.append(f"{'elif' if number else 'if'} process_group.rank {test}:")
-        elif number:
-            lines.append("else:")
-        places.append(len(lines))
-        lines.append("    " * bool(number or not is_last) + code)
-    return tuple(lines), tuple(places)
-
-
-def _code(rank: int, call: Call, groups: Mapping[Group, str]) -> str:
-    given, gotten = (
-        _side(runs, form)
-        for runs, form in zip((call.inputs, call.outputs), _sides(call), strict=True)
-    )
-    is_root = rank == call.peer
-    arguments: Sequence[str | None] = {
-        "gather": [given, gotten if is_root else None],
-        "gather_into_tensor": [given, gotten if is_root else None],
-        "scatter": [gotten, given if is_root else None],
-    }.get(call.name, [gotten, given])
-    options = {
-        "src" if call.name in ("broadcast", "scatter", "recv") else "dst": call.peer,
-        "output_split_sizes": list(call.output_splits) or None,
-        "input_split_sizes": list(call.input_splits) or None,
-        "op": f"dist.ReduceOp.{call.reduction}" if call.reduction in _REDUCTIONS else None,
-        "tag": call.tag or None,
-        "group": groups.get(call.group),
-    }
-    named = (f"{name}={value}" for name, value in options.items() if value is not None)
-    return f"dist.{call.name}({', '.join([*filter(None, arguments), *named])})"
-
-
-def _side(runs: _Runs, form: str | None) -> str | None:
-    if not (runs and form):
-        return None
-    if sum(tensors.elements(tensors.dense(each)) * n for each, n in runs) > tensors.MOST_ELEMENTS:
-        raise CannotReplay("its tensors are too large to try")
-    codes = [(tensors.expression(tensors.dense(each), _GPU), count) for each, count in runs]
-    if form != _LIST:
-        return codes[0][0]
-    return " + ".join(
-        f"[{code} for _ in range({n})]" if n > 1 else f"[{code}]" for code, n in codes
-    )
+    rank, call = next(iter(made.items()))
+    agreed[rank] = call
+    if call.peer is not None and call.peer in agreed:
+        name = "recv" if call.name == "send" else "send"
+        answer = replace(call, name=name, peer=rank, inputs=call.outputs, outputs=call.inputs)
+        agreed[call.peer] = answer
+    return agreed

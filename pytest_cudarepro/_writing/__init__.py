@@ -1,1 +1,1 @@
-"""Writing Python source: repro files, and values as code."""
+"""Writing Python source: repro files, values as code, and the templates of all generated files."""

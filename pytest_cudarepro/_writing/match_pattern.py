@@ -28,15 +28,21 @@ _WORD = re.compile(
     r"[\[(`]?(?!0x)(?P<core>[\w-]{1,40}|is/are)(?:\(s?\))?[\])`]?[,:.]?",
     re.ASCII,
 )
+_QUOTED_NAME = re.compile(r"'\w+'[,:.]?")
+_BEFORE_A_MESSAGE = re.compile(r"\w(?:Error|Exception): |NCCL WARN |={9} ")
 _LETTERS = r"(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,5}s?)"
 _PLAIN = re.compile(
+    # Words of prose.
     rf"{_LETTERS}(?:[-/]{_LETTERS})?"
+    # Names in snake_case or in CAPITALS.
     r"|_{0,2}[a-z]{1,12}(?:_[a-z]{1,12}){0,3}_{0,2}|[A-Z]{1,12}(?:_[A-Z]{1,12}){1,3}"
+    # The names of NVIDIA's functions and errors, and a lone dash.
     r"|(?:cu|nccl|nv)[a-z]*(?:[A-Z][a-z]{2,}|[A-Z]+$)+|(?:CU|NCCL|NV)(?:[A-Z_]+|[A-Z]?[a-z]+)|-"
     # Numbers, sizes, and the names of torch's that have a number.
     r"|-?\d+(?:x\d+)*[A-Za-z]{0,3}|(?:mat|batch|dim|rank|b?float|u?int|complex|fp|bf|sm_)\d+"
 )
 _UNSPEAKABLE = re.compile(r"[b-df-hj-np-tv-xz]{6}")
+"""Six consonants in a row are a sign of a random string."""
 _BEFORE_A_NAME = re.compile(r"(?:user(?:name)?|account|host(?:name)?):?", re.IGNORECASE)
 _OF_MODELS = re.compile(r"\w*tokens|keys|key\(s\)")
 """These are a text's tokens and a checkpoint's keys, and the words after them tell errors apart."""
@@ -51,21 +57,26 @@ def match(found: Failure, secrets: Secrets) -> str | None:
     text = secrets.hide(found.message)
     if nccl := re.search(r"Cuda failure (?:\d+ )?('[A-Za-z ]+')", text):
         return rf"Cuda failure (\d+ )?{nccl[1]}"
-    if key := re.match(r"KeyError: '([^']*)'", text):
-        is_safe = _is_plain(key[1]) and not re.search(r"\d{4}", key[1])
-        return key[0] if is_safe else "KeyError"
+    if missing := re.match(r"KeyError: '([^']*)'", text):
+        key = missing[1]
+        if _is_plain(key) and not re.search(r"\d{4}", key):
+            return missing[0]
+        return "KeyError"
     if found.kind is Kind.DEVICE_SIDE_ASSERT:
         return "device-side assert"  # a kernel's own words are not in the exception
+
     reading = read_line(found.message)
     if reading and reading.source is Source.SUPERVISOR:
         return None
     raised = re.match(r"(?:[\w.]*\.)?(\w+(?:Error|Exception)): ", text)
-    message = re.split(r"\w(?:Error|Exception): |NCCL WARN |={9} ", text)[-1]
+    message = _BEFORE_A_MESSAGE.split(text)[-1]
     if reading and reading.words and reading.kind is not Kind.SANITIZER_FINDING:
-        own = re.search(f"(?i)(?:CUDA (?:driver )?error: )?{re.escape(reading.words)}.*", text)
-        message = own[0] if own else message
+        known = re.search(f"(?i)(?:CUDA (?:driver )?error: )?{re.escape(reading.words)}.*", text)
+        if known:
+            message = known[0]
     elif raised and names_a_credential(raised[1]):
         return raised[1]  # the message of an InvalidTokenError may be just the token
+
     words = list(_recurring_words(message))
     if set(words) <= {_ANY_WORD}:
         return None
@@ -73,19 +84,28 @@ def match(found: Failure, secrets: Secrets) -> str | None:
 
 
 def _recurring_words(message: str) -> Iterator[str]:
-    """Up to the first path, address or secret, or a word such as `password` that announces one."""
+    """A pattern for each word of the first sentence.
+
+    They end at the first path, address or secret, and after a word such as `password`.
+    """
     for word in message.split()[:_MOST_WORDS]:
         parts = _WORD.fullmatch(word)
-        if re.fullmatch(r"'\w+'[,:.]?", word):
+        if _QUOTED_NAME.fullmatch(word):
             yield _ANY_WORD
         elif parts is None:
             return
         elif _is_plain(parts["core"]):
-            yield re.sub(r"\d+", r"\\d+", re.sub(r"[][().]", r"\\\g<0>", word.removesuffix(".")))
+            yield _with_any_numbers(word.removesuffix("."))
         else:
             yield _ANY_WORD
         if word.endswith(".") or _announces_a_secret(word):
             return
+
+
+def _with_any_numbers(word: str) -> str:
+    # re.escape would escape hyphens too, which makes the pattern harder to read.
+    escaped = re.sub(r"[][().]", r"\\\g<0>", word)
+    return re.sub(r"\d+", r"\\d+", escaped)
 
 
 def _announces_a_secret(word: str) -> bool:

@@ -1,8 +1,7 @@
-"""The start of a new repro, filled in from a log. Text from outside only ever becomes literals."""
+"""The scaffold: the start of a new repro, filled in with what a log shows."""
 
 from __future__ import annotations
 
-import json
 import keyword
 import os
 import re
@@ -20,9 +19,15 @@ from pytest_cudarepro._util.privacy import secrets_in
 from pytest_cudarepro._writing.addresses import Address, slug
 from pytest_cudarepro._writing.match_pattern import match
 from pytest_cudarepro._writing.paths import create, free_path
+from pytest_cudarepro._writing.repro_file import CONTROL, Marker, ReproFile, ReproTest, repro_marker
+from pytest_cudarepro._writing.values import as_code
 from pytest_cudarepro._writing.variables import relevant_variables
 
+ECHOES = (Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
+"""The kinds that only show that another rank was in trouble."""
+
 _ON_GPU = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR, Kind.SANITIZER_FINDING)
+_SECONDS_OF_A_HANG = 20
 _DISTRIBUTIONS = {
     "pytorch": ("torch",),
     "ao": ("torchao",),
@@ -33,43 +38,22 @@ _DISTRIBUTIONS = {
     "pytorch_lightning": ("lightning", "pytorch_lightning"),
     "transformerengine": ("transformer_engine",),
 }
-"""Of the projects that are installed under another name than their repository's."""
-ECHOES = (Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
+"""The distributions of the projects that are installed under another name than their own."""
+_DOCSTRING = """\
+TODO: the symptom, in one sentence.
+
+Cause (a hypothesis): TODO."""
 _ONLY_ECHOES = """\
-# TODO: `expect` is a guess. The log shows only ranks that lost another rank or waited for it. This
-# test hangs if that rank finishes early or is stuck. If that rank fails, expect its own failure.
-"""
-_TEMPLATE = '''\
-"""TODO: the symptom, in one sentence.
-
-Cause (a hypothesis): TODO.
-"""
-
-import pytest
-
-{comment}pytestmark = {marks}
-
-
-{guess}@pytest.mark.repro(
-{arguments})
-def test_trigger({fixture}):
-    # Make the calls that fail, and assert what should happen instead.
-    raise NotImplementedError("{unfinished}: write the trigger")
-
-
-@pytest.mark.control
-def test_workaround({fixture}):
-    # The nearest calls that work, with the same assertion.
-    raise NotImplementedError("{unfinished}: write the control")
-'''
+TODO: `expect` is a guess. The log shows only ranks that lost another rank or waited for it. This
+test hangs if that rank finishes early or is stuck. If that rank fails, expect its own failure."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoggedJob:
-    """What is known of the job that failed."""
+    """What a log shows of the job that failed."""
 
     ranks: int
-    """At least this many. 0 if the log shows none."""
+    """The job had at least this many ranks. It is 0 if the log shows none."""
     uses_nccl: bool
     variables: Mapping[str, str]
 
@@ -77,73 +61,115 @@ class LoggedJob:
 def write(
     folder: Path, address: Address, name: str | None, found: Failure | None, job: LoggedJob
 ) -> Path:
-    what = slug(name or "") or (slug(found.kind.value) if found else "bug")
+    """Write the scaffold into the catalogue `folder`, and return its path."""
+    what = slug(name or "")
+    if not what:
+        what = slug(found.kind.value) if found else "bug"
     path = free_path(folder, address, what)
-    create(path, _render(address, found, job))
+    create(path, _scaffold(address, found, job).render())
     return path
 
 
-def _render(address: Address, found: Failure | None, job: LoggedJob) -> str:
-    # Under the plugin a test's own timeout comes before the library's.
-    kind = Kind.WRONG_RESULT if found is None else found.kind
-    # A rank that has finished waits for the others there, so they hang and do not lose it.
-    kind = Kind.HANG if kind in ECHOES else kind
-    arguments = [literal(address.url), f"expect={literal(kind.value)}"]
-    if pattern := found and match(found, secrets_in({**os.environ, **job.variables})):
-        arguments.append(f"match={literal(pattern)}")
-    arguments.append('cause="hypothesis"')
-    marks, fixture = _marks(kind, found, job)
+def _scaffold(address: Address, found: Failure | None, job: LoggedJob) -> ReproFile:
+    kind = _expected_kind(found)
+    pattern = None
+    guess = ""
+    if found:
+        pattern = match(found, secrets_in({**os.environ, **job.variables}))
+        if found.kind in ECHOES:
+            guess = _ONLY_ECHOES
+
+    processes, fixture = _processes(kind, found, job)
+    markers = [processes]
+    if kind is Kind.SANITIZER_FINDING:
+        markers.append(Marker("sanitize"))
+
     comments = []
     if job.ranks > MAX_RANKS:
         comments.append(f"The job had {job.ranks} ranks, and a test can have {MAX_RANKS}.")
     if library := _library_of(address):
-        versions = f'pytest.mark.versions({library}=">=0")'
+        versions = Marker("versions", options={library: ">=0"})
         if of_distribution(library):
-            marks.append(versions)
+            markers.append(versions)
             comments.append(f"TODO: give the oldest release of {library} that can run this test.")
         else:  # the mark would turn the unfinished tests into skips
             comments.append(f"TODO: if the test calls {library}, install it and add the mark")
-            comments.append(f"{versions}, with the oldest release that can run it.")
-    return _TEMPLATE.format(
-        comment="".join(f"# {line}\n" for line in comments),
-        marks=marks[0] if len(marks) == 1 else f"[\n{_one_on_each_line(marks)}]",
-        arguments=_one_on_each_line(arguments),
-        guess=_ONLY_ECHOES if found and found.kind in ECHOES else "",
+            comments.append(f"{versions.code}, with the oldest release that can run it.")
+
+    trigger = ReproTest(
+        name="test_trigger",
+        marker=repro_marker(address.url, kind, pattern),
         fixture=fixture,
-        unfinished=UNFINISHED,
+        body=[
+            "# Make the calls that fail, and assert what should happen instead.",
+            _unfinished("write the trigger"),
+        ],
+        comment=guess,
+    )
+    control = ReproTest(
+        name="test_workaround",
+        marker=CONTROL,
+        fixture=fixture,
+        body=[
+            "# The nearest calls that work, with the same assertion.",
+            _unfinished("write the control"),
+        ],
+    )
+    return ReproFile(
+        docstring=_DOCSTRING,
+        comment="\n".join(comments),
+        markers=markers,
+        tests=[trigger, control],
+        is_to_be_edited=True,
     )
 
 
-def _one_on_each_line(items: list[str]) -> str:
-    return "".join(f"    {item},\n" for item in items)
+def _expected_kind(found: Failure | None) -> Kind:
+    if found is None:
+        return Kind.WRONG_RESULT
+    # Under the plugin a test's own timeout comes before the library's. And a rank that has
+    # finished waits for the others, so they hang and do not lose it.
+    if found.kind in ECHOES:
+        return Kind.HANG
+    return found.kind
+
+
+def _processes(kind: Kind, found: Failure | None, job: LoggedJob) -> tuple[Marker, str]:
+    """The marker that says in which processes the tests run, and the fixture that they take."""
+    options: dict[str, object] = {}
+    if variables := relevant_variables(job.variables):
+        options["env"] = variables
+    if kind is Kind.HANG:
+        options["timeout"] = _SECONDS_OF_A_HANG
+
+    is_on_gpu = kind.is_cuda or kind in _ON_GPU
+    is_in_nccl = found is not None and bool(re.search("(?i)nccl|cuda failure", found.message))
+    is_distributed = job.ranks > 0 or kind in (Kind.HANG, Kind.RENDEZVOUS_ERROR)
+    # An error of CUDA needs no peers, unless the log shows that there were some.
+    needs_ranks = found is None or is_in_nccl or job.ranks > 1 or (is_distributed and not is_on_gpu)
+    if needs_ranks:
+        ranks = min(max(job.ranks, 2), MAX_RANKS)
+        backend = "gloo"
+        if is_in_nccl or is_on_gpu or job.uses_nccl:
+            backend = "nccl"
+        return Marker("ranks", (ranks,), {"backend": backend, **options}), "process_group"
+    isolated = Marker("cuda_isolated", options=options)
+    if is_on_gpu:
+        return isolated, "cuda_device"
+    return isolated, ""
 
 
 def _library_of(address: Address) -> str | None:
     """The project's distribution, unless every record has its version anyway."""
     names = _DISTRIBUTIONS.get(address.project, (address.project,))
-    name = next(filter(of_distribution, names), names[0])
+    installed = filter(of_distribution, names)
+    name = next(installed, names[0])
     if name in VERSION_KEYS or not name.isidentifier() or keyword.iskeyword(name):
         return None
     return name
 
 
-def _marks(kind: Kind, found: Failure | None, job: LoggedJob) -> tuple[list[str], str]:
-    on_gpu = kind.is_cuda or kind in _ON_GPU
-    in_nccl = found is not None and bool(re.search("(?i)nccl|cuda failure", found.message))
-    in_job = job.ranks > 0 or kind in (Kind.HANG, Kind.RENDEZVOUS_ERROR)
-    variables = relevant_variables(job.variables)
-    options = [f"env={json.dumps(variables)}"] if variables else []
-    options += ["timeout=20"] if kind is Kind.HANG else []
-    sanitize = ["pytest.mark.sanitize()"] if kind is Kind.SANITIZER_FINDING else []
-    if in_nccl or job.ranks > 1 or (not on_gpu and in_job) or found is None:
-        backend = "nccl" if in_nccl or on_gpu or job.uses_nccl else "gloo"
-        options = [str(min(max(job.ranks, 2), MAX_RANKS)), f'backend="{backend}"', *options]
-        return [f"pytest.mark.ranks({', '.join(options)})", *sanitize], "process_group"
-    marks = [f"pytest.mark.cuda_isolated({', '.join(options)})", *sanitize]
-    return marks, "cuda_device" if on_gpu else ""
-
-
-def literal(text: str) -> str:
-    return (
-        f'r"{text}"' if "\\" in text and '"' not in text and text[-1] != "\\" else json.dumps(text)
-    )
+def _unfinished(task: str) -> str:
+    """A statement whose error never counts as the bug."""
+    message = f"{UNFINISHED}: {task}"
+    return f"raise NotImplementedError({as_code(message)})"

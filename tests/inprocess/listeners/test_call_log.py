@@ -14,7 +14,7 @@ from harness import torch_is
 from pytest_cudarepro._facts.calls import Call
 from pytest_cudarepro._inprocess import names, ring, start
 from pytest_cudarepro._inprocess.listeners import call_log
-from pytest_cudarepro._replay import of_calls
+from pytest_cudarepro._replay import call_code
 
 SCHEMAS = {
     name.removeprefix("c10d::"): torch._C._get_schema(name, "")
@@ -40,7 +40,7 @@ def test_the_places_are_those_of_the_ops_tensors(op):
     assert {given, gotten} - {None} == (set() if "barrier" in op else tensors)
     assert given is None or "output" not in arguments[given].name
     assert gotten is None or "input" not in arguments[gotten].name
-    assert hasattr(dist, name) and name in of_calls._SIDES
+    assert hasattr(dist, name) and name in call_code.FORMS
 
 
 SIZE = names.RING_BYTES[names.CALLS]
