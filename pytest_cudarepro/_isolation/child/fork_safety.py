@@ -6,9 +6,9 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -23,6 +23,7 @@ from pytest_cudarepro._util.unpatched import fcntl, os, traceback
 
 
 def set_variables(variables: Variables) -> None:
+    """Put these variables into the environment. One whose value is `None` is removed."""
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
@@ -32,11 +33,13 @@ def set_variables(variables: Variables) -> None:
 
 @contextmanager
 def noting_variables() -> Iterator[set[str]]:
-    """Gives the names that Python code sets or looks up in the environment, even in vain.
+    """Gather the names that Python code sets or looks up in the environment, even in vain.
 
     `EVERY_VARIABLE` is among them if the user's code has gone through all.
     """
     names: set[str] = set()
+    environ_class = type(os.environ)
+    list_names = environ_class.__iter__
 
     def noting(method: Callable[..., object]) -> Callable[..., object]:
         def note(environ: object, name: str, *value: str) -> object:
@@ -45,27 +48,30 @@ def noting_variables() -> Iterator[set[str]]:
 
         return note
 
-    list_names = type(os.environ).__iter__
-
     def note_all(environ: Any) -> Iterator[str]:
-        callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        caller = next(filterfalse(_is_of_python, callers), "<none>")
+        caller = _first_file_outside_python(sys._getframe(1))
         if places.distance_from_user(caller) != places.FRAMEWORK:
             names.add(EVERY_VARIABLE)
         return list_names(environ)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(os.environ), "__iter__", note_all)
+        patch.setattr(environ_class, "__iter__", note_all)
         for method in ("__getitem__", "__setitem__", "__delitem__"):
-            patch.setattr(type(os.environ), method, noting(getattr(type(os.environ), method)))
+            patch.setattr(environ_class, method, noting(getattr(environ_class, method)))
         yield names
 
 
-def _is_of_python(file: str) -> bool:
-    return file.startswith("<frozen") or places.is_standard_library(file)
+def _first_file_outside_python(innermost: FrameType) -> str:
+    """The file of the nearest caller that is not part of the standard library."""
+    for frame, _ in traceback.walk_stack(innermost):
+        file = frame.f_code.co_filename
+        if not file.startswith("<frozen") and not places.is_standard_library(file):
+            return file
+    return "<none>"
 
 
 def values_of(names: Iterable[object]) -> Variables:
+    """The present values of the names that `noting_variables` has gathered."""
     return {name: os.environ.get(name) for name in names if isinstance(name, str)}
 
 
@@ -74,15 +80,24 @@ def cuda_started() -> bool:
     if torch_api.cuda_in_use() or cuda_driver.is_started():
         return True
     with suppress(OSError):
-        names = Path("/proc/self/task").glob("*/comm") if cuda_driver.load() else ()
-        return any(name.read_bytes().startswith(b"cuda0") for name in names)
+        if cuda_driver.load():
+            return _has_a_thread_of_the_driver()
+    return False
+
+
+def _has_a_thread_of_the_driver() -> bool:
+    for name_file in Path("/proc/self/task").glob("*/comm"):
+        if name_file.read_bytes().startswith(b"cuda0"):
+            return True
     return False
 
 
 class Inheritance:
     """What the imports of a template and its collector leave to their forks.
 
-    Make this right after `import torch`.
+    The template makes it right after `import torch`, and every fork has a copy. The template and
+    the collector each do their further imports within `importing`. A rank then calls `renew` once,
+    and at last ends through `shutdown`.
     """
 
     def __init__(self) -> None:
@@ -92,47 +107,74 @@ class Inheritance:
 
     @contextmanager
     def importing(self, seed: str, folder: Path) -> Iterator[None]:
+        """Note the generators and temporary files that imports make. Copies go into `folder`."""
         with self._generators.watching_imports(seed), self.temporaries.watching_imports(folder):
             yield
 
     def renew(self, seed: str) -> None:
-        """Make it what this process would have, had it done those imports itself."""
+        """Give this process what it would have, had it done those imports itself."""
         self._generators.reseed(seed)
         self.temporaries.restore()
 
 
+class ImportProblem(NamedTuple):
+    """Why no rank can be forked from a process, in words for the user."""
+
+    what: str
+    """It completes the sentence "Importing the module ..."."""
+    remedy: str | None
+    """`None` where the user need not be told, as each rank will report the problem itself."""
+
+
 class Fitness:
-    """Watches what starting pytest and importing a test module do to this process."""
+    """A check of whether a collector is still fit to be forked after its imports.
+
+    Make it before pytest starts. It compares the process with how it was then.
+    """
 
     def __init__(self) -> None:
-        self._threads = set(os.listdir("/proc/self/task"))
-        self._descriptors = set(os.listdir("/proc/self/fd"))
+        self._threads = _thread_ids()
+        self._descriptors = _open_descriptors()
 
     def has_new_threads(self) -> bool:
-        return bool(set(os.listdir("/proc/self/task")) - self._threads)
+        return bool(_thread_ids() - self._threads)
 
-    def problem(self) -> tuple[str, str] | None:
-        """What makes this process unfit to fork ranks from, and the remedy."""
+    def problem(self) -> ImportProblem | None:
         if cuda_started():
-            return (
-                "starts CUDA",
-                "move GPU work into fixtures, and use the gpu marker in place of queries such as"
-                " get_device_properties()",
+            return ImportProblem(
+                what="starts CUDA",
+                remedy=(
+                    "move GPU work into fixtures, and use the gpu marker in place of queries"
+                    " such as get_device_properties()"
+                ),
             )
         if self.has_new_threads():
-            return "starts threads", "move tensor work and thread pools into fixtures"
+            return ImportProblem(
+                what="starts threads", remedy="move tensor work and thread pools into fixtures"
+            )
         if processes.children():
-            return "starts a process", "start it in a fixture"
-        if any(map(_has_read_position, set(os.listdir("/proc/self/fd")) - self._descriptors)):
-            return "leaves a file or socket open", "open it in a fixture"
+            return ImportProblem(what="starts a process", remedy="start it in a fixture")
+        for descriptor in _open_descriptors() - self._descriptors:
+            if _has_read_position(int(descriptor)):
+                return ImportProblem(
+                    what="leaves a file or socket open", remedy="open it in a fixture"
+                )
         return None
 
 
-def _has_read_position(descriptor: str) -> bool:
+def _thread_ids() -> set[str]:
+    return set(os.listdir("/proc/self/task"))
+
+
+def _open_descriptors() -> set[str]:
+    return set(os.listdir("/proc/self/fd"))
+
+
+def _has_read_position(descriptor: int) -> bool:
     """Whether ranks that shared this descriptor would take each other's input."""
     try:
-        mode = os.fstat(int(descriptor)).st_mode
-        readable = fcntl.fcntl(int(descriptor), fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
-    except OSError:
+        mode = os.fstat(descriptor).st_mode
+        access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+    except OSError:  # it was the one through which the descriptors were listed
         return False
-    return readable and not stat.S_ISCHR(mode)
+    return access != os.O_WRONLY and not stat.S_ISCHR(mode)

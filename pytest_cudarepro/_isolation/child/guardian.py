@@ -20,6 +20,10 @@ _WATCHED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 def guard_template(
     parent: str, channel: str, lease_file: str, seed: str, folder: str, *modules: str
 ) -> None:
+    """Fork a template, and watch over it. The arguments come from the command line.
+
+    `parent` is pytest's pid, and `channel` is the descriptor of the template's channel.
+    """
     template = _fork_guarded(int(parent))
     if template == 0:
         from pytest_cudarepro._isolation.child.template import run_template
@@ -29,11 +33,15 @@ def guard_template(
     with suppress(OSError):  # keeps the parent's lease in force until the last rank is gone
         fcntl.lockf(os.open(lease_file, os.O_RDONLY), fcntl.LOCK_SH)
     status = _watch(template)
-    print(f"[the template ended: {signal.strsignal(-status) if status < 0 else f'exit {status}'}]")
+    if status < 0:
+        print(f"[the template ended: {signal.strsignal(-status)}]")
+    else:
+        print(f"[the template ended: exit {status}]")
     raise SystemExit(_as_exit_code(status))
 
 
 def guard_command(parent: str, *argv: str) -> None:
+    """Run any command, watch over it, and exit as it did."""
     child = _fork_guarded(int(parent))
     if child == 0:
         os.execv(argv[0], argv)
@@ -41,15 +49,21 @@ def guard_command(parent: str, *argv: str) -> None:
 
 
 def _as_exit_code(status: int) -> int:
-    return 128 - status if status < 0 else status
+    """The code that a shell would give. A negative status is minus the number of a signal."""
+    if status < 0:
+        return 128 - status
+    return status
 
 
 def _fork_guarded(parent: int) -> int:
+    """Fork, after making sure that this process hears of its parent's end. Returns as `fork`."""
+    # A blocked signal stays pending, so `_watch` misses none that comes before it waits.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    # If pytest was started with this signal ignored, children would leave no status.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
     processes.signal_when_orphaned(signal.SIGTERM)
-    if os.getppid() != parent:
+    if os.getppid() != parent:  # it ended before we asked for that signal
         raise SystemExit(1)
     child = os.fork()
     if child == 0:
@@ -58,7 +72,10 @@ def _fork_guarded(parent: int) -> int:
 
 
 def _watch(child: int) -> int:
-    """Wait until the child ends or we are told to stop, then end every descendant."""
+    """Wait until the child ends or we are told to stop, then end every descendant.
+
+    Returns the child's exit code, or minus the signal that has ended it.
+    """
     try:
         while signal.sigwait(_WATCHED) == signal.SIGCHLD:
             pid, status = os.waitpid(child, os.WNOHANG)

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._isolation.child import fork_safety, fork_server
+from pytest_cudarepro._isolation.child.fork_safety import ImportProblem
 from pytest_cudarepro._isolation.child.inherited import exit_handlers, randomness
 from pytest_cudarepro._isolation.child.inherited.device_queries import DeviceQueries
 from pytest_cudarepro._isolation.child.rank import Rank
@@ -23,81 +24,112 @@ from pytest_cudarepro._isolation.protocol.messages import (
 )
 from pytest_cudarepro._util.unpatched import os
 
+_IMPORT_FAILS = ImportProblem(what="fails", remedy=None)
+_IMPORT_MAKES_A_GROUP = ImportProblem(what="makes a process group", remedy="make it in a fixture")
+
 
 def run_rank(descriptors: list[int], inheritance: fork_safety.Inheritance) -> NoReturn:
-    """The plain path: a rank that imports for itself."""
+    """Be a rank that imports for itself. This is the plain path."""
     rank = Rank(descriptors, inheritance)
-    assert rank.identity.session is not None
-    fork_safety.set_variables(rank.identity.session.variables | rank.identity.inherited)
+    identity = rank.identity
+    assert identity.session is not None
+    fork_safety.set_variables(identity.session.variables | identity.inherited)
     watches = ExitStack()
-    watches.enter_context(randomness.seeding_new_generators(rank.identity.seed))
+    watches.enter_context(randomness.seeding_new_generators(identity.seed))
 
-    def stop_watching(_: bool) -> Rank:
+    def stop_watching(_import_has_failed: bool) -> Rank:
         watches.close()
         return rank
 
-    _run(rank.identity.session, stop_watching)
+    _import_and_run(identity.session, stop_watching)
 
 
 def run_collector(descriptor: int, inheritance: fork_safety.Inheritance) -> NoReturn:
-    """The fast path: import once, and fork ranks from the result."""
-    channel = Channel(descriptor)
-    session, _ = channel.receive()
-    assert isinstance(session, PytestInvocation | SpawnInvocation)
-    fitness, watches = fork_safety.Fitness(), ExitStack()
-    queries = DeviceQueries(lambda: not fitness.has_new_threads())
+    """Be a collector, which imports once and forks ranks from the result. This is the fast path.
 
-    def give_up(problem: str, remedy: str | None) -> NoReturn:
+    If the imports have done something that a fork cannot inherit, it tells the parent and ends.
+    """
+    channel = Channel(descriptor)
+    invocation, _ = channel.receive()
+    assert isinstance(invocation, PytestInvocation | SpawnInvocation)
+    fitness = fork_safety.Fitness()
+    watches = ExitStack()
+    queries = DeviceQueries(can_fork=lambda: not fitness.has_new_threads())
+
+    def give_up(problem: ImportProblem) -> NoReturn:
         watches.close()
-        channel.send(Ready(os.getpid(), problem, remedy, inheritance.temporaries.latest))
+        ready = Ready(
+            pid=os.getpid(),
+            problem=problem.what,
+            remedy=problem.remedy,
+            temporary=inheritance.temporaries.latest,
+        )
+        channel.send(ready)
         os._exit(0)
 
-    def fork_rank(had_trouble: bool) -> Rank:
+    def serve_forks(import_has_failed: bool) -> Rank:
+        """Returns only in a forked rank."""
         watches.close()
-        # Each rank gets to meet an import error itself, and to report it.
-        if unfit := ("fails", None) if had_trouble else fitness.problem():
-            give_up(*unfit)
+        if import_has_failed:
+            give_up(_IMPORT_FAILS)  # each rank gets to meet the error itself, and to report it
+        if problem := fitness.problem():
+            give_up(problem)
         exit_handlers.drop_idle_finalizers()
         inheritance.shutdown.note_imports()
-        doomed = tuple(filter(exit_handlers.will_be_finalized, inheritance.temporaries.latest))
-        variables = fork_safety.values_of(used)
-        channel.send(Ready(os.getpid(), temporary=doomed, variables_used=variables))
+        # A collector runs no exit handlers, so the parent removes what they would have removed.
+        to_remove = filter(exit_handlers.will_be_finalized, inheritance.temporaries.latest)
+        ready = Ready(
+            pid=os.getpid(),
+            temporary=tuple(to_remove),
+            variables_used=fork_safety.values_of(names_used),
+        )
+        channel.send(ready)
         _, descriptors = fork_server.serve(channel)
         queries.catch_up()
         return Rank(descriptors, inheritance)
 
-    fork_safety.set_variables(session.variables)
-    watches.enter_context(inheritance.importing(session.seed, Path(f"{session.basetemp}-imports")))
-    used = watches.enter_context(fork_safety.noting_variables())
+    fork_safety.set_variables(invocation.variables)
+    watches.enter_context(inheritance.importing(invocation.seed, _folder_for_copies(invocation)))
+    names_used = watches.enter_context(fork_safety.noting_variables())
     watches.enter_context(queries.answered_by_forks())
-    watches.enter_context(
-        torch_api.on_rendezvous(lambda: give_up("makes a process group", "make it in a fixture"))
-    )
-    _run(session, fork_rank)
+    watches.enter_context(torch_api.on_rendezvous(lambda: give_up(_IMPORT_MAKES_A_GROUP)))
+    _import_and_run(invocation, serve_forks)
 
 
 def run_survey(descriptor: int, inheritance: fork_safety.Inheritance) -> NoReturn:
     """Collect all that the command line selects, say what that is, and run nothing."""
     channel = Channel(descriptor)
-    session, _ = channel.receive()
-    assert isinstance(session, PytestInvocation)
-    fork_safety.set_variables(session.variables)
+    invocation, _ = channel.receive()
+    assert isinstance(invocation, PytestInvocation)
+    fork_safety.set_variables(invocation.variables)
     watches = ExitStack()
-    watches.enter_context(inheritance.importing(session.seed, Path(f"{session.basetemp}-imports")))
+    watches.enter_context(inheritance.importing(invocation.seed, _folder_for_copies(invocation)))
 
     def answer(selected: Selected | None) -> NoReturn:
+        """`None` says that an import has begun to make a group, for which there are no peers."""
         watches.close()
-        problem = None if selected else "makes a process group"
-        channel.send(Ready(os.getpid(), problem, temporary=inheritance.temporaries.latest))
+        problem = None
+        if selected is None:
+            problem = _IMPORT_MAKES_A_GROUP.what
+        temporary = inheritance.temporaries.latest
+        channel.send(Ready(pid=os.getpid(), problem=problem, temporary=temporary))
         channel.send(selected)
         os._exit(0)
 
     watches.enter_context(torch_api.on_any_group(lambda: answer(None)))
-    pytest_main.survey(session, answer)
+    pytest_main.survey(invocation, answer)
 
 
-def _run(session: Invocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
-    """`become_rank` is called after the imports, and is told whether any of them has failed."""
-    if isinstance(session, SpawnInvocation):
-        adopted_runner.run(session, become_rank)
-    pytest_main.run(session, become_rank)
+def _folder_for_copies(invocation: Invocation) -> Path:
+    return Path(f"{invocation.basetemp}-imports")
+
+
+def _import_and_run(invocation: Invocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
+    """Import the tests, call `become_rank`, and run them in the rank that it returns.
+
+    `become_rank` is told whether any of the imports has failed.
+    """
+    if isinstance(invocation, SpawnInvocation):
+        adopted_runner.run(invocation, become_rank)
+    else:
+        pytest_main.run(invocation, become_rank)

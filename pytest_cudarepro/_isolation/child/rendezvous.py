@@ -16,8 +16,9 @@ from pytest_cudarepro._util.unpatched import os, signal, socket
 def host_store(listener: int) -> NoReturn:
     """Be the store for tests that call `init_process_group` themselves, until this is killed."""
     importlib.import_module("torch")
-    with socket.socket(fileno=os.dup(listener)) as end:
-        address, port = end.getsockname()
+    with socket.socket(fileno=os.dup(listener)) as duplicate:
+        address, port = duplicate.getsockname()
+    # It serves from a thread of its own, for as long as this name holds it.
     _store = torch_api.c10d().TCPStore(
         address,
         port,
@@ -31,7 +32,10 @@ def host_store(listener: int) -> NoReturn:
 
 
 class StoreClient:
-    """Leads a rank's `init_process_group` to that store."""
+    """What leads a test's own `init_process_group` to the store at `MASTER_PORT`.
+
+    A rank installs it once, and calls `end_test` after each test, so that the next has new keys.
+    """
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -44,14 +48,22 @@ class StoreClient:
         self._earlier_tests += 1
 
     def _prefix(self) -> str | None:
-        """A series keeps its store, in which a new group would find the last one's addresses."""
+        """The prefix for the present test's keys, if it needs one.
+
+        A series keeps its store, in which a new group would find the last one's addresses.
+        """
         if self._topology.prefix:
             return f"{self._topology.prefix}/own"
-        return f"test{self._earlier_tests}" if self._earlier_tests else None
+        if self._earlier_tests:
+            return f"test{self._earlier_tests}"
+        return None
 
 
 def make_group(identity: RankIdentity, test_seconds: float) -> Any:
-    """Nothing calls `destroy_process_group` for it: that can block once a peer is gone."""
+    """Make the default group of the `process_group` fixture.
+
+    Nothing calls `destroy_process_group` for it, as that can block once a peer is gone.
+    """
     import torch
     import torch.distributed as dist
 
@@ -60,21 +72,24 @@ def make_group(identity: RankIdentity, test_seconds: float) -> Any:
     topology = identity.topology
     c10d = torch_api.c10d()
     if topology.prefix:
-        agents = c10d.TCPStore(topology.address, topology.port, timeout=timeout)
-        store = c10d.PrefixStore(topology.prefix, agents)
+        agent_store = c10d.TCPStore(topology.address, topology.port, timeout=timeout)
+        store = c10d.PrefixStore(topology.prefix, agent_store)
     else:
         store = c10d.FileStore(str(topology.store), topology.world_size)
     store.set_timeout(timeout)
-    device = torch.device("cuda", identity.device_index) if identity.backend == "nccl" else None
-    if device is not None:
+    device_id = None
+    if identity.backend == "nccl":
+        device = torch.device("cuda", identity.device_index)
         torch.cuda.set_device(device)
+        if identity.eager:
+            device_id = device  # given this, torch connects at once and not in the first collective
     dist.init_process_group(
         identity.backend,
         store=store,
         rank=identity.rank,
         world_size=topology.world_size,
         timeout=timeout,
-        device_id=device if identity.eager else None,
+        device_id=device_id,
     )
     return dist.group.WORLD
 
@@ -83,10 +98,17 @@ def hang_up(store_port: int) -> None:
     """Shut every connection over IP but those of the store, which would outlive a launched rank."""
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
-            end = socket.socket(fileno=int(name))
+            connection = socket.socket(fileno=int(name))
             try:
-                is_ip = end.family in (socket.AF_INET, socket.AF_INET6)
-                if is_ip and store_port not in (end.getsockname()[1], end.getpeername()[1]):
-                    end.shutdown(socket.SHUT_RDWR)
+                if _leads_to_a_peer(connection, store_port):
+                    connection.shutdown(socket.SHUT_RDWR)
             finally:
-                end.detach()
+                connection.detach()  # the descriptor still belongs to whoever opened it
+
+
+def _leads_to_a_peer(connection: socket.socket, store_port: int) -> bool:
+    if connection.family not in (socket.AF_INET, socket.AF_INET6):
+        return False
+    own_port = connection.getsockname()[1]
+    other_port = connection.getpeername()[1]
+    return store_port not in (own_port, other_port)

@@ -11,7 +11,7 @@ from pytest_cudarepro._util import places
 from pytest_cudarepro._util.unpatched import ctypes, os, signal
 
 _DETOUR = signal.SIGURG
-"""It is ignored by default."""
+"""The signal that `exit` raises on its way. It is ignored until `skip_nothing` handles it."""
 _OF_THE_STANDARD_LIBRARY = re.compile(
     r"/lib(bz2|crypto|edit|expat|ffi|gcc_s|lzma|mpdec|ncurses|nss_\w+|readline|resolv|sqlite3|ssl"
     r"|tinfo|uuid|z|zstd)w?\.so"
@@ -29,25 +29,34 @@ class _LinkMap(ctypes.Structure):
         ("following", ctypes.c_void_p),
     )
 
-    def onwards(self) -> Iterator[_LinkMap]:
-        yield (entry := self)
+    def later_entries(self) -> Iterator[_LinkMap]:
+        entry = self
         while entry.following:
-            yield (entry := _LinkMap.from_address(entry.following))
+            entry = _LinkMap.from_address(entry.following)
+            yield entry
 
 
 class NativeExit:
-    """Make this right after `import torch`. C's `exit` then skips the handlers that exist by now.
+    """A way to call C's `exit` that skips the handlers which `import torch` has registered.
 
     Those take torch's tables apart, which is most of the time of a short test.
+
+    Make this right after `import torch`. From then on, any `exit` of this process or of a fork runs
+    only the handlers that were registered later, unless `skip_nothing` has been called.
     """
 
     def __init__(self) -> None:
-        self._libc = libc = ctypes.CDLL(None)
+        libc = ctypes.CDLL(None)
+        self._libc = libc
         # With the GIL, as DTensor's cache is freed by a destructor that drops Python's objects.
         self._exit = ctypes.PyDLL(None).exit
-        self._finalize, at_exit = libc["__cxa_finalize"], libc["__cxa_atexit"]
+        self._finalize = libc["__cxa_finalize"]
+        at_exit = libc["__cxa_atexit"]
         self._has_preloaded = bool(os.environ.get("LD_PRELOAD"))
-        *_, self._last_library = _LinkMap.from_address(libc._handle).onwards()
+        # In glibc, the handle that `dlopen` gives is the address of the list's entry.
+        program = _LinkMap.from_address(libc._handle)
+        loaded = [program, *program.later_entries()]
+        self._last_library = loaded[-1]
         # `exit` runs the later handlers first, and then these from the bottom up. So it comes to
         # `_exit` and no further, and only `skip_nothing` leads to the first of them.
         at_exit(self._finalize, None, ctypes.c_void_p(_DETOUR))
@@ -57,24 +66,30 @@ class NativeExit:
 
     def has_other_libraries(self) -> bool:
         """Whether the user's code has loaded native code, of whose shutdown nothing is known."""
-        _, *later = self._last_library.onwards()
-        return self._has_preloaded or not all(_is_inert(library.path) for library in later)
+        if self._has_preloaded:
+            return True
+        return not all(_is_inert(library.path) for library in self._last_library.later_entries())
 
     def skip_nothing(self) -> None:
-        """A handler cannot be taken back, so the older ones are reached by a detour.
+        """Make `exit` run the handlers of `import torch` after all.
 
+        A handler cannot be taken back, so the older ones are reached by a detour.
         `__cxa_finalize` runs the handlers of the library that it is given. As the signal's handler
         it is given the signal's number, under which it finds itself with no library, and so all.
         """
         self._libc.signal(_DETOUR, self._finalize)
 
     def exit(self, status: int) -> NoReturn:
+        """Call C's `exit`, without the interpreter's shutdown."""
         self._exit(status)
-        sys.exit(status)
+        sys.exit(status)  # never reached
 
 
 def _is_inert(library: bytes) -> bool:
+    """Whether the library is one whose shutdown cannot show a fault of the test."""
     path = os.fsdecode(library)
-    return places.is_standard_library(path) or bool(
-        _OF_THE_STANDARD_LIBRARY.search(path) or _OF_THE_TOOLS.search(path)
-    )
+    if places.is_standard_library(path):
+        return True
+    if _OF_THE_STANDARD_LIBRARY.search(path):
+        return True
+    return _OF_THE_TOOLS.search(path) is not None

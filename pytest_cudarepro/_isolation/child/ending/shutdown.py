@@ -22,11 +22,23 @@ from pytest_cudarepro._util.unpatched import gc, os, threading, traceback
 
 
 class WholeShutdown(SystemExit):
-    """It must reach the top of the stack, where the interpreter then ends in its usual way."""
+    """The exception by which a rank leaves for the interpreter's shutdown.
+
+    It must reach the top of the stack, where the interpreter then ends in its usual way.
+    """
 
 
 class Shutdown:
-    """Make this right after `import torch`, whose own shutdown is all that it may skip."""
+    """The end of a rank, and the choice between the quick way and the whole shutdown.
+
+    1. A template makes this right after `import torch`, whose own shutdown is all that it may skip.
+    2. The template and then the collector call `note_imports`, as a rank can no longer search the
+       objects that they have frozen.
+    3. A rank calls `leave`, which always runs Python's exit handlers. If nothing is left whose
+       destruction could show, it goes straight to C's `exit`. Otherwise it raises `WholeShutdown`.
+
+    Any doubt, such as an error in the search for leftovers, leads to the whole shutdown.
+    """
 
     def __init__(self) -> None:
         self._native = NativeExit()
@@ -37,17 +49,17 @@ class Shutdown:
         """A test may keep a native object in one of these, where it is otherwise not seen."""
 
     def note_imports(self) -> None:
-        """Call this in a server, before it freezes what it has imported."""
+        """Look for leftovers of the imports. Call this in a server, before it freezes them."""
         try:
             if not self._imports_have_leftovers and leftovers.find():
-                gc.collect()
+                gc.collect()  # what was found may be only garbage
                 self._imports_have_leftovers = bool(leftovers.find())
             self._namespaces = namespaces_of_the_project()
         except Exception:  # an object that cannot be looked at, such as a class with no hash
             self._imports_have_leftovers = True
 
     def leave(self, status: int, *, may_skip: bool, own_group: object) -> NoReturn:
-        """`own_group` is the plugin's, which is never destroyed."""
+        """End the rank. `own_group` is the plugin's process group, which is never destroyed."""
         run_exit_handlers()
         if not may_skip or self._native.has_other_libraries():
             self._native.skip_nothing()
@@ -60,8 +72,11 @@ class Shutdown:
         raise WholeShutdown(status)
 
     def _could_show(self, own_group: object) -> bool:
+        """Whether the interpreter's shutdown could show in an exit status, a file or a hang."""
+        if self._imports_have_leftovers or self.frozen.have_thawed:
+            return True
         # A daemon thread that wakes during the shutdown is ended there, which native code can mind.
-        if self._imports_have_leftovers or self.frozen.have_thawed or threading.active_count() > 1:
+        if threading.active_count() > 1:
             return True
         try:
             return self._test_has_leftovers(own_group)
@@ -69,7 +84,9 @@ class Shutdown:
             return True
 
     def _test_has_leftovers(self, own_group: object) -> bool:
-        if not all(map(torch_api.is_group_or_store, found := self._leftovers(own_group))):
+        found = self._leftovers(own_group)
+        # The variable of a `for` loop would keep the last group alive.
+        if not all(map(torch_api.is_group_or_store, found)):
             return True
         if not found and not torch_api.has_other_groups(own_group):
             return False
@@ -80,13 +97,15 @@ class Shutdown:
         return bool(self._leftovers(own_group))
 
     def _leftovers(self, own_group: object) -> list[object]:
-        own = set(map(id, torch_api.parts_of_group(own_group)))
-        return [each for each in leftovers.find(self._namespaces) if id(each) not in own]
+        own_ids = set(map(id, torch_api.parts_of_group(own_group)))
+        return [value for value in leftovers.find(self._namespaces) if id(value) not in own_ids]
 
 
 def run_exit_handlers() -> None:
-    coverage = sys.modules.get("coverage")
-    measurement = coverage and coverage.Coverage.current()  # its own handler would drop it unsaved
+    """Run the handlers of `atexit`, and save what coverage.py has measured."""
+    measurement = None
+    if coverage := sys.modules.get("coverage"):
+        measurement = coverage.Coverage.current()  # its own handler would drop it unsaved
     python_api.run_exit_handlers()
     if measurement:
         # Before its release 7, pytest-cov replaces the measurement in a fork, and stops it.
@@ -99,8 +118,11 @@ def status_after(error: BaseException | None) -> int:
     """The status with which a script would end, had nothing caught this. It prints the same."""
     if error is None or isinstance(error, pytest.skip.Exception):
         return 0
-    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-        return (error.code or 0) % 256
+    if isinstance(error, SystemExit):
+        if error.code is None:
+            return 0
+        if isinstance(error.code, int):
+            return error.code % 256
     with suppress(Exception):
         text = "".join(traceback.format_exception(error))
         os.write(2, f"A process of the test has ended:\n{text}".encode(errors="replace"))
@@ -108,6 +130,7 @@ def status_after(error: BaseException | None) -> int:
 
 
 def exit_at_once(status: int) -> NoReturn:
+    """End the process with no exit handlers, but lose none of its output."""
     _flush()
     os._exit(status)
 

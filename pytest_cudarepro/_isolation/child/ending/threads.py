@@ -14,15 +14,22 @@ _TICK_SECONDS = 0.005
 
 
 class Threads:
-    """Make this before the first test."""
+    """The threads and child processes that a rank has to wait for at its end.
+
+    Make this before the first test, so that it can tell those that the imports and the conftests
+    have started from those of the tests. Call `end_by_themselves` after the last test.
+    """
 
     def __init__(self) -> None:
+        self._older = _awaited()
         # The shutdown ends a daemon in the middle of its work, which native code can mind.
-        self._older = _awaited() | set(filter(_runs_the_projects_code, _others()))
+        for thread in _other_threads():
+            if _runs_the_projects_code(thread):
+                self._older.add(thread)
 
     def end_by_themselves(self) -> bool:
         """Whether all end within a short time. One that the test has not started will not."""
-        if any(each.is_alive() for each in self._older):
+        if any(older.is_alive() for older in self._older):
             return False
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while _awaited():
@@ -32,22 +39,26 @@ class Threads:
         return True
 
 
-def _others() -> set[Any]:
+def _other_threads() -> set[Any]:
     return set(threading.enumerate()) - {threading.current_thread()}
 
 
 def _awaited() -> set[Any]:
-    """Those that Python waits for at its end, without having told them to stop."""
-    running = _others()
+    """The threads and processes that Python waits for at its end, without telling them to stop."""
+    running = _other_threads()
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         running.update(multiprocessing.active_children())
-    running = {each for each in running if not each.daemon}
-    return running and running - python_api.stopped_at_exit()
+    awaited = {worker for worker in running if not worker.daemon}
+    if awaited:
+        awaited -= python_api.stopped_at_exit()
+    return awaited
 
 
 def _runs_the_projects_code(thread: Any) -> bool:
     innermost = sys._current_frames().get(thread.ident)
-    frames = traceback.walk_stack(innermost) if innermost else ()
-    return any(
-        places.distance_from_user(frame.f_code.co_filename) == places.PROJECT for frame, _ in frames
-    )
+    if innermost is None:
+        return False
+    for frame, _ in traceback.walk_stack(innermost):
+        if places.distance_from_user(frame.f_code.co_filename) == places.PROJECT:
+            return True
+    return False

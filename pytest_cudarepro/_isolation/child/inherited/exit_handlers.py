@@ -11,16 +11,22 @@ from pytest_cudarepro._compat import python_api, torch_api
 from pytest_cudarepro._util.unpatched import atexit, os
 
 _REMOVALS = ("os.remove", "os.rmdir", "shutil.rmtree")
+"""The audit events of a removal. The first argument of each is the path."""
+_NO_FOLDER = ((), (None,), (-1,))
+"""Their other arguments, unless the path is relative to the descriptor of a folder."""
 
 
 def drop_idle_finalizers() -> None:
+    """Spare each rank the finalizers that would only take torch's operators out of its tables."""
     python_api.skip_finalizers_at_exit(torch_api.is_own_finalizer)
 
 
 def will_be_finalized(path: str) -> bool:
-    """Whether this is a `TemporaryDirectory`, or the like."""
-    first_arguments = python_api.first_arguments_of_finalizers()
-    return path in (each for each in first_arguments if isinstance(each, str))
+    """Whether a finalizer has been given this path, as that of a `TemporaryDirectory` has."""
+    for argument in python_api.first_arguments_of_finalizers():
+        if isinstance(argument, str) and argument == path:
+            return True
+    return False
 
 
 def watch_inherited_handlers(on_removal: Callable[[str], None]) -> None:
@@ -31,12 +37,16 @@ def watch_inherited_handlers(on_removal: Callable[[str], None]) -> None:
 
 
 def watch_removals(on_removal: Callable[[str], None]) -> None:
+    """From now on, call `on_removal` before Python code removes a file or a folder."""
+
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        # The second argument is a folder's descriptor, for the files within a tree.
-        if event in _REMOVALS and arguments[1:] in ((), (None,), (-1,)):
-            with suppress(OSError, TypeError):
-                path = os.path.abspath(os.fsdecode(arguments[0]))
-                if os.path.lexists(path):
-                    on_removal(path)
+        if event not in _REMOVALS:
+            return
+        if arguments[1:] not in _NO_FOLDER:  # a file within a tree, whose top has been reported
+            return
+        with suppress(OSError, TypeError):
+            path = os.path.abspath(os.fsdecode(arguments[0]))
+            if os.path.lexists(path):
+                on_removal(path)
 
     sys.addaudithook(audit)

@@ -13,25 +13,37 @@ from typing import Any
 
 from pytest_cudarepro._util.unpatched import gc
 
-_OLDEST = 2
-_COLLECTIONS_WITHOUT_THE_IMPORTS = 8
-"""Python promises no time for an automatic one. A lazy import, as of dynamo, brings a few."""
-_SHOWING_THE_FROST = ("freeze", "get_freeze_count", "get_objects", "get_referrers", "unfreeze")
+_OLDEST_GENERATION = 2
+_MOST_COLLECTIONS_WHILE_FROZEN = 8
+"""How many automatic full collections may leave the imports' objects out.
+
+Python promises no time for such a collection. A lazy import, as of dynamo, brings a few.
+"""
+_REVEALING_FUNCTIONS = ("freeze", "get_freeze_count", "get_objects", "get_referrers", "unfreeze")
+"""The functions of `gc` whose results would show that objects are frozen."""
 
 
 class FrozenObjects:
+    """The objects that a rank has inherited, which stay frozen for as long as no test can tell.
+
+    A template makes this, which takes the revealing functions out of `gc`, so that each look-up of
+    one is seen. A rank calls `thaw_when_needed` before its first test. From then on, the objects
+    thaw at such a look-up, at a full collection that code has asked for, or after many automatic
+    ones. They never freeze again.
+    """
+
     def __init__(self) -> None:
         self.have_thawed = False
         self._is_in_a_test = False
         self._automatic_collections = 0
         # A wrapper would be among the referrers that it lists, so the look-up is watched instead.
-        for name in _SHOWING_THE_FROST:
+        for name in _REVEALING_FUNCTIONS:
             delattr(real_gc, name)
         vars(real_gc)["__getattr__"] = self._look_up
         self._references = _count_references()
 
     def thaw_when_needed(self) -> None:
-        """Call this in a rank, before its first test."""
+        """Begin to watch the tests. Call this in a rank, before its first one."""
         self._is_in_a_test = True
         if _count_references() > self._references:  # as after `from gc import get_objects`
             self.thaw()
@@ -44,21 +56,27 @@ class FrozenObjects:
             gc.unfreeze()
 
     def collect_the_rest(self) -> None:
-        """A collection of the plugin's own, which thaws nothing."""
+        """Run a collection for the plugin's own sake, which thaws nothing."""
         self._is_in_a_test = False
         gc.collect()
         self._is_in_a_test = True
 
     def _before_collection(self, phase: str, details: dict[str, int]) -> None:
-        if not (self._is_in_a_test and phase == "start" and details["generation"] == _OLDEST):
+        if not self._is_in_a_test or phase != "start":
             return
+        if details["generation"] != _OLDEST_GENERATION:
+            return
+        # The interpreter starts a collection once the youngest generation is over its threshold.
         is_automatic = gc.isenabled() and 0 < gc.get_threshold()[0] < gc.get_count()[0]
-        self._automatic_collections += is_automatic
-        if not is_automatic or self._automatic_collections > _COLLECTIONS_WITHOUT_THE_IMPORTS:
+        if not is_automatic:
+            self.thaw()
+            return
+        self._automatic_collections += 1
+        if self._automatic_collections > _MOST_COLLECTIONS_WHILE_FROZEN:
             self.thaw()
 
     def _look_up(self, name: str) -> Any:
-        if name not in _SHOWING_THE_FROST:
+        if name not in _REVEALING_FUNCTIONS:
             raise AttributeError(f"module 'gc' has no attribute {name!r}")
         if self._is_in_a_test:
             self.thaw()
@@ -66,4 +84,5 @@ class FrozenObjects:
 
 
 def _count_references() -> int:
-    return sum(sys.getrefcount(getattr(gc, name)) for name in _SHOWING_THE_FROST)
+    """How many references the revealing functions have. A module that keeps one adds to it."""
+    return sum(sys.getrefcount(getattr(gc, name)) for name in _REVEALING_FUNCTIONS)

@@ -20,21 +20,29 @@ from pytest_cudarepro._util.unpatched import os
 
 
 class Temporaries:
+    """The temporary files and folders of the imports, with a copy of each.
+
+    A template and its collector each import within `watching_imports`, at whose end the copies are
+    made. Each rank calls `restore` when it starts, to get back what an earlier rank has removed.
+    """
+
     def __init__(self) -> None:
         self._copies: dict[str, Path] = {}
         self.latest: tuple[str, ...] = ()
-        """Those that this very process has made."""
+        """The paths that this very process has made, unlike the one that it was forked from."""
 
     @contextmanager
     def watching_imports(self, folder: Path) -> Iterator[None]:
-        """`folder` is where copies can be kept."""
+        """Note what `tempfile` makes, and then keep copies in `folder` of what still exists."""
         made: list[str] = []
 
         def noting(make: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(make)
             def make_and_note(*args: object, **kwargs: object) -> object:
                 result = make(*args, **kwargs)
-                name = result[1] if isinstance(result, tuple) else result
+                name = result
+                if isinstance(result, tuple):  # a file comes as its descriptor and its name
+                    name = result[1]
                 made.append(os.path.abspath(os.fsdecode(name)))
                 return result
 
@@ -55,11 +63,12 @@ class Temporaries:
             _copy(copy, path)
 
     def holds(self, path: str) -> bool:
-        return any(Path(path).is_relative_to(each) for each in self._copies)
+        """Whether `restore` would bring this path back."""
+        return any(Path(path).is_relative_to(original) for original in self._copies)
 
 
 def _copy(source: str | Path, target: str | Path) -> None:
-    """Only what is missing."""
+    """Copy a file or a tree, but only what is missing from the target."""
     if os.path.isdir(source):
         shutil.copytree(
             source, target, copy_function=_copy, ignore_dangling_symlinks=True, dirs_exist_ok=True

@@ -15,28 +15,37 @@ import pytest
 
 from pytest_cudarepro._compat import pytest_api, python_api, spawn_api, torch_api
 from pytest_cudarepro._isolation.child.rank import Rank
+from pytest_cudarepro._isolation.child.running.reports import blank_report, skip_at
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._isolation.protocol.messages import Call, SpawnInvocation, TearDown
 from pytest_cudarepro._util.unpatched import pickle
 
 
-def run(session: SpawnInvocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
-    spawn, import_error = session.spawn, None
-    if session.coverage is not None:
-        importlib.import_module("coverage").Coverage(**session.coverage).start()
+def run(invocation: SpawnInvocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
+    """Import the test's module, call `become_rank`, and serve as the rank that it returns."""
+    spawn = invocation.spawn
+    import_error = None
+    if invocation.coverage is not None:
+        importlib.import_module("coverage").Coverage(**invocation.coverage).start()
     try:
         with spawn_api.being_spawned(
-            session.preparation, spawn.name, spawn.start_method, spawn.folder, spawn.import_path
+            invocation.preparation,
+            name=spawn.name,
+            method=spawn.start_method,
+            folder=spawn.folder,
+            import_path=spawn.import_path,
         ):
             importlib.import_module(spawn.module)
     except BaseException as error:
         import_error = error
     rank = become_rank(import_error is not None)
     spawn_api.become_child(spawn.name, spawn.start_method, is_daemon=spawn.is_daemon)
-    rank.serve(_AdoptedRunner(rank, session, import_error))
+    rank.serve(_AdoptedRunner(rank, invocation, import_error))
 
 
 class _Test(NamedTuple):
+    """What stands for pytest's item, where a check needs to name the test and its place."""
+
     name: str
     file: Path
     line: int | None
@@ -46,23 +55,31 @@ class _Test(NamedTuple):
 
 
 class _AdoptedRunner:
-    """The test's fixtures and hooks run in the parent, so only its call has anything to do."""
+    """The `Runner` of a rank whose test belongs to another harness.
+
+    It answers the same orders as `PytestRunner`. But the test's fixtures and hooks run in the
+    parent, so only its call has anything to do. An error of the import is raised in that call.
+    """
 
     def __init__(
-        self, rank: Rank, session: SpawnInvocation, import_error: BaseException | None
+        self, rank: Rank, invocation: SpawnInvocation, import_error: BaseException | None
     ) -> None:
         self._rank = rank
-        self._session = session
+        self._invocation = invocation
         self._import_error = import_error
         self._test: _Test | None = None
 
     def run_test(self) -> None:
         rank = self._rank
-        self._test = test = _Test(rank.test.name, Path(rank.test.test[0]), rank.test.line)
+        file, _ = rank.test.test
+        test = _Test(name=rank.test.name, file=Path(file), line=rank.test.line)
+        self._test = test
         self._report(test, pytest.CallInfo.from_call(lambda: None, "setup"))
         order = rank.receive()
         if isinstance(order, Call):
-            call = pytest.CallInfo.from_call(lambda: self._call(test), "call", KeyboardInterrupt)
+            call = pytest.CallInfo.from_call(
+                lambda: self._call(test), "call", reraise=KeyboardInterrupt
+            )
             self._report(test, call)
             order = rank.receive()
         assert isinstance(order, TearDown)
@@ -77,13 +94,17 @@ class _AdoptedRunner:
 
     def wind_up(self) -> None:
         self.join_threads()
-        if self._test and (call := self._rank.finish_late_work(self._test)).excinfo:
+        if self._test is None:
+            return
+        call = self._rank.finish_late_work(self._test)
+        if call.excinfo:
             self._report(self._test, call)
 
     def _call(self, test: _Test) -> str | None:
-        """Returns the reason for a skip."""
+        """Call the harness's function. Returns the reason for a skip, if the test has skipped."""
         __tracebackhide__ = True
-        rank, topology = self._rank, self._rank.identity.topology
+        rank = self._rank
+        topology = rank.identity.topology
         assert rank.test.harness_call is not None
         with rank.checks(test, of_body=True):
             if self._import_error:
@@ -93,17 +114,19 @@ class _AdoptedRunner:
 
     def _report(self, test: _Test, call: pytest.CallInfo[Any]) -> None:
         assert call.when != "collect"
-        report = pytest.TestReport("", ("", 0, ""), {}, "passed", None, call.when)
+        report = blank_report(call.when)
         if call.excinfo:
-            style, shows_locals = self._session.traceback_style, self._session.shows_locals
             report.outcome = "failed"
             with torch_api.brief_storages():
                 report.longrepr = pytest_api.traceback_of(
-                    call.excinfo, test.file, style, shows_locals=shows_locals
+                    call.excinfo,
+                    test.file,
+                    style=self._invocation.traceback_style,
+                    shows_locals=self._invocation.shows_locals,
                 )
         elif call.result is not None:
             report.outcome = "skipped"
-            report.longrepr = str(test.file), (test.line or 0) + 1, f"Skipped: {call.result}"
+            report.longrepr = skip_at(str(test.file), test.line, call.result)
         self._rank.log.note(call, report)
         self._rank.report(report, lambda log: log.to_report(report, _serialize, test.file))
 

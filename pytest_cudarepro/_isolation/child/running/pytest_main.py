@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator, Sequence
-from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import pytest
@@ -12,7 +11,7 @@ import pytest
 from pytest_cudarepro._compat import pytest_api, torch_api
 from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
 from pytest_cudarepro._isolation.child.rank import Rank
-from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner, Troubles
+from pytest_cudarepro._isolation.child.running.pytest_runner import CollectionProblems, PytestRunner
 from pytest_cudarepro._isolation.protocol.convert import key_of
 from pytest_cudarepro._isolation.protocol.messages import (
     PytestInvocation,
@@ -51,38 +50,48 @@ _PARENT_ONLY: dict[str, Any] = {
 _PARENT_ONLY_PLUGINS = ("rerunfailures", "timeout")
 
 
-def run(session: PytestInvocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
-    _Child(session, become_rank).run()
+def run(invocation: PytestInvocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
+    """Collect the invocation's files, call `become_rank`, and serve as the rank that it returns."""
+    _RankPlugin(invocation, become_rank).run()
 
 
-def survey(session: PytestInvocation, answer: Callable[[Selected], NoReturn]) -> NoReturn:
-    _Survey(session, answer).run()
+def survey(invocation: PytestInvocation, answer: Callable[[Selected], NoReturn]) -> NoReturn:
+    """Collect what the command line selects, and give that to `answer`."""
+    _SurveyPlugin(invocation, answer).run()
 
 
-class _Session:
-    """The plugin that keeps a child's pytest from doing the parent's work."""
+class _ChildPlugin:
+    """A pytest plugin that starts pytest in a child, and keeps it from doing the parent's work.
 
-    def __init__(self, session: PytestInvocation) -> None:
-        self.__name__ = RANK_PLUGIN
-        self._session = session
+    `run` starts a session with the parent's options, less those that distribute or record tests.
+    A subclass takes the session over from the collection on. The session never finishes in the
+    usual way: the process either exits within it, or leaves it by `WholeShutdown`.
+    """
+
+    def __init__(self, invocation: PytestInvocation) -> None:
+        self.__name__ = RANK_PLUGIN  # pluggy registers a plugin under this name
+        self._invocation = invocation
         self._parent_only = dict(_PARENT_ONLY)
-        self._troubles: Troubles = []
-        self._status: int | str | None = None
+        self._problems: CollectionProblems = []
+        self._exit_status: int | str | None = None
         """Set once the rank is on its way to the interpreter's shutdown."""
 
     def run(self) -> NoReturn:
-        session = self._session
-        os.chdir(session.directory)
-        sys.path[:], sys.argv[:] = session.sys_path, session.argv
-        config = pytest_api.prepare_config(session.args, [*session.plugins, self])
-        vars(config.option).update(
-            self._parent_only, **session.options, basetemp=str(session.basetemp)
-        )
+        invocation = self._invocation
+        os.chdir(invocation.directory)
+        sys.path[:] = invocation.sys_path
+        sys.argv[:] = invocation.argv
+        config = pytest_api.prepare_config(invocation.args, [*invocation.plugins, self])
+        options = vars(config.option)
+        options.update(self._parent_only)
+        options.update(invocation.options)
+        options["basetemp"] = str(invocation.basetemp)
         for name in _PARENT_ONLY_PLUGINS:
             if config.pluginmanager.has_plugin(name):
                 config.pluginmanager.unregister(name=name)
-        if session.workerinput is not None:
-            vars(config).update(workerinput=session.workerinput, workeroutput={})
+        if invocation.workerinput is not None:
+            # Conftests and plugins know an xdist worker by these attributes.
+            vars(config).update(workerinput=invocation.workerinput, workeroutput={})
         status = config.hook.pytest_cmdline_main(config=config)
         raise RuntimeError(f"pytest ended with {status!r} before it ran the test")
 
@@ -95,7 +104,8 @@ class _Session:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = session.config
         pytest_api.redirect_terminal(config, open(os.devnull, "w"))  # noqa: SIM115
-        for line in set(self._session.markers).difference(config.getini("markers")):
+        missing_markers = set(self._invocation.markers).difference(config.getini("markers"))
+        for line in missing_markers:
             config.addinivalue_line("markers", line)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -104,7 +114,7 @@ class _Session:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if not report.passed:
-            self._troubles.append((collector.path, report))
+            self._problems.append((collector.path, report))
         return report
 
     def pytest_internalerror(self, excrepr: object) -> None:
@@ -112,40 +122,47 @@ class _Session:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None]:
-        """Report writers must not run in a child."""
-        if self._status is not None:
-            raise WholeShutdown(self._status)
-        print(sys.exc_info()[1] or "pytest stopped before it ran the test", file=sys.stderr)
+        """Leave before any other plugin's hook, as report writers must not run in a child."""
+        if self._exit_status is not None:
+            raise WholeShutdown(self._exit_status)
+        error = sys.exc_info()[1]
+        if error:
+            print(error, file=sys.stderr)
+        else:
+            print("pytest stopped before it ran the test", file=sys.stderr)
         os._exit(1)
-        yield
+        yield  # a wrapper must be a generator
 
 
-class _Survey(_Session):
-    def __init__(self, session: PytestInvocation, answer: Callable[[Selected], NoReturn]) -> None:
-        super().__init__(session)
+class _SurveyPlugin(_ChildPlugin):
+    """The plugin of a survey, which collects as the command line says, answers, and ends."""
+
+    def __init__(
+        self, invocation: PytestInvocation, answer: Callable[[Selected], NoReturn]
+    ) -> None:
+        super().__init__(invocation)
         self._answer = answer
-        del self._parent_only["deselect"], self._parent_only["pyargs"]
+        # These two have a say in what the command line selects.
+        del self._parent_only["deselect"]
+        del self._parent_only["pyargs"]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> NoReturn:
-        if not _collects(session, session.config.args):
+        arguments = session.config.args
+        if not _try_to_collect(session, arguments):
             # The command line names a test that this rank lacks, which must not cost it the rest.
-            found = [each for each in session.config.args if _collects(session, [each])]
-            session.items = list(session.perform_collect(found)) if found else []
-        tests = tuple(
-            SelectedTest(
-                key_of(item),
-                item.location[1],
-                tuple(getattr(item, "fixturenames", ())),
-                frozenset(mark.name for mark in item.iter_markers()),
-            )
-            for item in session.items
-        )
-        errors = {path: report.longreprtext for path, report in self._troubles if report.failed}
-        self._answer(Selected(tests, errors))
+            found = [argument for argument in arguments if _try_to_collect(session, [argument])]
+            if found:
+                session.items = list(session.perform_collect(found))
+            else:
+                session.items = []
+        tests = tuple(map(_as_selected, session.items))
+        errors = {path: report.longreprtext for path, report in self._problems if report.failed}
+        self._answer(Selected(tests=tests, errors=errors))
 
 
-def _collects(session: pytest.Session, arguments: Sequence[str]) -> bool:
+def _try_to_collect(session: pytest.Session, arguments: Sequence[str]) -> bool:
+    """Collect into `session.items`. Returns false if an argument names a test that is not there."""
     try:
         session.perform_collect(arguments)
     except pytest.UsageError as error:
@@ -155,11 +172,26 @@ def _collects(session: pytest.Session, arguments: Sequence[str]) -> bool:
     return True
 
 
-class _Child(_Session):
-    """It replaces collection and the main loop."""
+def _as_selected(item: pytest.Item) -> SelectedTest:
+    _, line, _ = item.location
+    return SelectedTest(
+        key=key_of(item),
+        line=line,
+        fixtures=tuple(getattr(item, "fixturenames", ())),
+        markers=frozenset(marker.name for marker in item.iter_markers()),
+    )
 
-    def __init__(self, session: PytestInvocation, become_rank: Callable[[bool], Rank]) -> None:
-        super().__init__(session)
+
+class _RankPlugin(_ChildPlugin):
+    """The plugin of a collector or a rank, which replaces pytest's collection and main loop.
+
+    It collects only the invocation's files. In place of the loop it calls `become_rank`, which in
+    a collector returns once in each fork. `runner` is `None` until then, and afterwards the hooks
+    of each test lead to it.
+    """
+
+    def __init__(self, invocation: PytestInvocation, become_rank: Callable[[bool], Rank]) -> None:
+        super().__init__(invocation)
         self._become_rank = become_rank
         self._items: dict[TestKey, pytest.Item] = {}
         self.runner: PytestRunner | None = None
@@ -167,8 +199,9 @@ class _Child(_Session):
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
         # Relative, as pytest would take brackets in the folders above for a parameter.
-        directory = self._session.directory
-        session.perform_collect([os.path.relpath(file, directory) for file in self._session.files])
+        directory = self._invocation.directory
+        paths = [os.path.relpath(file, directory) for file in self._invocation.files]
+        session.perform_collect(paths)
         return True
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -177,12 +210,12 @@ class _Child(_Session):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        rank = self._become_rank(bool(self._troubles))
-        self.runner = PytestRunner(rank, session, self._items, self._troubles)
+        rank = self._become_rank(bool(self._problems))
+        self.runner = PytestRunner(rank, session, self._items, self._problems)
         try:
             rank.serve(self.runner)
         except WholeShutdown as shutdown:
-            self._status = shutdown.code
+            self._exit_status = shutdown.code
         pytest_api.abandon_wrappers()
         raise session.Failed  # the one way out of pytest's loop that it does not report
 
@@ -214,7 +247,10 @@ class _Child(_Session):
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        with torch_api.brief_storages() if call.excinfo else nullcontext():
+        if call.excinfo:
+            with torch_api.brief_storages():
+                report = yield
+        else:
             report = yield
         if self.runner:
             self.runner.rank.log.note(call, report)

@@ -22,15 +22,20 @@ def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
     rank = runner.rank
 
     def record(notes: tuple[str, ...], events: dict[str, Any], targets: dict[str, float]) -> None:
-        rank.log.observations = Observations(notes, events, targets)
+        rank.log.observations = Observations(notes=notes, events=events, targets=targets)
 
     def serve(arguments: inspect.BoundArguments) -> None:
         __tracebackhide__ = True
         served = Served()
-        while (pickled := runner.next_example(served)) is not None:
+        while True:
+            pickled = runner.next_example(served)
+            if pickled is None:
+                return
             example = pickle.loads(pickled)
-            named = {name: example.pop(name) for name in arguments.arguments if name in example}
-            arguments.arguments.update(named)
+            # What then remains of the example is for the test's `**kwargs`.
+            for name in arguments.arguments:
+                if name in example:
+                    arguments.arguments[name] = example.pop(name)
             rejected = False
             try:
                 with observing(record), runner.checks(of_body=True):
@@ -41,7 +46,10 @@ def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
                 rejected = True
             if any(subtest.failed for subtest in rank.log.subtests):
                 pytest.fail("a subtest failed", pytrace=False)
-            served = Served(rank.log.observations or Observations(), rejected)
+            observations = rank.log.observations
+            if observations is None:
+                observations = Observations()
+            served = Served(observations=observations, rejected=rejected)
 
     with given.body_replaced(serve):
         yield
