@@ -14,7 +14,8 @@ import pytest
 
 from pytest_cudarepro._compat import pytest_api, spawn_api
 from pytest_cudarepro._hardware.torchrun import STORE_VARIABLE
-from pytest_cudarepro._isolation.parent.pool import Pool, PoolSettings
+from pytest_cudarepro._isolation.parent.pool import Pool
+from pytest_cudarepro._isolation.parent.start_up import PoolSettings
 from pytest_cudarepro._isolation.protocol.messages import (
     RANDOMLY_SEED,
     VARIES_SEED,

@@ -35,7 +35,13 @@ def cut(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     half = limit // 2
-    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
+    left_out = f"{len(text) - 2 * half:,} characters cut"
+    return join_ends(head=text[:half], left_out=left_out, tail=text[-half:])
+
+
+def join_ends(*, head: str, left_out: str, tail: str) -> str:
+    """The two ends of a long text, with a line between them that says what is left out."""
+    return f"{head}\n[... {left_out} ...]\n{tail}"
 
 
 def counted(count: int, noun: str) -> str:

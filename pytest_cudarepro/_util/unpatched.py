@@ -33,9 +33,11 @@ __all__ = [
 ]
 
 BUILTINS = dict(vars(builtins))
+_REAL_NAMES = {"raw_socket": "_socket", "thread": "_thread"}
 
 
 def copy_of(module: ModuleType) -> Any:
+    """A new module that has the names which this one has now."""
     copy = ModuleType(module.__name__)
     vars(copy).update(vars(module))
     return copy
@@ -60,7 +62,7 @@ if TYPE_CHECKING:
     import traceback
 else:
     for _name in set(__all__) - {"BUILTINS", "copy_of"}:
-        _module = {"raw_socket": "_socket", "thread": "_thread"}.get(_name, _name)
+        _module = _REAL_NAMES.get(_name, _name)
         try:
             globals()[_name] = copy_of(importlib.import_module(_module))
         except ImportError:  # not Linux, where no test is isolated

@@ -27,6 +27,7 @@ _READ_LATE = (
     "PYTORCH_NO_CUDA_MEMORY_CACHING",
     "PYTORCH_NVML_BASED_CUDA_CHECK",
 )
+_READ_NATIVELY_PREFIXES = ("CUDA_", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH_", "TORCH_")
 # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own.
 _SHARING_A_GPU = {
     "NCCL_IB_DISABLE": "1",
@@ -36,62 +37,80 @@ _SHARING_A_GPU = {
 }
 # After its alarm, torch's watchdog sleeps four times this long, by default a minute, and aborts.
 _WATCHDOG_WAIT = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"
-_DUMP_FILES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _PROMPT_WATCHDOG = {_WATCHDOG_WAIT: "250"}
 _WATCHDOG_SLACK_SECONDS = 30
 """Before it sleeps, it prints the call's stack, for which it imports much of torch."""
+_DUMP_FILES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 
 
 def seconds_to_abort(variables: Mapping[str, str]) -> float:
     """How long after its alarm the watchdog may still abort a rank that has these variables."""
-    wait = variables.get(_WATCHDOG_WAIT, "")
-    is_off = variables.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("0", "2") or (
-        variables.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
-    )
-    return 0 if is_off or not wait.isdecimal() else 4 * int(wait) / 1000 + _WATCHDOG_SLACK_SECONDS
+    # With these settings the watchdog leaves the process alive.
+    if variables.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("0", "2"):
+        return 0
+    if variables.get("TORCH_NCCL_BLOCKING_WAIT") == "1":
+        return 0
+    milliseconds = variables.get(_WATCHDOG_WAIT, "")
+    if not milliseconds.isdecimal():
+        return 0
+    return 4 * int(milliseconds) / 1000 + _WATCHDOG_SLACK_SECONDS
 
 
 def read_at_import(env: Env, *, preloading: bool) -> Env:
     """The part of `env` that needs its own template. A preloaded module may read anything."""
-    return tuple(
-        (name, value)
-        for name, value in env
-        if preloading or not (name in _READ_LATE or name.startswith(_READ_LATE_PREFIXES))
-    )
+    if preloading:
+        return env
+    return tuple((name, value) for name, value in env if not _is_read_late(name))
 
 
 def may_be_read_natively(name: str) -> bool:
     """Whether the interpreter or torch's libraries may read this variable as they load."""
-    is_native = name.startswith(("CUDA_", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH_", "TORCH_"))
-    return is_native and bool(read_at_import(((name, None),), preloading=False))
+    return name.startswith(_READ_NATIVELY_PREFIXES) and not _is_read_late(name)
+
+
+def _is_read_late(name: str) -> bool:
+    return name in _READ_LATE or name.startswith(_READ_LATE_PREFIXES)
 
 
 def shares_gpus(spec: RankSpec, gpus: Sequence[Gpu]) -> bool:
+    """Whether a host has fewer GPUs than NCCL ranks, so that some ranks use the same."""
     return spec.backend == "nccl" and 0 < len(gpus) < spec.ranks_per_host
 
 
 def of_network(topology: Topology) -> dict[str, str]:
-    """What keeps gloo and NCCL to the interface, under pytest and in an exported script."""
-    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    interfaces = dict.fromkeys(names, topology.interface) if topology.interface else {}
-    return interfaces | {"NCCL_RAS_ENABLE": "0"}  # it would listen on a port of its own
+    """The variables that keep gloo and NCCL to the interface, also in an exported script."""
+    variables = {}
+    if topology.interface:
+        variables["GLOO_SOCKET_IFNAME"] = topology.interface
+        variables["NCCL_SOCKET_IFNAME"] = topology.interface
+    variables["NCCL_RAS_ENABLE"] = "0"  # it would listen on a port of its own
+    return variables
 
 
 def of_rank(
     spec: RankSpec, rank: int, gpus: Sequence[Gpu], topology: Topology, inherited: Mapping[str, str]
 ) -> Variables:
-    """What is in force from the first import. The test's `env` overrides those that it may name."""
+    """The plugin's variables for a rank, which are in force from its first import.
+
+    The test's `env` overrides those that it may name.
+    """
+    variables: Variables = {}
     if not spec.has_peers:
-        return {}
-    # Another harness sets a rank's variables itself, if it wants them.
-    given = {name: inherited[name] for name in RANK_VARIABLES if name in inherited}
-    sharing = shares_gpus(spec, gpus)
-    return {
-        **(given if spec.is_adopted else topology.variables_of(rank)),
-        **of_network(topology),
-        **({**_SHARING_A_GPU, "NCCL_HOSTID": f"cudarepro-rank-{rank}"} if sharing else {}),
-        **(_PROMPT_WATCHDOG if gpus else {}),
-    }
+        return variables
+    if spec.is_adopted:
+        # Another harness sets a rank's variables itself, if it wants them.
+        for name in RANK_VARIABLES:
+            if name in inherited:
+                variables[name] = inherited[name]
+    else:
+        variables.update(topology.variables_of(rank))
+    variables.update(of_network(topology))
+    if shares_gpus(spec, gpus):
+        variables.update(_SHARING_A_GPU)
+        variables["NCCL_HOSTID"] = f"cudarepro-rank-{rank}"
+    if gpus:
+        variables.update(_PROMPT_WATCHDOG)
+    return variables
 
 
 def stays_on_its_host(name: str) -> bool:
@@ -100,7 +119,10 @@ def stays_on_its_host(name: str) -> bool:
 
 
 def flight_recorder(folder: Path, torch: str) -> Variables:
-    """Switch it on, and keep its dumps out of the folder that all runs share."""
+    """The variables that switch torch's flight recorder on, and keep its dumps in `folder`.
+
+    By default they would go to a folder that all runs share. `torch` is torch's version.
+    """
     prefix = str(folder / "flight-record-")
     if holds(torch, ">=2.8"):
         return {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_FR_DUMP_TEMP_FILE": prefix}
@@ -108,11 +130,13 @@ def flight_recorder(folder: Path, torch: str) -> Variables:
 
 
 def hash_seed(seed: int, draw: int, rank: int) -> int:
-    """Each costs a template, so there are four, and more ranks share them.
+    """The `PYTHONHASHSEED` of a rank. Each costs a template, so there are only four to a draw.
 
     By the sum of a rank's digits in base four, its seed differs from its neighbours', and from that
     of each rank which is one bit away. So no group along an axis of a mesh has only one.
     """
-    digits = (rank // _HASH_SEEDS**power for power in range(3))
-    place = sum(digits) % _HASH_SEEDS
-    return 1 + (number_from(seed, draw) + place) % (2**32 - 1)
+    # Modulo four, each quotient is one of the digits.
+    sum_of_digits = rank + rank // _HASH_SEEDS + rank // _HASH_SEEDS**2
+    offset = sum_of_digits % _HASH_SEEDS
+    # Python takes seeds below 2**32, and 0 would switch its randomization off.
+    return 1 + (number_from(seed, draw) + offset) % (2**32 - 1)

@@ -7,19 +7,33 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from pytest_cudarepro._util.text import printable
+from pytest_cudarepro._util.text import join_ends, printable
 
 _KEPT_BYTES = 128 * 1024
+"""How much of each end of the output stays in memory, for the diagnosis."""
 _SHOWN_BYTES = 8 * 1024
+"""How much of each end a report shows."""
 
 
 class Output:
+    """What a rank has written to one of its streams during one test.
+
+    `add` takes the bytes as they arrive. All go to a file, which is made when the first come, and
+    whole lines also go to `stream`, if that is given. Memory holds only the two ends, so a rank
+    that prints without end cannot exhaust it. If the file cannot be written, the excerpt says so,
+    and nothing else changes.
+    """
+
     def __init__(self, folder: Path, name: str, stream: Callable[[str], None] | None) -> None:
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name
         self._stream = stream
         self._file: FileIO | None = None
         self._write_error: str | None = None
-        self._head, self._tail, self._line = bytearray(), bytearray(), b""
+        self._head = bytearray()
+        self._tail = bytearray()
+        """The last of the bytes for which the head had no room."""
+        self._unfinished_line = b""
         self.size = 0
 
     @property
@@ -34,56 +48,73 @@ class Output:
         del self._tail[:-_KEPT_BYTES]
         self._store(data)
         if self._stream:
-            *lines, self._line = (self._line + data).split(b"\n")
-            if len(self._line) > _SHOWN_BYTES:
-                lines, self._line = [*lines, self._line], b""
-            for line in lines:
+            for line in self._finished_lines(data):
                 self._stream(_decode(line))
 
     def restart(self) -> None:
         """Forget what is in memory. The file keeps it."""
-        self._head, self._tail, self.size = bytearray(), bytearray(), 0
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.size = 0
 
     def text(self) -> str:
         """All that is in memory."""
-        gap = b"\n" if self.size > 2 * _KEPT_BYTES else b""
-        return _decode(self._head + gap + self._tail)
+        if self.size > 2 * _KEPT_BYTES:
+            return _decode(self._head + b"\n" + self._tail)
+        return _decode(self._head + self._tail)
 
     def excerpt(self) -> str:
-        if self.size <= 2 * _SHOWN_BYTES:
+        """The start and the end, for a report."""
+        cut_bytes = self.size - 2 * _SHOWN_BYTES
+        if cut_bytes <= 0:
             return self.text()
         whole = f"the whole is in {self._path}"
         if self._write_error:
             whole = f"{self._path} is incomplete: {self._write_error}"
-        return (
-            f"{_decode(self._head[:_SHOWN_BYTES])}\n"
-            f"[... {self.size - 2 * _SHOWN_BYTES:,} bytes cut; {whole} ...]\n"
-            f"{_decode((self._head + self._tail)[-_SHOWN_BYTES:])}"
+        in_memory = self._head + self._tail
+        return join_ends(
+            head=_decode(in_memory[:_SHOWN_BYTES]),
+            left_out=f"{cut_bytes:,} bytes cut; {whole}",
+            tail=_decode(in_memory[-_SHOWN_BYTES:]),
         )
 
     def close(self) -> None:
-        """A reused rank may yet write more, which opens the file again."""
-        if self._stream and self._line:
-            self._stream(_decode(self._line))
-            self._line = b""
+        """Show the last line and close the file. If a reused rank writes more, it opens again."""
+        if self._stream and self._unfinished_line:
+            self._stream(_decode(self._unfinished_line))
+            self._unfinished_line = b""
         if self._file:
             with suppress(OSError):
                 self._file.close()
             self._file = None
 
+    def _finished_lines(self, data: bytes) -> list[bytes]:
+        """The lines that `data` completes. One that has grown too long counts as complete."""
+        lines = (self._unfinished_line + data).split(b"\n")
+        if len(lines[-1]) > _SHOWN_BYTES:
+            self._unfinished_line = b""
+        else:
+            self._unfinished_line = lines.pop()
+        return lines
+
     def _store(self, data: bytes) -> None:
-        # A full disk must not change the outcome of a test.
+        if self._write_error is not None:
+            return
         try:
-            if self._file is None and self._write_error is None:
+            if self._file is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = FileIO(self._path, "a")
-            while data and self._file and self._write_error is None:
-                data = data[self._file.write(data) :]
-        except OSError as error:
-            self._write_error = error.strerror or "write failed"
+            while data:
+                written = self._file.write(data)
+                data = data[written:]
+        except OSError as error:  # a full disk must not change the outcome of a test
+            self._write_error = "write failed"
+            if error.strerror:
+                self._write_error = error.strerror
 
 
 def tail(path: Path) -> str:
+    """The end of a log, or nothing if it cannot be read."""
     with suppress(OSError), path.open("rb") as log:
         log.seek(max(path.stat().st_size - _SHOWN_BYTES, 0))
         return _decode(log.read())

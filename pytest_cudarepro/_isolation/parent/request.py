@@ -58,10 +58,13 @@ class PytestTest:
 
 @dataclass(frozen=True)
 class Devices:
+    """The GPUs that a test has been given, and the variables that tell its ranks of them."""
+
     gpus: tuple[Gpu, ...]
     visibility: Env
     """Set before anything is imported, as torch remembers the number of devices."""
     lease: Env
+    """Set after the fork, as the imports do not depend on it."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class RunSettings:
+    """The limits and switches that the options and markers have set for a test."""
+
     timeout: float
     """For set-up, call and teardown together."""
     call_timeout: float | None
@@ -101,6 +106,8 @@ class Share:
 
 @dataclass(frozen=True)
 class RunRequest:
+    """An order for one run of one test. Reruns, repeats and sweeps make altered copies of it."""
+
     target: PytestTest
     spec: RankSpec
     devices: Devices
@@ -112,6 +119,7 @@ class RunRequest:
     draw: int = 0
     """Runs with different draws share no interpreter: neither hash seeds nor imports."""
     last_draw: int = 0
+    """That of the last repeat, up to which templates may be started ahead."""
     example: dict[str, object] | None = None
     """The one example to run, in place of a whole sweep."""
     share: Share | None = None

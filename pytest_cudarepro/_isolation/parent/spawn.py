@@ -13,10 +13,15 @@ from pytest_cudarepro._compat import python_api
 
 
 def python_command(module: str, function: str, sys_path: Sequence[str]) -> list[str]:
-    """Starts this interpreter afresh, and calls `function` with the arguments that follow."""
+    """A command that starts this interpreter afresh, and calls `function` in it.
+
+    The words that are appended to the command become the function's arguments.
+    """
     code = (
-        "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
-        f" from {module} import {function}; {function}(*sys.argv[2:])"
+        "import json, sys; "
+        "sys.path[:] = json.loads(sys.argv[1]); "
+        f"from {module} import {function}; "
+        f"{function}(*sys.argv[2:])"
     )
     flags = python_api.interpreter_flags()
     # Unbuffered, so that a crash loses no output.

@@ -24,12 +24,16 @@ from pytest_cudarepro._util.unpatched import ctypes, os, pickle
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _DIGESTS: pytest.StashKey[dict[str, bytes]] = pytest.StashKey()
-_DEPTHS = (10, 5, 3, 1)
+_FULL_DEPTH = 10
+_LESSER_DEPTHS = (5, 3, 1)
+"""How deep to look into a value that has too many parts, and cannot be pickled either."""
 _MOST_PARTS = 20_000
 
 
 def values_of(item: pytest.Item) -> dict[str, object]:
-    return dict(getattr(getattr(item, "callspec", None), "params", {}))
+    """The parameters of a test, by their names."""
+    callspec = getattr(item, "callspec", None)
+    return dict(getattr(callspec, "params", {}))
 
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, bytes]:
@@ -38,13 +42,18 @@ def fingerprints(values: Mapping[str, object]) -> dict[str, bytes]:
 
 
 def wanted_of(item: pytest.Item) -> Case | None:
-    """`None` where the id leaves no doubt about the values, or a set cannot have ordered them."""
+    """What a rank needs in order to find the case that the parent has under this id.
+
+    `None` where the id leaves no doubt about the values, or a set cannot have ordered them.
+    """
     values = values_of(item)
-    # pytest numbers the values that it cannot name. Numbers have the same hash in every process.
-    numbered = "|".join(map(re.escape, [*values, "<lambda>"]))
-    if not re.search(rf"[-\[]({numbered})\d+[-\]]", item.name) or _are_numbers(values.values()):
+    # pytest numbers the values that it cannot name, as in `test_x[case0]`.
+    names = "|".join(map(re.escape, [*values, "<lambda>"]))
+    if not re.search(rf"[-\[]({names})\d+[-\]]", item.name):
         return None
-    return Case(fingerprints(values), _digest_of_all_cases(item))
+    if _are_numbers(values.values()):  # they have the same hash in every process
+        return None
+    return Case(values=fingerprints(values), all_cases=_digest_of_all_cases(item))
 
 
 def matching(named: pytest.Item, items: Iterable[pytest.Item], wanted: Case | None) -> pytest.Item:
@@ -56,57 +65,70 @@ def matching(named: pytest.Item, items: Iterable[pytest.Item], wanted: Case | No
         return named
     if _digest_of_all_cases(named) != wanted.all_cases:
         return named
-    siblings = (other for other in items if _is_same_function(other, named))
-    return next(
-        (each for each in siblings if fingerprints(values_of(each)) == wanted.values), named
-    )
+    for item in items:
+        if _is_same_function(item, named) and fingerprints(values_of(item)) == wanted.values:
+            return item
+    return named
 
 
 def _are_numbers(values: Iterable[object]) -> bool:
-    return all(
-        _are_numbers(value) if isinstance(value, list | tuple) else isinstance(value, int | float)
-        for value in values
-    )
+    """Whether each value is a number, or a list or tuple of such values."""
+    for value in values:
+        if isinstance(value, list | tuple):
+            if not _are_numbers(value):
+                return False
+        elif not isinstance(value, int | float):
+            return False
+    return True
 
 
 def _digest_of_all_cases(item: pytest.Item) -> bytes:
+    """A digest of the values of every case of the test's function, whatever their order."""
     assert item.parent is not None
     digests = item.parent.stash.setdefault(_DIGESTS, {})
-    function = getattr(item, "originalname", item.name)
+    function = _function_name(item)
     if function not in digests:
-        cases = sorted(repr(fingerprints(each)) for each in pytest_api.all_cases(item))
+        cases = sorted(repr(fingerprints(values)) for values in pytest_api.all_cases(item))
         digests[function] = blake2b(repr(cases).encode()).digest()
     return digests[function]
 
 
 def _is_same_function(one: pytest.Item, other: pytest.Item) -> bool:
-    names = (getattr(each, "originalname", each.name) for each in (one, other))
-    return one.parent is other.parent and len(set(names)) == 1
+    return one.parent is other.parent and _function_name(one) == _function_name(other)
+
+
+def _function_name(item: pytest.Item) -> str:
+    return getattr(item, "originalname", item.name)
 
 
 class _TooLarge(BaseException):
-    pass
+    """A value has too many parts. It is no `Exception`, as the digester suppresses those."""
 
 
 def _fingerprint(value: object) -> bytes:
     with suppress(_TooLarge):
-        return _Digester().digest(value, _DEPTHS[0])
+        return _Digester().digest(value, _FULL_DEPTH)
     # Equal values may pickle differently, but then the rank only keeps the case of that name.
     with suppress(Exception):
         return blake2b(pickle.dumps(value)).digest()
-    for depth in _DEPTHS[1:]:
+    for depth in _LESSER_DEPTHS:
         with suppress(_TooLarge):
             return _Digester().digest(value, depth)
     return _Digester().digest(value, 0)
 
 
 class _Digester:
+    """A walk through one value, whose digest depends neither on addresses nor on the hash seed.
+
+    It looks `depth` levels into the value, and raises `_TooLarge` once it has seen too many parts.
+    """
+
     def __init__(self) -> None:
-        self._parts = 0
+        self._parts_seen = 0
 
     def digest(self, value: object, depth: int) -> bytes:
-        self._parts += 1
-        if self._parts > _MOST_PARTS:
+        self._parts_seen += 1
+        if self._parts_seen > _MOST_PARTS:
             raise _TooLarge
         if value is os.environ or isinstance(value, io.TextIOWrapper):
             return b"each process has its own"
@@ -116,37 +138,64 @@ class _Digester:
         return blake2b(type(value).__qualname__.encode() + content, digest_size=16).digest()
 
     def _content(self, value: Any, depth: int) -> bytes:
-        def each(values: Iterable[object]) -> list[bytes]:
-            return [self.digest(part, depth) for part in values] if depth >= 0 else []
-
-        torch = sys.modules.get("torch")
+        if type(value) is bytes:
+            return value
         if type(value) in _PLAIN:
-            return value if type(value) is bytes else ascii(value).encode()
+            return ascii(value).encode()
         if isinstance(value, type | ModuleType):
             return getattr(value, "__qualname__", value.__name__).encode()
         if isinstance(value, FunctionType):
-            code, cells = value.__code__, (cell.cell_contents for cell in value.__closure__ or ())
-            place = value.__qualname__, code.co_firstlineno, code.co_names, code.co_code
-            constants = [part for part in code.co_consts if type(part) in _PLAIN]
-            return b"".join(each([place, constants, value.__defaults__, *cells]))
+            return b"".join(self._digests(_parts_of_function(value), depth))
         if isinstance(value, list | tuple):
-            return b"".join(each(value))
-        if isinstance(value, set | frozenset | dict):
-            return b"".join(sorted(each(value.items() if isinstance(value, dict) else value)))
+            return b"".join(self._digests(value, depth))
+        if isinstance(value, dict):
+            return b"".join(sorted(self._digests(value.items(), depth)))
+        if isinstance(value, set | frozenset):
+            return b"".join(sorted(self._digests(value, depth)))
+        torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):
             return f"{value.dtype}{value.shape}{value.device.type}".encode() + _bytes_of(value)
         try:
-            reduce = copyreg.dispatch_table.get(type(value))
-            state = reduce(value) if reduce else value.__reduce_ex__(4)
+            reduced = _reduce(value)
         except Exception:
-            return re.sub(r"0x[0-9a-f]+", "", ascii(value)).encode()
-        # Its last parts, if it has them, are iterators over the items of a container.
-        parts = (
-            [state]
-            if isinstance(state, str)
-            else [*state[:3], *(list(s or ()) for s in state[3:5])]
-        )
-        return b"".join(each(parts))
+            without_addresses = re.sub(r"0x[0-9a-f]+", "", ascii(value))
+            return without_addresses.encode()
+        return b"".join(self._digests(_parts_of_reduced(reduced), depth))
+
+    def _digests(self, parts: Iterable[object], depth: int) -> list[bytes]:
+        if depth < 0:
+            return []
+        return [self.digest(part, depth) for part in parts]
+
+
+def _parts_of_function(function: FunctionType) -> list[object]:
+    code = function.__code__
+    definition = function.__qualname__, code.co_firstlineno, code.co_names, code.co_code
+    constants = [constant for constant in code.co_consts if type(constant) in _PLAIN]
+    parts: list[object] = [definition, constants, function.__defaults__]
+    if function.__closure__:
+        parts += [cell.cell_contents for cell in function.__closure__]
+    return parts
+
+
+def _reduce(value: object) -> Any:
+    """What pickle would save of an object."""
+    if reduce := copyreg.dispatch_table.get(type(value)):
+        return reduce(value)
+    return value.__reduce_ex__(4)
+
+
+def _parts_of_reduced(reduced: Any) -> list[object]:
+    if isinstance(reduced, str):  # the name of a global
+        return [reduced]
+    # A callable, its arguments and the state may be followed by iterators over a container's items.
+    parts = list(reduced[:3])
+    for items in reduced[3:5]:
+        if items:
+            parts.append(list(items))
+        else:
+            parts.append([])
+    return parts
 
 
 def _bytes_of(tensor: Any) -> bytes:

@@ -23,6 +23,7 @@ HAS_LOG_FILE = "cudarepro_has_log_file"
 """The option through which the parent tells its ranks that it has a `--log-file`."""
 _MAX_PACKET = 1 << 17
 _MAX_TEXT = _MAX_PACKET // 5
+"""In characters. Each takes up to four bytes, and the rest of the packet is for its frame."""
 _PACKETS_AT_ONCE = 2_000
 """More than a socket holds. Without a limit, a rank that logs for ever would never time out."""
 _ENCODE = json.JSONEncoder(ensure_ascii=False).encode
@@ -40,7 +41,8 @@ def receive(descriptor: int) -> Iterator[LiveText]:
     """All that has arrived. Raises `EOFError` once the rank and its forks are gone."""
     with suppress(BlockingIOError):
         for _ in range(_PACKETS_AT_ONCE):
-            if not (packet := os.read(descriptor, _MAX_PACKET)):
+            packet = os.read(descriptor, _MAX_PACKET)
+            if not packet:
                 raise EOFError
             yield LiveText(*json.loads(packet))
 
@@ -50,9 +52,8 @@ def divert(config: pytest.Config, descriptor: int) -> None:
     live_log, log_file = pytest_api.log_handlers(config)
 
     def send(sink: Sink, text: str) -> None:
-        live = LiveText(
-            sink, pytest_api.phase_of_live_log(live_log), cut(printable(text), _MAX_TEXT)
-        )
+        phase = pytest_api.phase_of_live_log(live_log)
+        live = LiveText(sink=sink, when=phase, text=cut(printable(text), _MAX_TEXT))
         with suppress(OSError):
             os.write(descriptor, _ENCODE(live).encode())
 
@@ -68,10 +69,12 @@ def divert(config: pytest.Config, descriptor: int) -> None:
     if log_file and config.getoption(HAS_LOG_FILE, False):
         divert_handler(log_file, "log file")
     if config.getoption("setupshow", False):
-        pytest_api.show_fixtures_to(config, _Lines(partial(send, "setup show")))
+        pytest_api.show_fixtures_to(config, _SendingFile(partial(send, "setup show")))
 
 
-class _Lines(io.StringIO):
+class _SendingFile(io.StringIO):
+    """A file that sends what has been written to it each time that it is flushed."""
+
     def __init__(self, send: Callable[[str], None]) -> None:
         super().__init__()
         self._send = send

@@ -8,8 +8,10 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Topology:
+    """The hosts and places of a test's ranks, and the address of their store."""
+
     hosts: tuple[int, ...]
     """For each rank, the number of its host."""
     local_ranks: tuple[int, ...]
@@ -25,31 +27,41 @@ class Topology:
 
     @classmethod
     def on_this_host(cls, ranks: int, places: int, port: int, store: Path) -> Topology:
-        """`places` is less than `ranks` where ranks share GPUs."""
-        local_ranks = tuple(rank % places for rank in range(ranks))
-        return cls((0,) * ranks, local_ranks, LOOPBACK, port, "lo", store)
+        """All ranks on one host. `places` is less than `ranks` where ranks share GPUs."""
+        return cls(
+            hosts=(0,) * ranks,
+            local_ranks=tuple(rank % places for rank in range(ranks)),
+            address=LOOPBACK,
+            port=port,
+            interface="lo",
+            store=store,
+        )
 
     @classmethod
     def on_hosts(
         cls,
+        *,
         ranks: int,
         hosts: int,
         places: int,
         address: str,
         port: int,
         prefix: str,
-        *,
         is_one_machine: bool,
     ) -> Topology:
-        each = ranks // hosts
+        """Equally many ranks on each host, in order. They meet at torchrun's store."""
+        ranks_per_host = ranks // hosts
+        interface = None
+        if is_one_machine:
+            interface = "lo"
         return cls(
-            tuple(rank // each for rank in range(ranks)),
-            tuple(rank % each % places for rank in range(ranks)),
-            address,
-            port,
-            "lo" if is_one_machine else None,
-            Path(),
-            prefix,
+            hosts=tuple(rank // ranks_per_host for rank in range(ranks)),
+            local_ranks=tuple((rank % ranks_per_host) % places for rank in range(ranks)),
+            address=address,
+            port=port,
+            interface=interface,
+            store=Path(),
+            prefix=prefix,
         )
 
     @property
@@ -71,6 +83,7 @@ class Topology:
         }
 
     def variables_of(self, rank: int) -> dict[str, str]:
+        """The variables that torchrun would give this rank."""
         return {
             **self.variables_of_host(self.hosts[rank]),
             "RANK": str(rank),
