@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_cudarepro._adapters.interface import Adapter, Ended, HarnessCall
-from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._compat import plugins_api, pytest_api
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.repeats import Turn
 from pytest_cudarepro._execution.result import RunResult
@@ -102,7 +102,7 @@ class Adoption:
                 f"expected 1 to {MAX_RANKS} ranks; the test has {work.ranks}", pytrace=False
             )
         try:
-            with pytest_api.timeout_plugin_paused(self._item):  # its limit is the ranks' own
+            with plugins_api.timeout_plugin_paused(self._item):  # its limit is the ranks' own
                 result = self._run(work)
         except BaseException:
             self._series = None
@@ -165,7 +165,7 @@ class Adoption:
         asked = self._plan.rank_spec or RankSpec()
         return RankSpec(
             asked.envs[:1] * work.ranks,
-            timeout=asked.timeout or pytest_api.timeout_plugin_limit(self._item) or work.timeout,
+            timeout=asked.timeout or plugins_api.timeout_plugin_limit(self._item) or work.timeout,
             reuse=work.series is not None and asked.sanitize is None and self._turn is None,
             sanitize=asked.sanitize,
             may_die=frozenset(range(work.ranks) if work.may_die else ()),

@@ -1,4 +1,8 @@
-"""All use of Hypothesis beyond its documented API."""
+"""All use of Hypothesis beyond its documented API.
+
+The attributes whose names begin with `_hypothesis_internal_` are those by which Hypothesis's
+decorators talk to `hypothesis.core`. Where no version is named, both 6.135 and 6.179 serve.
+"""
 
 from __future__ import annotations
 
@@ -29,20 +33,29 @@ Choices = tuple[Any, ...]
 LIVE_OBJECTS = (ConjectureData, BuildContext, st.DataObject)
 """What an example holds if it draws while the test runs."""
 STATISTICS_ATTRIBUTE = "_hypothesis_stats"
+"""Where a report has its statistics: the `STATS_KEY` of `_hypothesis_pytestplugin`."""
 _BUILT_IN_DEADLINE = timedelta(milliseconds=200)
 
 
 class Given:
-    """A function under `@given`, and under any decorators outside that."""
+    """A function under `@given`, and under any decorators outside that.
+
+    In the parent, `drive` runs Hypothesis's engine with another body, which sends each example to
+    the ranks. In a rank, `called_once` and `body_replaced` make the same function serve those
+    examples. Each of them patches the function only for as long as it runs.
+    """
 
     def __init__(self, function: Any) -> None:
-        self._layers = [getattr(function, "__func__", function)]
-        while hasattr(getattr(self._layers[-1], "__wrapped__", None), "hypothesis"):
-            self._layers.append(self._layers[-1].__wrapped__)
-        self._test = self._layers[-1]
-        self.settings = (
-            getattr(self._test, "_hypothesis_internal_use_settings", None) or hypothesis.settings()
-        )
+        # A decorator that uses `functools.wraps` has its own copy of Hypothesis's attributes.
+        layer = getattr(function, "__func__", function)
+        self._layers = [layer]
+        while hasattr(getattr(layer, "__wrapped__", None), "hypothesis"):
+            layer = layer.__wrapped__
+            self._layers.append(layer)
+        self._test = layer
+        self.settings: Any = getattr(self._test, "_hypothesis_internal_use_settings", None)
+        if self.settings is None:
+            self.settings = hypothesis.settings()
         self.inner = self._test.hypothesis.inner_test
         self.names = list(self._test.hypothesis._given_kwargs)
         self.replays = bool(getattr(self._test, "_hypothesis_internal_use_reproduce_failure", None))
@@ -63,30 +76,27 @@ class Given:
         deadline: timedelta | None = self.settings.deadline
         # Settings that inherit the built-in deadline share its object, which tells it from a 200.
         built_in = hypothesis.settings.get_profile("default").deadline
-        return None if deadline is built_in and deadline == _BUILT_IN_DEADLINE else deadline
+        if deadline is built_in and deadline == _BUILT_IN_DEADLINE:
+            return None
+        return deadline
 
     def expected_error(self, example: Example, name: str | None) -> BaseException | None:
         """A stand-in for a rank's exception of this name, if `example(...).xfail()` expects it."""
         for values, raises in self._explicit():
+            # Tensors cannot be compared with `==`.
             if raises and repr(sorted(values.items())) == repr(sorted(example.items())):
-                classes = list(raises) if isinstance(raises, tuple) else [raises]
-                for each in classes:
-                    if each in (BaseException, Exception):
-                        return Exception()
-                    if each.__name__ == name:
-                        stand_in: BaseException = each.__new__(each)
-                        return stand_in
-                    classes += each.__subclasses__()
+                stand_in = _instance_named(name, raises)
+                if stand_in is not None:
+                    return stand_in
         return None
 
     def _explicit(self) -> list[tuple[Example, Any]]:
-        return [
-            (
-                dict(zip(self.names, each.args, strict=False)) | each.kwargs,
-                getattr(each, "raises", None),
-            )
-            for each in reversed(getattr(self._test, "hypothesis_explicit_examples", []))
-        ]
+        """The values of each `@example`, from the top down, with what it is expected to raise."""
+        explicit = []
+        for example in reversed(getattr(self._test, "hypothesis_explicit_examples", [])):
+            positional = dict(zip(self.names, example.args, strict=False))
+            explicit.append((positional | example.kwargs, getattr(example, "raises", None)))
+        return explicit
 
     def drive(
         self,
@@ -97,17 +107,19 @@ class Given:
     ) -> None:
         """Run Hypothesis's engine with `handle` in place of the test's body."""
         database = self.settings.database
+        if database is not None:
+            database = _ShrinkAgain(database)
         settings = hypothesis.settings(
             self.settings,
             deadline=None,
             report_multiple_bugs=False,
-            database=None if database is None else _ShrinkAgain(database),
+            database=database,
             suppress_health_check={*self.settings.suppress_health_check, HealthCheck.too_slow},
             **changes,
         )
-        attributes = {"_hypothesis_internal_use_settings": settings}
+        attributes: dict[str, object] = {"_hypothesis_internal_use_settings": settings}
         if core.global_force_seed is None:  # a forced seed turns the database off
-            attributes["_hypothesis_internal_database_key"] = key.encode()  # type: ignore[assignment]
+            attributes["_hypothesis_internal_database_key"] = key.encode()
         with statistics.collector.with_value(self.statistics.update), with_reporter(report):  # type: ignore[arg-type]
             self._call(handle, attributes)
 
@@ -117,9 +129,12 @@ class Given:
         replay = (hypothesis.__version__, core.encode_failure(choices))
         with suppress(HypothesisException), with_reporter(lambda _: None):
             self._call(built.append, {"_hypothesis_internal_use_reproduce_failure": replay})
-        return built[0] if built else None
+        if not built:
+            return None
+        return built[0]
 
     def simplest(self) -> Example:
+        """The example towards which the strategies shrink."""
         strategies = st.fixed_dictionaries(self._test.hypothesis._given_kwargs)
         return hypothesis.find(
             strategies, lambda _: True, settings=hypothesis.settings(database=None)
@@ -133,6 +148,7 @@ class Given:
 
     @property
     def gave_up_shrinking(self) -> bool:
+        # The words are those of `ExitReason`, in `hypothesis.internal.conjecture.engine`.
         reason: str = self.statistics.get("stopped-because", "")
         return reason == "shrinking was very slow" or reason.startswith("shrunk ")
 
@@ -160,6 +176,7 @@ class Given:
 
     @contextmanager
     def body_replaced(self, body: Callable[[inspect.BoundArguments], None]) -> Iterator[None]:
+        """Make Hypothesis call `body` with the arguments that it would give the test's body."""
         signature = inspect.signature(self.inner)
 
         @functools.wraps(self.inner)
@@ -177,10 +194,10 @@ class Given:
             handle({name: given[name] for name in self.names})
 
         # Fixtures and `self` exist only in the ranks.
-        parameters = inspect.signature(self._test).parameters.values()
-        absent = {
-            p.name: None for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
+        absent: dict[str, None] = {}
+        for parameter in inspect.signature(self._test).parameters.values():
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                absent[parameter.name] = None
         with self._patched(attributes), self.body_replaced(body):
             self._test(**absent)
 
@@ -193,18 +210,40 @@ class Given:
             yield
 
 
+def _instance_named(name: str | None, raises: Any) -> BaseException | None:
+    """An empty exception of the class with this name, if that is in `raises` or derives from it."""
+    classes = [raises]
+    if isinstance(raises, tuple):
+        classes = list(raises)
+    while classes:
+        cls = classes.pop(0)
+        if cls in (BaseException, Exception):
+            return Exception()
+        if cls.__name__ == name:
+            instance: BaseException = cls.__new__(cls)
+            return instance
+        classes += cls.__subclasses__()
+    return None
+
+
 def _provide_its_own_generator() -> None:
-    """As Hypothesis does for a test with no seed. For one with a seed, it registers that generator
-    with a full garbage collection, which costs each fresh rank about a second.
+    """Make Hypothesis's global generator, as `hypothesis.core` does for a test with no seed.
+
+    For one with a seed, it would register that generator with a full garbage collection, which
+    costs each fresh rank about a second.
     """
+    # In 6.135 the generator is a global of that module, and in 6.179 each thread has its own.
     holder: Any = getattr(core, "threadlocal", core)
     if getattr(holder, "_hypothesis_global_random", None) is None:
         holder._hypothesis_global_random = random.Random()
 
 
 class _ShrinkAgain(ExampleDatabase):
-    """Hypothesis does not shrink a stored failure that replays exactly, though the bug's
-    boundary may have moved since. One more choice at the end, which no strategy reads, makes it.
+    """A view of a database of examples, from which each stored failure is shrunk anew.
+
+    Hypothesis does not shrink a stored failure that replays exactly, though the bug's boundary may
+    have moved since (see `hypothesis.internal.conjecture.engine`). One more choice at the end,
+    which no strategy reads, makes it do so.
     """
 
     _UNREAD = b"\x00"
@@ -223,25 +262,39 @@ class _ShrinkAgain(ExampleDatabase):
         self._database.save(key, value)
 
     def delete(self, key: bytes, value: bytes) -> None:
-        self._database.delete(key, value[:-1] if value in self._padded else value)
+        if value in self._padded:
+            value = value.removesuffix(self._UNREAD)
+        self._database.delete(key, value)
 
 
 def neighbouring_choices() -> tuple[list[Choices], list[Choices]]:
     """The choices that are one step simpler than this example's, and one step less simple."""
+    # Each is a `ChoiceNode`, of `hypothesis.internal.conjecture.choice`.
     nodes = current_build_context().data.nodes
     choices = tuple(node.value for node in nodes)
     simpler: list[Choices] = []
     further: list[Choices] = []
     for position, node in enumerate(nodes):
-        if node.type == "integer" and not node.was_forced:
-            limits: Any = node.constraints
-            value: Any = node.value
-            for step in (-1, 1):
-                low, high, neighbour = limits["min_value"], limits["max_value"], value + step
-                if (low is None or low <= neighbour) and (high is None or neighbour <= high):
-                    changed = (*choices[:position], neighbour, *choices[position + 1 :])
-                    (simpler if abs(neighbour) < abs(value) else further).append(changed)
+        if node.type != "integer" or node.was_forced:
+            continue
+        value: Any = node.value
+        for neighbour in (value - 1, value + 1):
+            if not _is_within(neighbour, node.constraints):
+                continue
+            changed = (*choices[:position], neighbour, *choices[position + 1 :])
+            if abs(neighbour) < abs(value):
+                simpler.append(changed)
+            else:
+                further.append(changed)
     return simpler, further
+
+
+def _is_within(number: int, constraints: Any) -> bool:
+    low = constraints["min_value"]
+    high = constraints["max_value"]
+    if low is not None and number < low:
+        return False
+    return high is None or number <= high
 
 
 @contextmanager
@@ -266,11 +319,17 @@ def observing(
 
 
 class WeightedIntegers(st.SearchStrategy[int]):
-    """One choice, unlike `integers() | sampled_from()`, so that a favoured value shrinks too."""
+    """A strategy for integers in a range, of which some are favoured.
+
+    It makes one choice, unlike `integers() | sampled_from()`, so that a favoured value shrinks too.
+    Only the internal `ConjectureData.draw_integer` takes weights.
+    """
 
     def __init__(self, low: int, high: int, weights: dict[int, float]) -> None:
         super().__init__()
-        self._low, self._high, self._weights = low, high, weights
+        self._low = low
+        self._high = high
+        self._weights = weights
 
     def do_draw(self, data: ConjectureData) -> int:
         return data.draw_integer(self._low, self._high, weights=self._weights)

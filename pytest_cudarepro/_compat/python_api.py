@@ -1,4 +1,7 @@
-"""All use of the private API of Python's standard library."""
+"""All use of the private API of Python's standard library.
+
+Each function names the module whose private names it uses.
+"""
 
 from __future__ import annotations
 
@@ -22,64 +25,109 @@ TEMPFILE_MAKERS = ("mkdtemp", "_mkstemp_inner")
 
 
 def interpreter_flags() -> list[str]:
-    """The options with which another interpreter behaves as this one does, such as `-O`."""
+    """The options with which another interpreter behaves as this one does, such as `-O`.
+
+    multiprocessing starts its children with the same function of `subprocess`.
+    """
     return list(vars(subprocess)["_args_from_interpreter_flags"]())
 
 
 def global_generator() -> random.Random:
+    """The generator whose methods are the functions of `random`."""
     generator: random.Random = vars(random)["_inst"]
     return generator
 
 
 def stopped_at_exit() -> set[object]:
     """The threads and processes of executors and managers that Python tells to stop as it ends."""
-    found: set[object] = set()
-    if of_threads := sys.modules.get("concurrent.futures.thread"):
-        frames = sys._current_frames()
-        for worker in list(of_threads._threads_queues):
-            # One that is busy has another frame on top.
-            if getattr(frames.get(worker.ident), "f_code", None) is of_threads._worker.__code__:
-                found.add(worker)
-    if of_processes := sys.modules.get("concurrent.futures.process"):
-        for manager in list(of_processes._threads_wakeups):
-            if not manager.pending_work_items:
-                found.update([manager, *manager.processes.values()])
-    if util := sys.modules.get("multiprocessing.util"):
-        process = sys.modules["multiprocessing.process"].BaseProcess
-        for finalizer in list(util._finalizer_registry.values()):
-            found.update(each for each in finalizer._args or () if isinstance(each, process))
-    return found
+    return {*_idle_pool_threads(), *_idle_process_pools(), *_finalized_processes()}
+
+
+def _idle_pool_threads() -> list[object]:
+    """The workers of each `ThreadPoolExecutor` that wait for work (`concurrent.futures.thread`)."""
+    module = sys.modules.get("concurrent.futures.thread")
+    if module is None:
+        return []
+    frames = sys._current_frames()
+    idle = []
+    for worker in list(module._threads_queues):
+        innermost = frames.get(worker.ident)
+        # One that is busy has another frame on top.
+        if innermost is not None and innermost.f_code is module._worker.__code__:
+            idle.append(worker)
+    return idle
+
+
+def _idle_process_pools() -> list[object]:
+    """The thread and the workers of each idle `ProcessPoolExecutor` (`concurrent.futures`)."""
+    module = sys.modules.get("concurrent.futures.process")
+    if module is None:
+        return []
+    idle = []
+    for manager_thread in list(module._threads_wakeups):
+        if not manager_thread.pending_work_items:
+            idle.append(manager_thread)
+            idle.extend(manager_thread.processes.values())
+    return idle
+
+
+def _finalized_processes() -> list[object]:
+    """The processes that a finalizer stops, such as a manager's (`multiprocessing.util`)."""
+    module = sys.modules.get("multiprocessing.util")
+    if module is None:
+        return []
+    process_class = sys.modules["multiprocessing.process"].BaseProcess
+    processes = []
+    for finalizer in list(module._finalizer_registry.values()):
+        arguments = finalizer._args
+        if arguments is None:  # it has just run
+            continue
+        for argument in arguments:
+            if isinstance(argument, process_class):
+                processes.append(argument)
+    return processes
 
 
 def join_threads() -> None:
-    """What the interpreter does first when it ends. That also ends the workers of executors."""
+    """Do what the interpreter does first when it ends (`threading._shutdown`).
+
+    That also ends the workers of executors.
+    """
     vars(threading)["_shutdown"]()
 
 
 def keep_for_ever(value: object) -> None:
+    """Give an object a reference that even the interpreter's shutdown does not drop."""
     _ADD_REFERENCE(ctypes.py_object(value))
 
 
 def skip_finalizers_at_exit(is_idle: Callable[[object], bool]) -> None:
+    """Keep each `weakref.finalize` whose function is idle from running at exit (`weakref`)."""
     for info in _FINALIZE._registry.values():
-        info.atexit &= not is_idle(info.func)
+        if is_idle(info.func):
+            info.atexit = False
 
 
 def first_arguments_of_finalizers() -> list[object]:
+    """The first argument of each `weakref.finalize` that has not run yet (`weakref`)."""
     return [info.args[0] for info in _FINALIZE._registry.values() if info.args]
 
 
 def register_finalizers_anew() -> None:
-    """The next `weakref.finalize` then registers an exit handler, as a process's first one does."""
+    """Make the next `weakref.finalize` register an exit handler, as a process's first one does."""
     _FINALIZE._registered_with_atexit = False
 
 
 def run_exit_handlers() -> None:
+    """Run the handlers of `atexit` now, after which they are gone."""
     atexit._run_exitfuncs()
 
 
 def after_a_process_has_run(tell: Callable[[BaseException | None], object]) -> None:
-    """A child of multiprocessing runs neither `sys.excepthook` nor, if forked, exit handlers."""
+    """In each child of multiprocessing, call `tell` with its error, or `None`, when it has run.
+
+    Its `BaseProcess._bootstrap` runs neither `sys.excepthook` nor, in a fork, exit handlers.
+    """
     base: Any = import_module("multiprocessing.process").BaseProcess
     bootstrap = base._bootstrap
 
@@ -102,9 +150,11 @@ def after_a_process_has_run(tell: Callable[[BaseException | None], object]) -> N
 
 def is_being_spawned() -> bool:
     """Whether this is a child of multiprocessing that still imports its parent's main module."""
+    # `multiprocessing.spawn._main` sets this flag for that time.
     return hasattr(import_module("multiprocessing").current_process(), "_inheriting")
 
 
 def around_each_thread(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Run each thread that starts from now on within this context (`threading.Thread`)."""
     thread: Any = import_module("threading").Thread
     thread._bootstrap_inner = context()(thread._bootstrap_inner)  # type: ignore[operator]

@@ -1,4 +1,7 @@
-"""All use of multiprocessing's private API to make a fork what it would have spawned."""
+"""All use of multiprocessing's private API to make a fork what it would have spawned.
+
+Together, these functions do what `spawn._main` and `BaseProcess._bootstrap` do in a real child.
+"""
 
 from __future__ import annotations
 
@@ -22,22 +25,28 @@ def preparation() -> dict[str, Any]:
 
 @contextmanager
 def being_spawned(
-    parents: Mapping[str, Any], name: str, method: str, folder: Path, import_path: Sequence[str]
+    of_parent: Mapping[str, Any],
+    *,
+    name: str,
+    method: str,
+    folder: Path,
+    import_path: Sequence[str],
 ) -> Iterator[None]:
-    """Goes around the imports of a new child. `parents` is its parent's `preparation`."""
+    """Go around the imports of a new child. `of_parent` is its parent's `preparation`."""
     own = {"name": name, "start_method": method, "dir": str(folder), "sys_path": list(import_path)}
     flags = vars(process.current_process())
-    flags["_inheriting"] = True
+    flags["_inheriting"] = True  # multiprocessing then refuses to start processes on import
     try:
-        spawn.prepare({**parents, **own})
+        spawn.prepare({**of_parent, **own})
         yield
     finally:
         del flags["_inheriting"]
 
 
 def become_child(name: str, method: str, *, is_daemon: bool) -> None:
-    """From now on, this is not the main process, and its parent is alive."""
+    """Make `current_process()` and `parent_process()` say what they would in a child."""
     context: Any = multiprocessing.get_context(method)
+    # The parent counts as alive for as long as this pipe is open.
     sentinel, _never_closed = os.pipe()
     names = vars(process)
     names["_current_process"] = context.Process(name=name, daemon=is_daemon)
@@ -45,5 +54,5 @@ def become_child(name: str, method: str, *, is_daemon: bool) -> None:
 
 
 def end_as_child() -> None:
-    """What a child does when its target returns: run its finalizers, and join its children."""
+    """Do what a child does when its target returns: run its finalizers, and join its children."""
     vars(util)["_exit_function"]()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_cudarepro._compat import pytest_api, spawn_api
+from pytest_cudarepro._compat import plugins_api, pytest_api, spawn_api
 from pytest_cudarepro._hardware.torchrun import STORE_VARIABLE
 from pytest_cudarepro._isolation.parent.pool import Pool
 from pytest_cudarepro._isolation.parent.start_up import PoolSettings
@@ -85,7 +85,7 @@ def _as_spawned(config: pytest.Config, spawn: Spawn) -> SpawnInvocation:
         spawn=spawn,
         sys_path=[str(entry) for entry in sys.path],
         preparation=spawn_api.preparation(),
-        coverage=pytest_api.coverage_arguments(config),
+        coverage=plugins_api.coverage_arguments(config),
         traceback_style=config.getoption("tbstyle", "auto"),
         shows_locals=config.getoption("showlocals", False),
     )

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_cudarepro._adapters import interface
 from pytest_cudarepro._adapters.interface import Adapter
-from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._compat import plugins_api
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
 from pytest_cudarepro._isolation.parent.request import (
@@ -108,7 +108,7 @@ def request_for(
     reorders = any("CUDA_DEVICE_ORDER" in dict(env) for env in spec.envs)
     visibility = {} if held is None else allocation.variables_for(held, by_uuid=reorders)
     own_timeout = timeout(item, spec, swept=swept)
-    spares_fixtures = not spec.timeout and pytest_api.timeout_plugin_limits_only_the_call(item)
+    spares_fixtures = not spec.timeout and plugins_api.timeout_plugin_limits_only_the_call(item)
     if swept:
         whole_timeout = options.seconds(config, "cudarepro_timeout")
     elif spares_fixtures:
@@ -154,7 +154,7 @@ def timeout(item: pytest.Item, spec: RankSpec | None, *, swept: bool) -> float:
     """The seconds for the test, or for each example of a sweep."""
     return (
         (spec and spec.timeout)
-        or pytest_api.timeout_plugin_limit(item)
+        or plugins_api.timeout_plugin_limit(item)
         or options.seconds(
             item.config, "cudarepro_example_timeout" if swept else "cudarepro_timeout"
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._compat import plugins_api
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.repeats import Repeats, repeated
 from pytest_cudarepro._execution.result import RunResult, Section
@@ -164,7 +164,7 @@ class IsolatedTest:
         error = ""
         if result.failure:
             error = f"{result.failure.summary}\n{result.failure.text}"
-        return pytest_api.rerun_delay(self._item, self._request.run, error)
+        return plugins_api.rerun_delay(self._item, self._request.run, error)
 
     def _log_as_rerun(self, failed: pytest.TestReport) -> None:
         # pytest-rerunfailures marks a report so, and pytest's types know neither.
