@@ -19,7 +19,7 @@ from pytest_cudarepro._util.errors import BadInput
 _SPELLINGS = names.marker_spellings()
 _MAX_KIB = 256
 _MAX_TOKENS = 5_000
-"""The limit for one statement. Python 3.10 crashes on a far longer chain of operators."""
+"""The limit for one statement. Python 3.10's `ast.parse` crashes on a far longer `1+1+...`."""
 _UNREADABLE = (BadInput, OSError, SyntaxError, TypeError, ValueError, tokenize.TokenError)
 
 

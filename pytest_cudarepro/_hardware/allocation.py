@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 
 
 class GpuAllocation:
+    """The GPUs of one pytest process, which is a plain run, xdist's controller or a worker.
+
+    It may be made before pytest is configured, so it looks at the machine only when asked. Under
+    `--gpus`, `pin` then narrows what CUDA sees in this process. The controller undoes that in
+    `assign_slots`, and each worker pins the one GPU of its slot. A test that needs GPUs runs
+    between `acquire` and `release`, and `held` is `None` at all other times.
+    """
+
     def __init__(
         self,
         config: pytest.Config,
@@ -39,6 +47,7 @@ class GpuAllocation:
         self._config = config
         self._environ = dict(environ)
         self._slot = slot
+        """This worker's number among those of its host, or `None` if it is no worker."""
         self._worker_error: pytest.UsageError | None = None
         self._pin = pytest.MonkeyPatch()
         self._lease_variable = pytest.MonkeyPatch()
@@ -51,6 +60,7 @@ class GpuAllocation:
 
     @cached_property
     def usable(self) -> tuple[Gpu, ...]:
+        """All the GPUs that the run may use."""
         if self.choice is None:
             return self.machine.visible
         with _as_usage_error(*self.machine.inventory.problems):
@@ -58,7 +68,7 @@ class GpuAllocation:
 
     @cached_property
     def own(self) -> tuple[Gpu, ...]:
-        """What CUDA sees in this process."""
+        """The GPUs that CUDA sees in this process."""
         if self.choice is None:
             return self.machine.seen_by_cuda
         if self._slot is None or not self.usable:
@@ -68,8 +78,10 @@ class GpuAllocation:
     @property
     def runs_elsewhere(self) -> bool:
         """Whether every test runs in a remote worker, which has GPUs of its own."""
-        specs = self._config.known_args_namespace.__dict__.get("tx") or []
-        return self._slot is None and bool(specs) and all(map(is_remote, specs))
+        specs = getattr(self._config.known_args_namespace, "tx", None)
+        if self._slot is not None or not specs:
+            return False
+        return all(is_remote(spec) for spec in specs)
 
     def place(self, needs: GpuNeeds | None, *, isolated: bool) -> Placement:
         # Where any GPU has slices, CUDA may show this process one of those in place of a whole GPU.
@@ -82,10 +94,11 @@ class GpuAllocation:
         return visibility.variables_for(gpus, self.machine.inventory, by_uuid=by_uuid)
 
     def pin(self) -> None:
+        if self.runs_elsewhere:
+            return
         try:
-            if not self.runs_elsewhere:
-                for name, value in self.variables_for(self.own).items():
-                    self._pin.setenv(name, value)
+            for name, value in self.variables_for(self.own).items():
+                self._pin.setenv(name, value)
         except pytest.UsageError as error:
             if self._slot is None:
                 raise
@@ -97,9 +110,12 @@ class GpuAllocation:
 
     def check(self) -> None:
         """Raise now any usage error that a test would meet later."""
-        if self._slot is None and not self.runs_elsewhere and self.usable and self.choice:
+        if self._slot is not None or self.runs_elsewhere:
+            return
+        gpus = self.usable  # This checks the inventory file and the value of --gpus.
+        if gpus and self.choice:
             with _as_usage_error():
-                self._leases  # noqa: B018
+                _ = self._leases  # This checks the lock folder.
 
     def check_worker(self) -> None:
         if self._worker_error:
@@ -107,7 +123,7 @@ class GpuAllocation:
 
     def assign_slots(self, specs: list[Any]) -> None:
         """Give each worker its place on its host. A replacement is made from the same spec."""
-        self.unpin()  # each worker makes the choice anew, from the list that we inherited
+        self.unpin()  # Each worker makes the choice anew, from the list that we inherited.
         taken: Counter[str] = Counter()
         for spec in specs:
             host = _host_of(spec)
@@ -136,16 +152,17 @@ class GpuAllocation:
 
         # A nested pytest divides its test's GPUs, so it contends only with its own workers.
         scope = self._environ.get(LEASE_VARIABLE, "").partition(":")[0]
-        scope = scope if scope.isalnum() else "top"
-        leases = Leases(
-            lock_folder(self._environ), scope + ("-simulated" * bool(self.machine.simulation))
-        )
+        if not scope.isalnum():
+            scope = "top"
+        if self.machine.simulation:
+            scope += "-simulated"
+        leases = Leases(lock_folder(self._environ), scope)
         self._config.add_cleanup(leases.close)
         return leases
 
     @property
     def lease_file(self) -> Path | None:
-        with suppress(BadInput):  # a test that needs a lease will be told
+        with suppress(BadInput):  # A test that needs a lease will be told.
             return self._leases.path
         return None
 
@@ -158,13 +175,16 @@ class GpuAllocation:
         self._lease_variable.setenv(LEASE_VARIABLE, lease)
 
     def release(self) -> None:
-        if "_leases" in vars(self):
+        has_leases = "_leases" in vars(self)  # A look at the property would make them.
+        if has_leases:
             self._leases.release()
         self._lease_variable.undo()
         self.held = None
 
     def is_contended(self) -> bool:
-        return bool(self.held) and self._leases.anyone_waiting()
+        if not self.held:
+            return False
+        return self._leases.anyone_waiting()
 
 
 def is_remote(spec: str) -> bool:
@@ -172,9 +192,20 @@ def is_remote(spec: str) -> bool:
 
 
 def _host_of(spec: Any) -> str:
-    address = (spec.socket or "").rpartition(":")[0] or spec.ssh or spec.via or "localhost"
+    """The host in one of execnet's specs, such as `socket=host:8888` or `ssh=-p 22 user@host`."""
+    socket_host = (spec.socket or "").rpartition(":")[0]
+    if socket_host:
+        address = socket_host
+    elif spec.ssh:
+        address = spec.ssh
+    elif spec.via:
+        address = spec.via
+    else:
+        return "localhost"
     host = str(address).split()[-1].rpartition("@")[2]
-    return "localhost" if host in ("127.0.0.1", "::1") else host
+    if host in ("127.0.0.1", "::1"):
+        return "localhost"
+    return host
 
 
 @contextmanager
@@ -182,4 +213,7 @@ def _as_usage_error(*context: str) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        raise pytest.UsageError(str(error) + "".join(f" ({each})" for each in context)) from None
+        message = str(error)
+        for remark in context:
+            message += f" ({remark})"
+        raise pytest.UsageError(message) from None

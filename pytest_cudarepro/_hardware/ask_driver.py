@@ -6,15 +6,20 @@ It starts the driver, so it runs in a process of its own.
 import ctypes
 import uuid
 
+
+def _check(status: int) -> None:
+    if status != 0:
+        raise SystemExit(1)
+
+
 if __name__ == "__main__":
     cuda = ctypes.CDLL("libcuda.so.1")
-    count, device = ctypes.c_int(), ctypes.c_int()
+    count = ctypes.c_int()
+    device = ctypes.c_int()
     identity = ctypes.create_string_buffer(16)
-    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
-        raise SystemExit(1)
+    _check(cuda.cuInit(0))
+    _check(cuda.cuDeviceGetCount(ctypes.byref(count)))
     for ordinal in range(count.value):
-        if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid(
-            identity, device
-        ):
-            raise SystemExit(1)
+        _check(cuda.cuDeviceGet(ctypes.byref(device), ordinal))
+        _check(cuda.cuDeviceGetUuid(identity, device))
         print(f"GPU-{uuid.UUID(bytes=identity.raw)}")

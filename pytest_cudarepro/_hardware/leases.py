@@ -1,6 +1,6 @@
 """Leases on GPUs, shared by one user's runs through a folder of locked files.
 
-Each parent has one file, which holds its current claim. The claim counts for as long as any
+Each parent has one file, which holds its current request. The request counts for as long as any
 process has a shared lock on the file. The parent has one, and so has each of its guardians, so
 the lease of a killed parent lasts just until its ranks are gone. These are POSIX locks: they
 die with their holder, and forks do not inherit them.
@@ -11,11 +11,12 @@ from __future__ import annotations
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._hardware.placement import Placement
-from pytest_cudarepro._hardware.queueing import Claim, blocked
+from pytest_cudarepro._hardware.queueing import LeaseRequest, blocked
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.unpatched import fcntl, os, time
 
@@ -39,11 +40,16 @@ def lock_folder(environ: Mapping[str, str]) -> Path:
 
 
 class Leases:
-    """One parent's place at the table. Only parents of the same `scope` contend."""
+    """One parent's leases on GPUs. Only parents of the same `scope` contend.
+
+    Its file exists from when it is made until `close`. The file is blank between tests, holds a
+    waiting request while `acquire` waits, and a granted one from then until `release`. Files are
+    read, and requests are granted, only under the folder's mutex, so no GPU is given out twice.
+    """
 
     def __init__(self, folder: Path, scope: str) -> None:
         self.token = os.urandom(8).hex()
-        self.path = folder / f"{scope}.{self.token}.claim"
+        self.path = folder / f"{scope}.{self.token}.lease"
         self._scope = scope + "."
         self._folder = str(folder)
         # A nested pytest in this very process would drop our POSIX lock by closing the mutex,
@@ -55,20 +61,23 @@ class Leases:
 
     def acquire(self, placement: Placement, waiting: Callable[[float], None]) -> tuple[Gpu, ...]:
         """Wait for GPUs, calling `waiting` with the seconds waited so far."""
-        pool = frozenset(gpu.uuid for gpu in placement.pool)
-        claim = None
+        request = None
         while True:
             with self._turn():
-                queued = claim is not None
-                claim = claim or Claim(time.monotonic_ns(), pool, placement.exclusive, False)
-                taken = blocked(claim, self._others())
+                if request is None:
+                    request = LeaseRequest(
+                        arrival=time.monotonic_ns(),
+                        uuids=frozenset(gpu.uuid for gpu in placement.pool),
+                        exclusive=placement.exclusive,
+                    )
+                taken = blocked(request, self._others())
                 gpus = placement.pick([gpu for gpu in placement.pool if gpu.uuid not in taken])
                 if gpus is not None:
-                    self._write(claim._replace(uuids=frozenset(g.uuid for g in gpus), granted=True))
+                    uuids = frozenset(gpu.uuid for gpu in gpus)
+                    self._write(replace(request, uuids=uuids, granted=True))
                     return gpus
-                if not queued:
-                    self._write(claim)
-            waiting((time.monotonic_ns() - claim.arrival) / 1e9)
+                self._write(request)
+            waiting((time.monotonic_ns() - request.arrival) / 1e9)
             time.sleep(_RETRY_SECONDS)
 
     def release(self) -> None:
@@ -76,7 +85,7 @@ class Leases:
 
     def anyone_waiting(self) -> bool:
         with self._turn():
-            return any(not claim.granted for claim in self._others())
+            return any(not request.granted for request in self._others())
 
     def close(self) -> None:
         os.close(self._file)
@@ -93,22 +102,30 @@ class Leases:
         finally:
             fcntl.lockf(self._mutex, fcntl.LOCK_UN)
 
-    def _write(self, claim: Claim) -> None:
-        # Only the first line counts, so one write replaces the claim.
-        line = f"{claim.arrival} {claim.exclusive:d} {claim.granted:d} {' '.join(claim.uuids)}\n"
+    def _write(self, request: LeaseRequest) -> None:
+        uuids = " ".join(request.uuids)
+        line = f"{request.arrival} {request.exclusive:d} {request.granted:d} {uuids}\n"
+        # Only the first line counts, so one write replaces the request.
         os.pwrite(self._file, line.encode(), 0)
 
-    def _others(self) -> Iterator[Claim]:
+    def _others(self) -> Iterator[LeaseRequest]:
         for name in os.listdir(self._folder):
-            if name.startswith(self._scope) and self.token not in name:
-                fields = self._read_if_held(f"{self._folder}/{name}").split()
-                if fields:
-                    arrival, exclusive, granted, *uuids = fields
-                    yield Claim(int(arrival), frozenset(uuids), exclusive == "1", granted == "1")
+            if not name.startswith(self._scope) or self.token in name:
+                continue
+            fields = self._read_if_held(f"{self._folder}/{name}").split()
+            if not fields:
+                continue
+            arrival, exclusive, granted, *uuids = fields
+            yield LeaseRequest(
+                arrival=int(arrival),
+                uuids=frozenset(uuids),
+                exclusive=exclusive == "1",
+                granted=granted == "1",
+            )
 
     @staticmethod
     def _read_if_held(path: str) -> str:
-        """A file's claim. A file that nobody holds is removed."""
+        """A file's request, as text. A file that nobody holds is removed."""
         file = os.open(path, os.O_RDWR)
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -24,11 +24,15 @@ NO_SANITIZER = (
 
 
 class Machine:
+    """The GPUs, versions and tools that a process with this environment would find."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.environ = dict(environ)
         self.torchrun = torchrun.find(environ)
-        file = environ.get(INVENTORY_VARIABLE)
-        self.simulation = inventory.load(Path(file)) if file else None
+        self.simulation: Inventory | None = None
+        inventory_file = environ.get(INVENTORY_VARIABLE)
+        if inventory_file:
+            self.simulation = inventory.load(Path(inventory_file))
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -41,18 +45,26 @@ class Machine:
     @cached_property
     def seen_by_cuda(self) -> tuple[Gpu, ...]:
         """The devices of a process that has this environment, in CUDA's order."""
-        gpus, setting = self.inventory.gpus, self.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = self.inventory.gpus
+        setting = self.environ.get("CUDA_VISIBLE_DEVICES")
         order = self.environ.get("CUDA_DEVICE_ORDER")
-        is_certain = visibility.order_is_certain(gpus, setting, order)
-        if gpus and not self.simulation and (self.inventory.problems or not is_certain):
-            setting = self._ask_driver() or setting
+        is_certain = not self.inventory.problems and visibility.order_is_certain(
+            gpus, setting, order
+        )
+        if gpus and not is_certain and not self.simulation:
+            uuids = self._ask_driver()
+            if uuids:
+                setting = uuids
         return visibility.visible(gpus, setting)
 
     @cached_property
     def visible(self) -> tuple[Gpu, ...]:
-        """Those of them that this run may use."""
-        leased = self.environ.get(LEASE_VARIABLE, "").partition(":")[2].split(",")
-        return tuple(gpu for gpu in self.seen_by_cuda if gpu.uuid in leased) or self.seen_by_cuda
+        """The devices that this run may use. A nested pytest has those that its test holds."""
+        leased_uuids = self.environ.get(LEASE_VARIABLE, "").partition(":")[2].split(",")
+        leased = tuple(gpu for gpu in self.seen_by_cuda if gpu.uuid in leased_uuids)
+        if leased:
+            return leased
+        return self.seen_by_cuda
 
     def version(self, name: str) -> str | None:
         """The version of one of `VERSION_KEYS`, or of an installed distribution."""
@@ -72,26 +84,33 @@ class Machine:
         return versions.of_distribution(name)
 
     def public_versions(self) -> dict[str, str | None]:
+        public = {name: self.version(name) for name in (*VERSION_KEYS, "python")}
         # The rest of a kernel's release can name the host that built it.
-        linux = versions.release(self.version("linux"))
-        return {name: self.version(name) for name in (*VERSION_KEYS, "python")} | {"linux": linux}
+        public["linux"] = versions.release(public["linux"])
+        return public
 
     def find_sanitizer(self) -> Path | None:
-        """compute-sanitizer: the one that the user has named, else the first in a usual place."""
-        environ = self.environ
-        if chosen := environ.get("CUDAREPRO_SANITIZER"):
-            found = shutil.which(chosen, path=environ.get("PATH"))
-            return Path(found).absolute() if found else None
-        prefixes = [environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
-        folders = [
-            *environ.get("PATH", "").split(os.pathsep),
-            *(Path(prefix, "bin") for prefix in (*prefixes, sys.prefix) if prefix),
-            *(path for each in sys.path for path in sorted(Path(each).glob("nvidia/cu[0-9]*/bin"))),
-            "/usr/local/cuda/bin",
-        ]
-        path = os.pathsep.join(map(str, filter(None, folders)))
-        found = shutil.which("compute-sanitizer", path=path)
-        return Path(found).absolute() if found else None
+        """Find compute-sanitizer: the one that the user has named, or one in a usual place."""
+        chosen = self.environ.get("CUDAREPRO_SANITIZER")
+        if chosen:
+            found = shutil.which(chosen, path=self.environ.get("PATH"))
+        else:
+            found = shutil.which("compute-sanitizer", path=os.pathsep.join(self._tool_folders()))
+        if not found:
+            return None
+        return Path(found).absolute()
+
+    def _tool_folders(self) -> list[str]:
+        folders = [folder for folder in self.environ.get("PATH", "").split(os.pathsep) if folder]
+        for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"):
+            if self.environ.get(name):
+                folders.append(os.path.join(self.environ[name], "bin"))
+        folders.append(os.path.join(sys.prefix, "bin"))
+        for site in sys.path:
+            of_wheels = sorted(Path(site).glob("nvidia/cu[0-9]*/bin"))
+            folders += map(str, of_wheels)
+        folders.append("/usr/local/cuda/bin")
+        return folders
 
     @cached_property
     def _torch_build(self) -> dict[str, str]:
@@ -102,6 +121,7 @@ class Machine:
         return versions.of_nccl(self.version("cuda"), self.environ)
 
     def _ask_driver(self) -> str | None:
+        """The UUIDs of the devices that CUDA sees, as a value for `CUDA_VISIBLE_DEVICES`."""
         script = Path(__file__).with_name("ask_driver.py")
         try:
             answer = subprocess.run(

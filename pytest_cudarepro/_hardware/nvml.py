@@ -10,7 +10,7 @@ import pynvml
 
 from pytest_cudarepro._hardware.inventory import COMPUTE_MODES, Gpu, Inventory
 
-# Plain numbers, as one release of nvidia-ml-py defines the first as a tuple by mistake.
+# Plain numbers, as nvidia-ml-py 12.535.77 defines the first as a tuple by mistake.
 _P2P_READ = 0
 _P2P_NVLINK = 2
 _P2P_OK = 0

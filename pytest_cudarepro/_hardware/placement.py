@@ -10,8 +10,10 @@ from pytest_cudarepro._hardware.requirements import choose, fits
 from pytest_cudarepro._plan.markers import GpuNeeds
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Placement:
+    """Where a test may run: on which GPUs, and in which process."""
+
     pool: tuple[Gpu, ...]
     """The GPUs to take from, the preferred first."""
     needs: GpuNeeds | None
@@ -23,19 +25,27 @@ class Placement:
         return self.needs is not None and self.needs.exclusive
 
     def pick(self, free: Sequence[Gpu]) -> tuple[Gpu, ...] | None:
-        if self.needs is None:
-            return self.pool if len(free) == len(self.pool) else None
-        return choose(self.needs, free)
+        """The GPUs to take from the free ones of the pool, or `None` if the test must wait."""
+        if self.needs is not None:
+            return choose(self.needs, free)
+        if len(free) == len(self.pool):
+            return self.pool
+        return None
 
 
 def place(
     needs: GpuNeeds | None, *, isolated: bool, own: Sequence[Gpu], usable: Sequence[Gpu]
 ) -> Placement:
-    """`own` is what the parent's process sees; `usable` is all that the run may use."""
+    """Place a test. `own` is what the parent's process sees; `usable` is all that the run has."""
     if needs is None:
-        return Placement(tuple(own), None, isolated)
-    first = [gpu for gpu in own[:1] if gpu in usable and fits(gpu, needs)]
-    if first and needs.count == 1 and not (isolated and needs.exclusive):
-        return Placement(tuple(first), needs, isolated)
-    others = [gpu for gpu in usable if gpu not in first and fits(gpu, needs)]
-    return Placement((*first, *others), needs, in_child=True)
+        return Placement(pool=tuple(own), needs=None, in_child=isolated)
+    fitting = [gpu for gpu in usable if fits(gpu, needs)]
+    if not own or own[0] not in fitting:
+        return Placement(pool=tuple(fitting), needs=needs, in_child=True)
+    preferred = own[0]
+    # A child that wants a GPU to itself need not wait for the parent's while another is free.
+    may_move = isolated and needs.exclusive
+    if needs.count == 1 and not may_move:
+        return Placement(pool=(preferred,), needs=needs, in_child=isolated)
+    others = [gpu for gpu in fitting if gpu != preferred]
+    return Placement(pool=(preferred, *others), needs=needs, in_child=True)

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Claim(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class LeaseRequest:
+    """One parent's request for GPUs, which is either waiting or granted."""
+
     arrival: int
+    """When it was first made, in nanoseconds of the machine's monotonic clock."""
     uuids: frozenset[str]
     """The GPUs held or, while waiting, all that would do."""
     exclusive: bool
-    granted: bool
+    granted: bool = False
 
 
-def blocked(mine: Claim, others: Iterable[Claim]) -> set[str]:
-    """The GPUs that a waiting claim must leave alone.
+def blocked(mine: LeaseRequest, others: Iterable[LeaseRequest]) -> set[str]:
+    """The GPUs that a waiting request must leave alone.
 
     It yields to holders and to earlier waiters. So the earliest waiter yields to holders alone,
     and they finish: nobody deadlocks or starves.
     """
-    return {
-        uuid
-        for other in others
-        if (mine.exclusive or other.exclusive) and (other.granted or other.arrival < mine.arrival)
-        for uuid in other.uuids
-    }
+    uuids: set[str] = set()
+    for other in others:
+        cannot_share = mine.exclusive or other.exclusive
+        comes_first = other.granted or other.arrival < mine.arrival
+        if cannot_share and comes_first:
+            uuids |= other.uuids
+    return uuids

@@ -10,8 +10,10 @@ from pytest_cudarepro._plan.names import TORCHRUN_VARIABLE
 STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Torchrun:
+    """The place of this pytest in a job of torchrun, as its variables give it."""
+
     member: int
     """This pytest's number among all that torchrun has started."""
     members: int
@@ -31,16 +33,16 @@ def find(environ: Mapping[str, str]) -> Torchrun | None:
         return None
     try:
         return Torchrun(
-            int(environ["RANK"]),
-            int(environ["WORLD_SIZE"]),
-            int(environ["LOCAL_RANK"]),
-            int(environ["LOCAL_WORLD_SIZE"]),
-            int(environ["GROUP_RANK"]),
-            int(environ["GROUP_WORLD_SIZE"]),
-            environ["MASTER_ADDR"],
-            int(environ["MASTER_PORT"]),
-            int(environ["TORCHELASTIC_RESTART_COUNT"]),
-            environ.get(STORE_VARIABLE) == "True",
+            member=int(environ["RANK"]),
+            members=int(environ["WORLD_SIZE"]),
+            local_rank=int(environ["LOCAL_RANK"]),
+            members_here=int(environ["LOCAL_WORLD_SIZE"]),
+            host=int(environ["GROUP_RANK"]),
+            hosts=int(environ["GROUP_WORLD_SIZE"]),
+            address=environ["MASTER_ADDR"],
+            port=int(environ["MASTER_PORT"]),
+            restarts=int(environ["TORCHELASTIC_RESTART_COUNT"]),
+            has_store=environ.get(STORE_VARIABLE) == "True",
         )
-    except (KeyError, ValueError):  # the variable was set by hand, for torch's `record`
+    except (KeyError, ValueError):  # The variable was set by hand, for torch's `record`.
         return None

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from packaging.specifiers import Specifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 _PLAIN_RELEASE = re.compile(r"v?\d+(\.\d+)*(\.\*)?")
@@ -22,32 +22,46 @@ _BUILD_NUMBER = re.compile(r"(?<=\d)-\d+$")
 
 def release(version: str | None) -> str | None:
     """The leading numbers: `2.14.0` of `2.14.0.dev20260601+cu130`."""
-    numbers = re.match(r"\d+(\.\d+)*", version or "")
-    return numbers[0] if numbers else None
+    if version is None:
+        return None
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    if not numbers:
+        return None
+    return numbers[0]
 
 
 def holds(version: str | None, specifier: str) -> bool:
-    """A bound that is a plain release sees only the leading numbers, so a nightly counts as its
+    """Whether a version meets a specifier. An unknown version meets none.
+
+    A bound that is a plain release sees only the leading numbers, so a nightly counts as its
     release. A bound such as `>=0.6.3.post1` or `<2.0rc1` sees the whole version.
     """
     numbers = release(version)
     if version is None or numbers is None:
         return False
-    whole = _parse(version) or Version(numbers)
-
-    def fits(bound: Specifier) -> bool:
+    whole = _parse(version)
+    if whole is None:
+        whole = Version(numbers)
+    for bound in SpecifierSet(specifier):
         if _PLAIN_RELEASE.fullmatch(bound.version):
-            return bound.contains(numbers)
-        return bound.contains(whole, prereleases=True)
-
-    return all(map(fits, SpecifierSet(specifier)))
+            is_met = bound.contains(numbers)
+        else:
+            is_met = bound.contains(whole, prereleases=True)
+        if not is_met:
+            return False
+    return True
 
 
 def is_at_least(version: str | None, first: str) -> bool:
-    """`first` may be written as its maker prints it, such as `2.13.0+cu130` or `2.29.7-1`."""
+    """Whether `version` is `first` or a later one.
+
+    `first` may be written as its maker prints it, such as `2.13.0+cu130` or `2.29.7-1`.
+    """
     # To Python, the build number of NCCL or Linux would be a post-release.
     parsed = _parse(_BUILD_NUMBER.sub("", first))
-    return holds(version, f">={parsed.public if parsed else release(first)}")
+    if parsed is None:
+        return holds(version, f">={release(first)}")
+    return holds(version, f">={parsed.public}")
 
 
 def _parse(version: str) -> Version | None:
@@ -65,7 +79,9 @@ def of_distribution(name: str) -> str | None:
 
 
 def of_linux() -> str | None:
-    return platform.release() if sys.platform == "linux" else None
+    if sys.platform != "linux":
+        return None
+    return platform.release()
 
 
 def of_torch_build() -> dict[str, str]:
@@ -77,28 +93,32 @@ def of_torch_build() -> dict[str, str]:
         module = ast.parse(Path(spec.origin).with_name("version.py").read_bytes())
     except OSError:
         return {}
-    return {
-        ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0]): value
-        for node in module.body
-        if isinstance(node, ast.Assign | ast.AnnAssign)
-        and isinstance(value := getattr(node.value, "value", None), str)
-    }
+    strings = {}
+    for node in module.body:
+        match node:
+            case ast.Assign(targets=[ast.Name(name), *_], value=ast.Constant(str(value))):
+                strings[name] = value
+            case ast.AnnAssign(target=ast.Name(name), value=ast.Constant(str(value))):
+                strings[name] = value
+    return strings
 
 
 def of_nccl(cuda: str | None, environ: Mapping[str, str]) -> str | None:
     if cuda is None:
         return None
-    wheel = of_distribution(f"nvidia-nccl-cu{cuda.partition('.')[0]}")
+    major = cuda.partition(".")[0]
+    wheel = of_distribution(f"nvidia-nccl-cu{major}")
     if wheel and not _may_load_another_nccl(environ):
         return wheel
     # Importing torch takes seconds, so it is the last resort. Conda and source builds need it too.
     script = Path(__file__).parents[1] / "_compat/nccl_version.py"
     answer = subprocess.run([sys.executable, script], env=environ, capture_output=True, check=False)
-    return release(answer.stdout.decode(errors="replace").strip().rpartition("\n")[2])
+    last_line = answer.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+    return release(last_line)
 
 
 def _may_load_another_nccl(environ: Mapping[str, str]) -> bool:
+    if "nccl" in environ.get("LD_PRELOAD", ""):
+        return True
     folders = environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    return "nccl" in environ.get("LD_PRELOAD", "") or any(
-        os.path.exists(os.path.join(folder, "libnccl.so.2")) for folder in folders
-    )
+    return any(os.path.exists(os.path.join(folder, "libnccl.so.2")) for folder in folders)

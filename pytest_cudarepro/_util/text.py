@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -22,12 +22,17 @@ def without_colour(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub("", _ESCAPE.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+    text = _ESCAPE.sub("", text)
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _CONTROL.sub("", text)
 
 
 def one_line(text: str, limit: int = 200) -> str:
-    line = " ".join(printable(text[: limit * 8]).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+    start = text[: limit * 8]  # The text may be huge, and cleaning it takes time.
+    line = " ".join(printable(start).split())
+    if len(line) <= limit:
+        return line
+    return line[: limit - 3] + "..."
 
 
 def cut(text: str, limit: int) -> str:
@@ -45,7 +50,16 @@ def join_ends(*, head: str, left_out: str, tail: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}s"
+
+
+def whole_number(text: str) -> int | None:
+    """The number that a user has typed, if the text is a few digits and nothing else."""
+    if text.isdecimal() and len(text) < 9:
+        return int(text)
+    return None
 
 
 def first_few(items: Sequence[str], most: int | None, rest: str) -> list[str]:
@@ -65,24 +79,34 @@ def in_natural_order(text: str) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = sorted(ranks)
-    return f"rank{'' if len(numbers) == 1 else 's'} {as_ranges(numbers)}"
+    if len(numbers) == 1:
+        return f"rank {numbers[0]}"
+    return f"ranks {as_ranges(numbers)}"
 
 
 def as_ranges(ranks: Iterable[int]) -> str:
-    """`0-4, 6, 7`, or `0, 2, ..., 62` where they are evenly spaced."""
+    """Ranks as `0-4, 6, 7`, or as `0, 2, ..., 62` where they are evenly spaced."""
     numbers = sorted(ranks)
     steps = {later - earlier for earlier, later in pairwise(numbers)}
     if len(numbers) > 4 and len(steps) == 1 and steps != {1}:
         return f"{numbers[0]}, {numbers[1]}, ..., {numbers[-1]}"
-    parts: list[str] = []
-    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        run = [number for _, number in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts = []
+    for run in runs:
+        if len(run) > 2:
+            parts.append(f"{run[0]}-{run[-1]}")
+        else:
+            parts.extend(map(str, run))
     return ", ".join(parts)
 
 
 def ranks_by_value(values: Mapping[int, _Key]) -> dict[_Key, list[int]]:
-    """Folds the ranks that have equal values."""
+    """For each distinct value, the ranks that have it."""
     folded: dict[_Key, list[int]] = {}
     for rank, value in values.items():
         folded.setdefault(value, []).append(rank)

@@ -144,8 +144,8 @@ def test_a_process_that_outlives_sigkill_stops_the_run_and_keeps_its_lease(proje
     try:
         (project.folder / "traced").touch()
         process.wait(120)
-        [claim] = project.locks.glob("*.claim")
-        assert uuid(0) in claim.read_text().partition("\n")[0]
+        [lease] = project.locks.glob("*.lease")
+        assert uuid(0) in lease.read_text().partition("\n")[0]
     finally:
         os.waitpid(pid, 0)
     run = project.finish(process)

@@ -1,11 +1,13 @@
 """The rule behind leases, under any order of arrivals, retries and releases."""
 
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._hardware.placement import place
-from pytest_cudarepro._hardware.queueing import Claim, blocked
+from pytest_cudarepro._hardware.queueing import LeaseRequest, blocked
 from pytest_cudarepro._plan.markers import GpuNeeds
 
 GPUS = [Gpu(index=index, uuid=f"GPU-{index}", memory_bytes=2 - index % 2) for index in range(8)]
@@ -18,32 +20,34 @@ moves = st.lists(
 
 class Table:
     def __init__(self):
-        self.claims, self.placements, self.clock = {}, {}, 0
+        self.requests, self.placements, self.clock = {}, {}, 0
 
     def move(self, worker, needs):
         """An idle worker asks, a waiting one tries again, and a running one finishes."""
-        claim = self.claims.pop(worker, None)
-        if claim and claim.granted:
+        request = self.requests.pop(worker, None)
+        if request and request.granted:
             return
-        if claim is None:
+        if request is None:
             self.clock += 1
             placement = place(needs, isolated=False, own=[GPUS[worker % 8]], usable=GPUS)
             self.placements[worker] = placement
-            claim = Claim(
-                self.clock, frozenset(g.uuid for g in placement.pool), placement.exclusive, False
+            request = LeaseRequest(
+                arrival=self.clock,
+                uuids=frozenset(gpu.uuid for gpu in placement.pool),
+                exclusive=placement.exclusive,
             )
-        placement, taken = self.placements[worker], blocked(claim, self.claims.values())
+        placement, taken = self.placements[worker], blocked(request, self.requests.values())
         gpus = placement.pick([gpu for gpu in placement.pool if gpu.uuid not in taken])
         if gpus:
             assert len(gpus) == (placement.needs.count if placement.needs else 1)
-            claim = claim._replace(uuids=frozenset(gpu.uuid for gpu in gpus), granted=True)
-            for other in self.claims.values():
-                if other.granted and (other.exclusive or claim.exclusive):
-                    assert not other.uuids & claim.uuids, "booked twice"
-        self.claims[worker] = claim
+            request = replace(request, uuids=frozenset(gpu.uuid for gpu in gpus), granted=True)
+            for other in self.requests.values():
+                if other.granted and (other.exclusive or request.exclusive):
+                    assert not other.uuids & request.uuids, "booked twice"
+        self.requests[worker] = request
 
     def waiting(self):
-        return {claim.arrival for claim in self.claims.values() if not claim.granted}
+        return {request.arrival for request in self.requests.values() if not request.granted}
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -53,7 +57,7 @@ def test_no_double_booking_deadlock_or_starvation(history, rivals_need, order):
     for worker, needs in history:
         table.move(worker, needs)
     waiters = table.waiting()
-    # New claims keep coming. Each round frees all holders, so the next serves the earliest waiter.
+    # New requests keep coming. Each round frees all holders, so the next serves the earliest waiter.
     for _ in range(2 * WORKERS):
         for worker in order:
             table.move(worker, rivals_need)
