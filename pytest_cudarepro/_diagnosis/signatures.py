@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 
 from pytest_cudarepro._diagnosis.patterns import (
@@ -25,24 +25,24 @@ from pytest_cudarepro._facts.kinds import Kind
 MAX_LINE = 4096
 """Longer lines are read in pieces, which bounds the work of every pattern."""
 
-_SPEAKERS = (cuda, libraries, driver, nccl, c10d, schedulers, launchers, engines, processes)
-PATTERNS = [row for speaker in _SPEAKERS for row in speaker.TABLE]
-_PRECEDENCE = (
-    *(Kind.SANITIZER_FINDING, Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS),
-    *(Kind.MISALIGNED_ADDRESS, Kind.ILLEGAL_INSTRUCTION, Kind.LAUNCH_FAILURE),
-    *(Kind.DEVICE_SIDE_ASSERT, Kind.CONTEXT_LOST, Kind.INVALID_CONFIGURATION),
-    *(Kind.HOST_OUT_OF_MEMORY, Kind.OUT_OF_MEMORY, Kind.DEVICE_UNAVAILABLE, Kind.NO_KERNEL_IMAGE),
-    *(Kind.DRIVER_MISMATCH, Kind.FORK_AFTER_INIT, Kind.INVALID_ARGUMENT),
-    *(Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR, Kind.STOPPED, Kind.RENDEZVOUS_ERROR, Kind.HANG),
-    *(Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST, Kind.CUDA_ERROR, Kind.NCCL_ERROR),
-    *(Kind.EXCEPTION, Kind.CRASH, None),
-)
-"""Where one line has the wordings of several kinds. The later ones tend to wrap the earlier."""
-_SIGNALS = {
-    name.lower(): number.name
-    for number in signal.Signals
-    for name in (number.name, number.name[3:], str(number.value), signal.strsignal(number) or "")
-}
+PATTERNS = [
+    *cuda.TABLE,
+    *libraries.TABLE,
+    *driver.TABLE,
+    *nccl.TABLE,
+    *c10d.TABLE,
+    *schedulers.TABLE,
+    *launchers.TABLE,
+    *engines.TABLE,
+    *processes.TABLE,
+]
+"""Of two rows with one kind that match a line, the earlier counts."""
+CUES = ("error", "failure", "failed", "cudasuccess")
+"""A line that no row knows has one of these, if it is to be read as an error of CUDA's."""
+
+_PRECEDENCE = (*Kind, None)
+_SIGNALS_OF_LAUNCHERS = ("SIGTERM", "SIGINT", "SIGHUP")
+"""With these, launchers end the peers of a rank that has failed."""
 
 # These phrases are everyday English, and count only where the line says that CUDA said them.
 _SAID_BY_CUDA = re.compile(
@@ -80,6 +80,8 @@ _WHOLE_MESSAGES = {
     "no kernel image is available": Kind.NO_KERNEL_IMAGE,
     **_EVERYDAY,
 }
+_SHORTEST_START = 10
+"""Fewer characters than these do not tell which message has been cut short."""
 _NOT_AN_ERROR = re.compile(r"nccl info|search for .?cudaerror")
 _CUT_IN = re.compile(r"(?:runtime|accelerator|backend|memory)error: |cuda error: |nccl warn ")
 _LIBRARY_KINDS = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR)
@@ -91,12 +93,10 @@ _OF_THE_GROUP = (
     Kind.NCCL_ERROR,
     Kind.STOPPED,
 )
-
-CUES = ("error", "failure", "failed", "cudasuccess")
-"""A line that no row knows has one of these, if it is to be read as an error of CUDA's."""
+"""Of these errors in one process, each tends to wrap those before it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
     """What one line says."""
 
@@ -105,7 +105,7 @@ class Reading:
     signal: str = ""
     ends_run: bool = False
     parts: Mapping[str, str] = field(default_factory=dict)
-    """The named groups of its wording."""
+    """The named groups of the pattern that it matches."""
     words: str = ""
     """The part of the line that has told its kind, in lower case."""
     is_vague: bool = False
@@ -113,27 +113,98 @@ class Reading:
 
 
 def read_line(line: str) -> Reading | None:
-    text = " ".join(line[:MAX_LINE].lower().split())
-    if harmless := _NOT_AN_ERROR.search(text):
+    """What the line says, or None if it says nothing of a failure."""
+    text = normalised(line)
+    chatter = _NOT_AN_ERROR.search(text)
+    if chatter:
         # Another process may have printed its error into the middle of the line.
-        error = _CUT_IN.search(text, harmless.end())
-        return error and read_line(text[error.start() :])
-    found = list(_readings(text))
-    best = min(found, key=_precedence, default=None)
-    kind = best.kind if best else None
-    if not (kind and kind.loses_context) or kind is Kind.HARDWARE_FAULT:
-        for each in found:
-            if each.source is Source.HARMLESS:
-                return each
-    if kind in _LIBRARY_KINDS and "userwarning: " in text:  # torch falls back on another kernel
+        error = _CUT_IN.search(text, chatter.end())
+        if error is None:
+            return None
+        return read_line(text[error.start() :])
+
+    readings = [_reading_of(row, match) for row, match in matching_rows(text)]
+    if not readings:
+        return _said_by_cuda(text)
+    best = min(readings, key=_precedence)
+    if _may_be_harmless(best.kind):
+        for reading in readings:
+            if reading.source is Source.HARMLESS:
+                return reading
+
+    if best.kind in _LIBRARY_KINDS and "userwarning: " in text:
+        # torch only warns where it can fall back on another kernel.
         return None
-    if kind and (kind.is_cuda or kind in (*_LIBRARY_KINDS, Kind.SANITIZER_FINDING)):
-        closer = _said_by_cuda(text) if kind is Kind.CUDA_ERROR else None
-        return closer if closer and closer.kind is not kind else best
-    return _said_by_cuda(text) or best
+    if _is_precise(best.kind):
+        return best
+    by_cuda = _said_by_cuda(text)
+    if by_cuda is None or by_cuda.kind is best.kind:
+        return best
+    return by_cuda
+
+
+def normalised(line: str) -> str:
+    """The line as patterns see it: in lower case, and with single spaces."""
+    return " ".join(line[:MAX_LINE].lower().split())
+
+
+def matching_rows(text: str) -> Iterator[tuple[MessagePattern, re.Match[str]]]:
+    """The rows that match a normalised line, in the order of `PATTERNS`."""
+    positions_by_keyword = _positions_by_keyword()
+    positions = []
+    for keyword in filter(text.__contains__, positions_by_keyword):
+        positions += positions_by_keyword[keyword]
+    for position in sorted(positions):
+        row = PATTERNS[position]
+        match = row.regex.search(text)
+        if match:
+            yield row, match
+
+
+@cache
+def _positions_by_keyword() -> dict[str, list[int]]:
+    positions: dict[str, list[int]] = {}
+    for position, row in enumerate(PATTERNS):
+        positions.setdefault(row.keyword, []).append(position)
+    return positions
+
+
+@cache
+def _signal_names() -> dict[str, str]:
+    """`SIGSEGV` for each of `sigsegv`, `segv`, `11` and `segmentation fault`, and so on."""
+    names = {}
+    for number in signal.Signals:
+        spellings = [number.name, number.name.removeprefix("SIG"), str(number.value)]
+        description = signal.strsignal(number)
+        if description:
+            spellings.append(description)
+        for spelling in spellings:
+            names[spelling.lower()] = number.name
+    return names
+
+
+def _reading_of(row: MessagePattern, match: re.Match[str]) -> Reading:
+    parts = {name: part for name, part in match.groupdict().items() if part}
+    kind = row.kind
+    if "code" in parts:
+        kind = row.codes.get(int(parts["code"]), row.kind)
+    signal_name = row.signal
+    if "signal" in parts:
+        signal_name = _signal_names().get(parts["signal"].strip(), row.signal)
+    if kind is Kind.CRASH and signal_name in _SIGNALS_OF_LAUNCHERS:
+        kind = None
+    return Reading(
+        kind=kind,
+        source=row.source,
+        signal=signal_name,
+        ends_run=row.ends_run,
+        parts=parts,
+        words=match[0],
+    )
 
 
 def _precedence(reading: Reading) -> tuple[bool, bool, int]:
+    """The lowest wins, where one line matches several rows."""
     return (
         reading.kind is None,
         reading.source is Source.INDIRECT,
@@ -141,49 +212,49 @@ def _precedence(reading: Reading) -> tuple[bool, bool, int]:
     )
 
 
-@cache
-def _by_keyword() -> dict[str, list[tuple[int, MessagePattern]]]:
-    table: dict[str, list[tuple[int, MessagePattern]]] = {}
-    for position, row in enumerate(PATTERNS):
-        table.setdefault(row.keyword, []).append((position, row))
-    return table
+def _may_be_harmless(kind: Kind | None) -> bool:
+    """No program recovers from a lost context, but tools list hardware faults with a count of 0."""
+    if kind is None or kind is Kind.HARDWARE_FAULT:
+        return True
+    return not kind.loses_context
 
 
-def _readings(text: str) -> Iterator[Reading]:
-    table = _by_keyword()
-    for _, row in sorted(each for word in filter(text.__contains__, table) for each in table[word]):
-        if found := row.regex.search(text):
-            parts = {name: part for name, part in found.groupdict().items() if part}
-            kind = row.codes.get(int(parts.get("code", 0)), row.kind)
-            name = (
-                _SIGNALS.get(parts.get("signal", "").strip(), row.signal)
-                if "signal" in parts
-                else row.signal
-            )
-            reading = Reading(kind, row.source, name, row.ends_run, parts, found[0])
-            # That is how launchers end the peers of a rank that has failed.
-            is_echo = kind is Kind.CRASH and name in ("SIGTERM", "SIGINT", "SIGHUP")
-            yield replace(reading, kind=None) if is_echo else reading
+def _is_precise(kind: Kind | None) -> bool:
+    """Whether the kind stands, even if the line also quotes one of CUDA's messages."""
+    if kind is None or kind is Kind.CUDA_ERROR:
+        return False
+    return kind.is_cuda or kind in _LIBRARY_KINDS or kind is Kind.SANITIZER_FINDING
 
 
 def _said_by_cuda(text: str) -> Reading | None:
-    if cue := _SAID_BY_CUDA.search(text):
-        for phrase, meaning in _EVERYDAY.items():
-            if phrase in text[cue.start() :]:
-                return Reading(meaning, words=phrase)
-        if other := _OTHER_MESSAGES.search(text, cue.start()):
-            return Reading(Kind.CUDA_ERROR, words=other[0])
-        squeezed = text[cue.start() :].replace(" ", "")  # as some pastes are
-        for phrase, meaning in _WHOLE_MESSAGES.items():
-            if phrase.replace(" ", "") in squeezed:
-                return Reading(meaning)
+    """An error of CUDA's that no row can know, because its words are everyday ones or damaged."""
+    cue = _SAID_BY_CUDA.search(text)
+    if cue:
+        reading = _known_message(text[cue.start() :])
+        if reading:
+            return reading
     if not _ANY_CUDA_ERROR.search(text):
         return None
     start = text.rpartition("error: ")[2]
     fitting = [kind for whole, kind in _WHOLE_MESSAGES.items() if whole.startswith(start)]
-    if len(fitting) == 1 and len(start) >= 10:
-        return Reading(fitting[0])
-    return Reading(Kind.CUDA_ERROR, is_vague=True)
+    if len(fitting) == 1 and len(start) >= _SHORTEST_START:
+        return Reading(kind=fitting[0])
+    return Reading(kind=Kind.CUDA_ERROR, is_vague=True)
+
+
+def _known_message(text: str) -> Reading | None:
+    for phrase, kind in _EVERYDAY.items():
+        if phrase in text:
+            return Reading(kind=kind, words=phrase)
+    other = _OTHER_MESSAGES.search(text)
+    if other:
+        return Reading(kind=Kind.CUDA_ERROR, words=other[0])
+    # Some pastes have lost their spaces.
+    squeezed = text.replace(" ", "")
+    for phrase, kind in _WHOLE_MESSAGES.items():
+        if phrase.replace(" ", "") in squeezed:
+            return Reading(kind=kind)
+    return None
 
 
 def classify(text: str) -> tuple[Kind, str] | None:
@@ -191,15 +262,20 @@ def classify(text: str) -> tuple[Kind, str] | None:
 
     How the process has ended is known already, so only what it says of the reason counts.
     """
-    found = [
-        (reading.kind, line.strip())
-        for line in dict.fromkeys(text.splitlines())
-        if (reading := read_line(line))
-        and reading.source is not Source.INDIRECT
-        and reading.kind
-        and reading.kind not in (Kind.CRASH, Kind.EXCEPTION)
-    ]
-    return found[cause_among([kind for kind, _ in found])] if found else None
+    kinds: list[Kind] = []
+    lines = []
+    for line in dict.fromkeys(text.splitlines()):
+        reading = read_line(line)
+        if reading is None or reading.source is Source.INDIRECT:
+            continue
+        if reading.kind is None or reading.kind in (Kind.CRASH, Kind.EXCEPTION):
+            continue
+        kinds.append(reading.kind)
+        lines.append(line.strip())
+    if not kinds:
+        return None
+    position = cause_among(kinds)
+    return kinds[position], lines[position]
 
 
 def reports_a_wait(line: str) -> bool:
@@ -211,15 +287,18 @@ def reports_a_wait(line: str) -> bool:
 def cause_among(kinds: list[Kind]) -> int:
     """The position of the cause among the errors of one process, given in order."""
     context_lost = any(kind.loses_context for kind in kinds)
+    distances = [_distance_from_cause(kind, context_lost=context_lost) for kind in kinds]
+    return distances.index(min(distances))
 
-    def distance_from_cause(kind: Kind) -> int:
-        if kind in (Kind.SANITIZER_FINDING, Kind.HARDWARE_FAULT):
-            return 0
-        if kind in _LIBRARY_KINDS:  # the library is only the first to meet a lost context
-            return 2 if context_lost else 1
-        if kind.is_cuda or kind is Kind.HOST_OUT_OF_MEMORY:
-            return 1
-        # Within one process, an NCCL error wraps the timeout or lost peer that it names.
-        return 3 + [*_OF_THE_GROUP, kind].index(kind)
 
-    return min(range(len(kinds)), key=lambda position: distance_from_cause(kinds[position]))
+def _distance_from_cause(kind: Kind, *, context_lost: bool) -> int:
+    if kind in (Kind.SANITIZER_FINDING, Kind.HARDWARE_FAULT):
+        return 0
+    if kind in _LIBRARY_KINDS and context_lost:
+        # The library is only the first to meet the lost context.
+        return 2
+    if kind in _LIBRARY_KINDS or kind.is_cuda or kind is Kind.HOST_OUT_OF_MEMORY:
+        return 1
+    if kind in _OF_THE_GROUP:
+        return 3 + _OF_THE_GROUP.index(kind)
+    return 3 + len(_OF_THE_GROUP)

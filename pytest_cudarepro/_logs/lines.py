@@ -107,7 +107,7 @@ def error_in(message: LogMessage) -> Reading | None:
     reading = read_line(message.whole)
     if reading is None and message.is_exception:
         is_assertion = message.body.startswith("AssertionError")
-        return Reading(Kind.WRONG_RESULT if is_assertion else Kind.EXCEPTION)
+        return Reading(kind=Kind.WRONG_RESULT if is_assertion else Kind.EXCEPTION)
     return reading
 
 

@@ -98,7 +98,10 @@ class _Reader:
             elif not message.is_code:
                 matters |= self._learn(message) or reading is not None
                 if reading is None and self._tracebacks.is_at_its_end(number, message):
-                    message, reading = replace(message, is_raised=True), Reading(Kind.EXCEPTION)
+                    message, reading = (
+                        replace(message, is_raised=True),
+                        Reading(kind=Kind.EXCEPTION),
+                    )
                 is_error = reading and reading.source is not Source.HARMLESS
                 if reading and is_error and not lines.quotes_source(message, line_before):
                     self._keep(number, message, reading, is_title)
