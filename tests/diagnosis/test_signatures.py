@@ -1,20 +1,13 @@
 import pytest
-from messages import HINTS, MESSAGES
+from messages import BEYOND_THE_EXAMPLES, HINTS
 
 from pytest_cudarepro._diagnosis.signatures import classify
 from pytest_cudarepro._facts.kinds import Kind
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"), [(kind, message) for kind in MESSAGES for message in MESSAGES[kind]]
-)
+@pytest.mark.parametrize(("kind", "message"), BEYOND_THE_EXAMPLES)
 def test_known_messages(kind, message):
     assert classify(f"RuntimeError: {message}\n{HINTS}")[0] is Kind(kind)
-
-
-def test_every_kind_that_has_words_has_a_message():
-    wordless = {"crash", "hang", "wrong-result", "exception"}
-    assert {kind.value for kind in Kind} - set(MESSAGES) == wordless
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from logs import ENCODINGS, HEALTHY, ILLEGAL, NOTICES, PEER, TIMEOUT, answer, read
-from messages import HINTS, MESSAGES
+from messages import BEYOND_THE_EXAMPLES, EXAMPLES, HINTS
 
 PREFIXES = [
     "> ",
@@ -34,7 +34,7 @@ ECHOES = [
 
 @settings(derandomize=True, deadline=None, max_examples=600)
 @given(
-    known=st.sampled_from([(kind, message) for kind in MESSAGES for message in MESSAGES[kind]]),
+    known=st.sampled_from([*EXAMPLES, *BEYOND_THE_EXAMPLES]),
     prefixes=st.lists(st.sampled_from(PREFIXES), max_size=3),
     wrapper=st.sampled_from(WRAPPERS),
     colour=st.sampled_from(
@@ -49,6 +49,8 @@ def test_the_kind_survives_any_wrapping(known, prefixes, wrapper, colour, around
     before, after = (
         [line for line in lines if kind not in WEAK or TIMEOUT not in line] for lines in around
     )
+    if kind == "stopped":  # NCCL's banner would begin the next run
+        after = [line for line in after if not line.startswith("NCCL version")]
     lines = [*before, "".join(prefixes) + colour.format(wrapper + message), HINTS, *after]
     assert read(ENCODINGS[encoding]("\n".join(lines) + "\n")).kind.value == kind
 

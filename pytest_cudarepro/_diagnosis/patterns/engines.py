@@ -1,63 +1,190 @@
-"""vLLM, SGLang, TensorRT-LLM and Ray, which run their workers themselves."""
+"""vLLM, SGLang, TensorRT-LLM and Ray, which run their workers themselves.
+
+The messages are those of Ray 2.61 and SGLang 0.5.5. Those of vLLM, of TensorRT-LLM and of other
+releases of SGLang come from public logs and copies of their sources.
+"""
 
 from __future__ import annotations
 
-from pytest_cudarepro._diagnosis.patterns.row import Source, harmless, notices, rows
+from pytest_cudarepro._diagnosis.patterns.row import Message, Source, harmless, notices, rows
 from pytest_cudarepro._facts.kinds import Kind
 
 TABLE = [
     *rows(
         Kind.HANG,
-        r"watchdog timeout \((?:self\.)?watchdog_timeout=[\d.]+(?:, self\.soft=false)?\)",
-        r"hang detected on rank (?P<rank>\d{1,6})",
+        Message(
+            r"watchdog timeout \((?:self\.)?watchdog_timeout=[\d.]+(?:, self\.soft=false)?\)",
+            example="[2026-01-05 10:00:00 TP2] Watchdog timeout (self.watchdog_timeout=300)",
+        ),
+        Message(
+            r"hang detected on rank (?P<rank>\d{1,6})",
+            example="Hang detected on rank 2 in PyExecutor.",
+        ),
     ),
     *rows(
         Kind.HANG,
-        r"rpc call to \w+ timed out",
-        r"engine iteration timed out",
-        r"raychanneltimeouterror",
-        r"no heartbeat received from mqllmengine",
+        Message(
+            r"rpc call to \w+ timed out",
+            example="TimeoutError: RPC call to execute_model timed out.",
+        ),
+        Message(
+            r"engine iteration timed out",
+            example="Engine iteration timed out. This should never happen!",
+        ),
+        Message(
+            r"raychanneltimeouterror",
+            example=(
+                "ray.exceptions.RayChannelTimeoutError: System error:"
+                " Timed out waiting for object available to read."
+            ),
+        ),
+        Message(
+            r"no heartbeat received from mqllmengine",
+            example="TimeoutError('No heartbeat received from MQLLMEngine')",
+        ),
         source=Source.WAITING,
     ),
     *rows(
         Kind.HOST_OUT_OF_MEMORY,
-        r"killed due to the node running low on memory",
-        r"[1-9]\d* workers \(tasks / actors\) killed due to memory pressure",
-        r"rayoutofmemoryerror: more than",
+        Message(
+            r"killed due to the node running low on memory",
+            example="1 worker(s) were killed due to the node running low on memory.",
+        ),
+        Message(
+            r"[1-9]\d* workers \(tasks / actors\) killed due to memory pressure",
+            example=(
+                "2 Workers (tasks / actors) killed due to memory "
+                "pressure (OOM), 0 Workers crashed due to other reasons"
+            ),
+        ),
+        Message(
+            r"rayoutofmemoryerror: more than",
+            example=(
+                "ray._private.memory_monitor.RayOutOfMemoryError: More than"
+                " 95% of the memory on node n0 is used (61.2 / 64.0 GB)."
+            ),
+        ),
     ),
     *rows(
         Kind.CRASH,
-        r"worker proc vllmworker-(?P<rank>\d{1,6}) died unexpectedly(?: \(exit code: -"
-        r"(?P<signal>\d{1,2}))?",
-        r"worker \w+ pid \d+ died, exit code: (?:-(?P<signal>\d{1,2})|[1-9])",
+        Message(
+            r"worker proc vllmworker-(?P<rank>\d{1,6}) died unexpectedly(?: \(exit code: -"
+            r"(?P<signal>\d{1,2}))?",
+            example=(
+                "Worker proc VllmWorker-2 died unexpectedly"
+                " (exit code: -11), shutting down executor."
+            ),
+        ),
+        Message(
+            r"worker \w+ pid \d+ died, exit code: (?:-(?P<signal>\d{1,2})|[1-9])",
+            example="Worker VllmWorkerProcess pid 4168 died, exit code: -11",
+        ),
         # SGLang names the first that it has asked, and not the first that has died.
-        r"scheduler (?:is dead|died during initialization)(?: \(exit code: -(?P<signal>\d{1,2}))?",
-        r"child process unexpectedly failed with",
+        Message(
+            r"scheduler (?:is dead|died during initialization)"
+            r"(?: \(exit code: -(?P<signal>\d{1,2}))?",
+            example="RuntimeError: Rank 0 scheduler died during initialization (exit code: -6).",
+        ),
+        Message(
+            r"child process unexpectedly failed with",
+            example="Child process unexpectedly failed with exitcode=256. pid=4168",
+        ),
         source=Source.SUPERVISOR,
     ),
     *rows(
         Kind.PEER_LOST,
-        r"(?:actor|worker) died unexpectedly (?:before finishing|while executing)",
-        r"actor is dead because its (?:worker process|node) has died",
-        r"worker died or was killed while executing a task",
-        r"task's local raylet died",
-        r"ray\.exceptions\.(?:actorunavailable|nodedied|ownerdied|objectlost)error",
-        r"enginedeaderror",
-        r"engine core proc \S+ died unexpectedly",
-        r"engine core initialization failed\. see root cause above",
-        r"received sigquit from a child process",
+        Message(
+            r"(?:actor|worker) died unexpectedly (?:before finishing|while executing)",
+            example="The actor died unexpectedly before finishing this task.",
+        ),
+        Message(
+            r"actor is dead because its (?:worker process|node) has died",
+            example="The actor is dead because its worker process has died.",
+        ),
+        Message(
+            r"worker died or was killed while executing a task",
+            example=(
+                "A worker died or was killed while executing a task by an unexpected system error."
+            ),
+        ),
+        Message(
+            r"task's local raylet died",
+            example="The task's local raylet died. Check raylet.out for more information.",
+        ),
+        Message(
+            r"ray\.exceptions\.(?:actorunavailable|nodedied|ownerdied|objectlost)error",
+            example="ray.exceptions.ActorUnavailableError: The actor 3f01000000 is unavailable",
+        ),
+        Message(
+            r"enginedeaderror",
+            example="vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.",
+        ),
+        Message(
+            r"engine core proc \S+ died unexpectedly",
+            example="Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.",
+        ),
+        Message(
+            r"engine core initialization failed\. see root cause above",
+            example="RuntimeError: Engine core initialization failed. See root cause above.",
+        ),
+        Message(
+            r"received sigquit from a child process",
+            example="Received sigquit from a child process. It usually means the child failed.",
+        ),
         source=Source.INDIRECT,
     ),
-    *harmless(r"\b0 workers \(tasks / actors\) killed due to memory pressure"),
+    *harmless(
+        Message(
+            r"\b0 workers \(tasks / actors\) killed due to memory pressure",
+            example=(
+                "0 Workers (tasks / actors) killed due to memory "
+                "pressure (OOM), 1 Workers crashed due to other reasons"
+            ),
+        )
+    ),
     *notices(
-        r"see (?:the )?root cause above",
-        r"see (?:the )?stack trace \(?(?:above\)? )?for (?:the )?root cause",
-        r"check the stack trace above for the root cause",
-        r"workerproc initialization failed due to an exception",
-        r"engine process failed to start",
-        r"executor (?:failed\.|worker returned error)",
-        r"(?:actordied|rayactor|raytask|workercrashed)error",
-        r"worker unexpectedly exits with a connection error",
-        r"sigquit received",
+        Message(
+            r"see (?:the )?stack trace \(?(?:above\)? )?for (?:the )?root cause",
+            example="EngineCore encountered an issue. See stack trace (above) for the root cause.",
+        ),
+        Message(
+            r"check the stack trace above for the root cause",
+            example=(
+                "RuntimeError: Worker failed with error 'too long', "
+                "please check the stack trace above for the root cause"
+            ),
+        ),
+        Message(
+            r"workerproc initialization failed due to an exception",
+            example=(
+                "Exception: WorkerProc initialization failed "
+                "due to an exception in a background process."
+            ),
+        ),
+        Message(
+            r"engine process failed to start",
+            example=(
+                "RuntimeError: Engine process failed to start. See stack trace for the root cause."
+            ),
+        ),
+        Message(
+            r"executor (?:failed\.|worker returned error)",
+            example="RuntimeError: Executor worker returned error",
+        ),
+        Message(
+            r"(?:actordied|rayactor|raytask|workercrashed)error",
+            example=(
+                "ray.exceptions.RayTaskError(ValueError): "
+                "ray::Trainer.fit() (pid=4168, ip=192.0.2.1)"
+            ),
+        ),
+        Message(
+            r"worker unexpectedly exits with a connection error",
+            example="Worker unexpectedly exits with a connection error code 2. End of file.",
+        ),
+        Message(
+            r"sigquit received",
+            example="SIGQUIT received. signum=None, frame=None. It usually means one child failed.",
+        ),
     ),
 ]
