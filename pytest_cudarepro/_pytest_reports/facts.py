@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
+import pytest
 
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
@@ -76,6 +77,15 @@ class ReportFacts:
 
 
 _DEFAULTS = msgspec.to_builtins(ReportFacts())
+
+
+def reason_for_skip(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        _path, _line, reason = report.longrepr
+        return reason.removeprefix("Skipped: ")
+    if not hasattr(report, "wasxfail"):
+        return report.longreprtext
+    return f"xfail: {report.wasxfail}"
 
 
 def _error_type(failure: Failure) -> str | None:

@@ -17,7 +17,7 @@ from pytest_cudarepro._hardware.machine import Machine
 from pytest_cudarepro._plan.markers import VERSION_KEYS
 from pytest_cudarepro._plan.names import PREFIX, REPORT_ATTRIBUTE
 from pytest_cudarepro._plan.plan import Plan
-from pytest_cudarepro._pytest_reports.facts import ReportFacts
+from pytest_cudarepro._pytest_reports.facts import ReportFacts, reason_for_skip
 from pytest_cudarepro._pytest_reports.merge import add_explanation
 from pytest_cudarepro._util.text import one_line
 
@@ -190,10 +190,3 @@ class ReportJudge:
             report.wasxfail = text
         elif report.failed:
             add_explanation(report, f"{text}\n{self.facts.url}")
-
-
-def reason_for_skip(report: pytest.TestReport) -> str:
-    if isinstance(report.longrepr, tuple):
-        _path, _line, reason = report.longrepr
-        return reason.removeprefix("Skipped: ")
-    return f"xfail: {report.wasxfail}"

@@ -29,7 +29,7 @@ def python_command(module: str, function: str, sys_path: Sequence[str]) -> list[
 
 
 def run_guarded(
-    argv: Sequence[str], environ: Mapping[str, str], output: BinaryIO, timeout: float
+    argv: Sequence[str], environ: Mapping[str, str], output: BinaryIO, timeout: float | None
 ) -> int | None:
     """Run a command under a guardian, and return its exit code; `None` if it timed out."""
     command = python_command(

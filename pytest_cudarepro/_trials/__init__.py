@@ -1,0 +1,1 @@
+"""Running one test for its result, as `bisect`, `export` and the replay of a capture all do."""
