@@ -12,20 +12,25 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from pytest_cudarepro._bisect.trials import Outcome
+from pytest_cudarepro._bisect.setting import in_words
+from pytest_cudarepro._trials.result import TrialResult
 from pytest_cudarepro._util.errors import BadInput
 
-RUNS = 5
-_FAILURES_AFTER_A_MISS = 10
+_RUNS = 5
+_AGREEMENTS_AFTER_A_MISS = 10
 _MOST_RUNS = 20
 
 
-def confirm(expected: Mapping[str, Outcome], run: Callable[[str], Outcome]) -> None:
-    """Each setting is named in words. It stops as soon as the runs cannot bear out the answer."""
-    runs, agreed = Counter[str](), Counter[str]()
-    needed = RUNS
+def confirm(expected: Mapping[str, TrialResult], run: Callable[[str], TrialResult]) -> None:
+    """Raise `BadInput` as soon as the runs cannot bear out the answer.
+
+    `expected` has the search's result for each setting, which is named in words.
+    """
+    runs = Counter[str]()
+    agreed = Counter[str]()
+    needed = _RUNS
     while any(agreed[setting] < needed for setting in expected):
-        batch = [*expected] * RUNS
+        batch = list(expected) * _RUNS
         # In a fixed order, a test that fails on every second run would look like a flip.
         random.SystemRandom().shuffle(batch)
         for setting in batch:
@@ -34,18 +39,20 @@ def confirm(expected: Mapping[str, Outcome], run: Callable[[str], Outcome]) -> N
             if found.is_like(expected[setting]):
                 agreed[setting] += 1
                 continue
-            needed = _FAILURES_AFTER_A_MISS
-            is_a_miss = (expected[setting].outcome, found.outcome) == ("failed", "passed")
-            can_catch_up = agreed[setting] + _MOST_RUNS - runs[setting] >= needed
-            if not (is_a_miss and can_catch_up):
-                raise BadInput(
-                    f"the test is too unsteady for an answer: {setting}, it {expected[setting]},"
-                    f" but only in {agreed[setting] + 1} of {runs[setting] + 1} trials; otherwise"
-                    f" it {found}" + _advice(expected[setting], found)
-                )
 
+            needed = _AGREEMENTS_AFTER_A_MISS
+            is_a_miss = expected[setting].outcome == "failed" and found.outcome == "passed"
+            runs_left = _MOST_RUNS - runs[setting]
+            if is_a_miss and agreed[setting] + runs_left >= needed:
+                continue
 
-def _advice(expected: Outcome, found: Outcome) -> str:
-    if {expected.outcome, found.outcome} != {"passed", "failed"}:
-        return ""
-    return "; if the failure is rare, give --repeat or a larger one"
+            # The search's own trial is counted here, as the user has seen it too.
+            message = (
+                f"the test is too unsteady for an answer: {setting},"
+                f" it {in_words(expected[setting])},"
+                f" but only in {agreed[setting] + 1} of {runs[setting] + 1} trials;"
+                f" otherwise it {in_words(found)}"
+            )
+            if {expected[setting].outcome, found.outcome} == {"passed", "failed"}:
+                message += "; if the failure is rare, give --repeat or a larger one"
+            raise BadInput(message)

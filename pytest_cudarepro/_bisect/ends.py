@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pytest_cudarepro._bisect.trials import Outcome, Trials, cache_folder
+from pytest_cudarepro._bisect.cache import cache_folder
+from pytest_cudarepro._bisect.setting import SettingTrial, in_words
+from pytest_cudarepro._trials.result import TrialResult
 from pytest_cudarepro._util.errors import BadInput
 
 
@@ -14,44 +16,53 @@ class EndsAlike(BadInput):
     """The test behaves in the same way at both ends."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ends:
-    first: Outcome
-    last: Outcome
+    """The results at the two ends, with which every other trial is compared."""
 
-    def flips(self, outcome: Outcome) -> bool | None:
+    first: TrialResult
+    last: TrialResult
+
+    def flips(self, result: TrialResult) -> bool | None:
         """Whether it is like the last end. None if it is like neither."""
-        if outcome.is_like(self.last):
+        if result.is_like(self.last):
             return True
-        return False if outcome.is_like(self.first) else None
+        if result.is_like(self.first):
+            return False
+        return None
 
 
-def try_ends(trials: Trials, ends: Mapping[str, Callable[[], Outcome]]) -> Ends:
-    """`ends` has each one's name in words, and what runs it."""
-    outcomes, outputs = {}, {}
-    for name, run in ends.items():
-        trials.last_output = ""
-        outcomes[name], outputs[name] = run(), trials.last_output
-    (start, first), (end, last) = outcomes.items()
-    for name, outcome in outcomes.items():
-        if outcome.outcome == "other":
-            raise BadInput(f"{name}, the test {outcome}{_kept({name: outputs[name]})}")
+def ends_of(trials: Mapping[str, SettingTrial]) -> Ends:
+    """Check that there is a flip between two trials, whose settings are named in words."""
+    for name, trial in trials.items():
+        if not trial.result.has_run:
+            log = _keep_output({name: trial})
+            raise BadInput(f"{name}, the test {in_words(trial.result)}{log}")
+
+    first_name, last_name = trials
+    first = trials[first_name].result
+    last = trials[last_name].result
     if first.is_like(last):
-        hint = (
-            "; for a rare failure, give --repeat" if first.outcome == "passed" else _kept(outputs)
+        message = (
+            f"both ends behave alike: {first_name} and {last_name}, the test {in_words(first)}"
         )
-        raise EndsAlike(f"both ends behave alike: {start} and {end}, the test {first}{hint}")
+        if first.outcome == "passed":
+            raise EndsAlike(f"{message}; for a rare failure, give --repeat")
+        raise EndsAlike(message + _keep_output(trials))
     if first.outcome == last.outcome:
         raise BadInput(
-            f"the test passes at neither end: {start} it {first}, and {end} it {last}"
-            f"{_kept(outputs)}"
+            f"the test passes at neither end: {first_name} it {in_words(first)},"
+            f" and {last_name} it {in_words(last)}{_keep_output(trials)}"
         )
-    return Ends(first, last)
+    return Ends(first=first, last=last)
 
 
-def _kept(outputs: Mapping[str, str]) -> str:
+def _keep_output(trials: Mapping[str, SettingTrial]) -> str:
     """Write pytest's output to a file that only the user can read, and say where that is."""
-    text = "".join(f"{name}:\n\n{output}\n" for name, output in outputs.items() if output)
+    text = ""
+    for name, trial in trials.items():
+        if trial.output:
+            text += f"{name}:\n\n{trial.output}\n"
     if not text:
         return ""
     folder = cache_folder() / "logs"

@@ -5,115 +5,193 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 
 from pytest_cudarepro._util.errors import BadInput
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 UNKNOWN = "\0"
 """It stands for the part of a value that only running the script would give."""
-_DEEPEST, _LONGEST_VALUE = 200, 100_000
+
+_MOST_OPEN_BLOCKS = 200
+_LONGEST_VALUE = 100_000
 _CLOSERS = {"if": "fi", "case": "esac", "for": "done", "while": "done", "until": "done", "{": "}"}
 _PREFIXES = ("then", "else", "elif", "do", "!", "env", "exec", "nohup", "sudo", "time")
 _SURE_TO_SUCCEED = ("cd", "declare", "export")
-_BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_ASSIGNMENT_THAT_RUNS_NOTHING = re.compile(rf"{NAME}=(?!.*(?:\$\(|`))")
+
+_BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"  # They may be nested three deep.
 _SUBSTITUTION = rf"\${_BRACKETS}|`[^`]*`|\$\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}"
-_QUOTED = r'''"(?:\\.|\$\([^()]*\)|\$(?!\([^()]*\))|[^"\\$])*"'''
+_DOUBLE_QUOTED = r'''"(?:\\.|\$\([^()]*\)|\$(?!\([^()]*\))|[^"\\$])*"'''
 _ARRAY = r"(?<==)\((?:(?<=[\s(])#[^\n]*\n|(?<![\s(])#|[^()#]|\([^()]*\))*\)"
-_TOKEN = re.compile(
-    rf"""\\\n|#[^\n]*|<<<|<<-?\s*["'\\]?(?P<here>\w+)["']?|(?P<word>\((?=\(){_BRACKETS}"""
-    rf"""|(?:\\.|'[^']*'|{_QUOTED}|{_SUBSTITUTION}|{_ARRAY}|[<>]&|&>|(?!<<)[^\s;&|()])+)"""
-    r"|(?P<end>&&|\|\||[\n;&|()])",
-    re.DOTALL,
-)
-_PART = re.compile(
-    rf"""\\(?P<escaped>.)|(?P<quote>["'])|\$(?P<name>{NAME})"""
-    rf"|\$\{{(?P<braced>{NAME})(?:(?P<colon>:?)[-=](?P<default>[^{{}}]*))?\}}"
-    rf"|(?P<unknown>{_SUBSTITUTION}|`|\$[({{\[\d@*#?$!']|\A[~(])|.",
-    re.DOTALL,
-)
+_ARITHMETIC = rf"\((?=\(){_BRACKETS}"
+_PIECES_OF_A_WORD = [
+    r"\\.",
+    r"'[^']*'",
+    _DOUBLE_QUOTED,
+    _SUBSTITUTION,
+    _ARRAY,
+    r"[<>]&|&>",  # In a redirection, `&` does not end the command.
+    r"(?!<<)[^\s;&|()]",
+]
+_TOKENS = [
+    r"\\\n|#[^\n]*|<<<",  # These are passed over.
+    r"""<<-?\s*["'\\]?(?P<delimiter>\w+)["']?""",  # A here-document will follow.
+    rf"(?P<word>{_ARITHMETIC}|(?:{'|'.join(_PIECES_OF_A_WORD)})+)",
+    r"(?P<operator>&&|\|\||[\n;&|()])",
+]
+_TOKEN = re.compile("|".join(_TOKENS), re.DOTALL)
+_PARTS_OF_A_VALUE = [
+    r"\\(?P<escaped>.)",
+    r"""(?P<quote>["'])""",
+    rf"\$(?P<name>{NAME})",
+    rf"\$\{{(?P<braced_name>{NAME})(?:(?P<colon>:?)[-=](?P<default>[^{{}}]*))?\}}",
+    rf"(?P<unknown>{_SUBSTITUTION}|`|\$[({{\[\d@*#?$!']|\A[~(])",
+    r".",
+]
+_PART_OF_A_VALUE = re.compile("|".join(_PARTS_OF_A_VALUE), re.DOTALL)
+
+ValueOf = Callable[[str], str | None]
+"""It gives a variable's value, or None if nothing in the script can have set that."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command:
+class ShellCommand:
+    """One simple command, and where in the script it stands."""
+
     words: list[str]
-    """Without keywords, and without `env` and the like in front."""
+    """They still have their quotes, but not the keywords, `env` and the like in front."""
     has_env: bool
     is_conditional: bool
     """It is in a branch, a loop, a function or a subshell."""
     is_in_function: bool
-    document: str
-    """The here-document that follows it."""
+    here_document: str
 
 
-def commands(text: str) -> Iterator[Command]:
-    closers: list[str] = []  # the word that will close each open block
-    is_chained = False
-    for words, end, document in _split(text):
-        words = words[2:] if words[:1] == ["function"] else words
-        keywords = list(takewhile(lambda word: word in _CLOSERS or word in _PREFIXES, words))
-        closers += [_CLOSERS[word] for word in keywords if word in _CLOSERS]
-        if keywords[-1:] == ["for"]:  # it stays, as it sets a variable
-            keywords.pop()
-        words = words[len(keywords) :]
-        if words and closers[-1:] == words[:1]:
+def commands(text: str) -> Iterator[ShellCommand]:
+    closers: list[str] = []  # For each open block, the word that will close it.
+    rests_on_the_previous = False
+    for all_words, operator, here_document in _split(text):
+        keywords, words = _take_keywords(all_words)
+        for keyword in keywords:
+            if keyword in _CLOSERS:
+                closers.append(_CLOSERS[keyword])
+        if words and closers and words[0] == closers[-1]:
             words = words[1:]
             closers.pop()
-        if len(closers) > _DEEPEST:
-            raise BadInput(f"has more than {_DEEPEST} blocks or brackets that are open at once")
-        yield Command(
+        if len(closers) > _MOST_OPEN_BLOCKS:
+            raise BadInput(
+                f"has more than {_MOST_OPEN_BLOCKS} blocks or brackets that are open at once"
+            )
+        yield ShellCommand(
             words=words,
             has_env="env" in keywords,
-            is_conditional=is_chained or bool(closers),
+            is_conditional=rests_on_the_previous or bool(closers),
             is_in_function="}" in closers,
-            document=document,
+            here_document=here_document,
         )
-        if end == "(":
+
+        if operator == "(":
             closers.append(")")
-        elif end == ")" and closers[-1:] == [")"]:  # otherwise it ends a pattern of a `case`
+        elif operator == ")" and closers[-1:] == [")"]:  # Otherwise it ends a `case`'s pattern.
             closers.pop()
-        only_assigns = all(re.match(rf"{NAME}=(?!.*(?:\$\(|`))", word) for word in words)
-        is_sure = bool(words) and not is_chained and (only_assigns or words[0] in _SURE_TO_SUCCEED)
-        is_chained = end == "||" or (end == "&&" and not is_sure)
+        if operator == "&&":
+            rests_on_the_previous = rests_on_the_previous or not _is_sure_to_succeed(words)
+        else:
+            rests_on_the_previous = operator == "||"
+
+
+def _take_keywords(words: list[str]) -> tuple[list[str], list[str]]:
+    """The keywords and prefixes with which a command begins, and the rest of its words."""
+    if words[:1] == ["function"]:
+        words = words[2:]
+    keywords = []
+    for word in words:
+        if word not in _CLOSERS and word not in _PREFIXES:
+            break
+        keywords.append(word)
+    rest = words[len(keywords) :]
+    if keywords[-1:] == ["for"]:  # It is a command too, as it sets a variable.
+        return keywords, ["for", *rest]
+    return keywords, rest
+
+
+def _is_sure_to_succeed(words: list[str]) -> bool:
+    if not words:
+        return False
+    if words[0] in _SURE_TO_SUCCEED:
+        return True
+    return all(_ASSIGNMENT_THAT_RUNS_NOTHING.match(word) for word in words)
 
 
 def _split(text: str) -> Iterator[tuple[list[str], str, str]]:
     """Each command's words, the operator or line break after them, and its here-document."""
+    text += "\n\n"  # The second ends a last line that ends in a backslash.
     words: list[str] = []
-    position, here, text = 0, None, f"{text}\n\n"
+    delimiter = None
+    position = 0
     while token := _TOKEN.search(text, position):
-        position, here = token.end(), token["here"] or here
-        if token["word"]:
+        position = token.end()
+        operator = token["operator"]
+        if token["delimiter"]:
+            delimiter = token["delimiter"]
+        elif token["word"]:
             words.append(token["word"].replace("\\\n", ""))
-        elif here and token["end"] == "\n":
-            last_line = re.compile(rf"(?m)^\t*{here}$").search(text, position)
-            end = last_line.end() if last_line else len(text)
-            yield words, "\n", text[position:end]
-            words, position, here = [], end, None
-        elif token["end"] and (words or token["end"] != "\n"):
-            yield words, token["end"], ""
+        elif operator == "\n" and delimiter:
+            end = _end_of_here_document(text, position, delimiter)
+            yield words, operator, text[position:end]
+            words = []
+            delimiter = None
+            position = end
+        elif operator == "\n" and not words:
+            continue
+        elif operator:
+            yield words, operator, ""
             words = []
 
 
-def expand(word: str, value_of: Callable[[str], str | None]) -> str:
-    """`value_of` gives None for a variable that nothing in the script can have set."""
-    value, is_quoted, position = "", False, 0
-    while part := _PART.match(word, position):
+def _end_of_here_document(text: str, start: int, delimiter: str) -> int:
+    last_line = re.compile(rf"(?m)^\t*{delimiter}$").search(text, start)
+    if last_line:
+        return last_line.end()
+    return len(text)
+
+
+def expand(word: str, value_of: ValueOf) -> str:
+    """A word without its quotes and escapes, and with the values of its variables put in."""
+    value = ""
+    is_in_double_quotes = False
+    position = 0
+    while part := _PART_OF_A_VALUE.match(word, position):
         position = part.end()
-        if part["quote"] == "'" and not is_quoted:
+        escaped = part["escaped"]
+        if part["quote"] == "'" and not is_in_double_quotes:
             literal = word[position:].partition("'")[0]
-            value, position = value + literal, position + len(literal) + 1
+            value += literal
+            position += len(literal) + 1
         elif part["quote"] == '"':
-            is_quoted = not is_quoted
-        elif name := part["name"] or part["braced"]:
-            inner = value_of(name)
-            if part["default"] is not None and (inner is None or (part["colon"] and not inner)):
-                inner = expand(part["default"], value_of)
-            value += UNKNOWN if inner is None or len(value + inner) > _LONGEST_VALUE else inner
+            is_in_double_quotes = not is_in_double_quotes
+        elif part["name"] or part["braced_name"]:
+            inner = _value_of_variable(part, value_of)
+            if inner is None or len(value) + len(inner) > _LONGEST_VALUE:
+                inner = UNKNOWN
+            value += inner
         elif part["unknown"]:
             value += UNKNOWN
-        elif part["escaped"] and (not is_quoted or part["escaped"] in '"$`\\'):
-            value += part["escaped"]
+        # In double quotes, a backslash escapes only these four.
+        elif escaped and (not is_in_double_quotes or escaped in '"$`\\'):
+            value += escaped
         else:
             value += part[0]
+    return value
+
+
+def _value_of_variable(part: re.Match[str], value_of: ValueOf) -> str | None:
+    """The value of `$A`, `${A}`, `${A-default}` or `${A:-default}`."""
+    if part["name"]:
+        return value_of(part["name"])
+    value = value_of(part["braced_name"])
+    if part["default"] is None:
+        return value
+    if value is None or (value == "" and part["colon"]):
+        return expand(part["default"], value_of)
     return value

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import webencodings
 
-from pytest_cudarepro._bisect.script import Script
+from pytest_cudarepro._bisect.launch_script import LaunchScript
 from pytest_cudarepro._bisect.shell import NAME, commands
 from pytest_cudarepro._capture import folder
 from pytest_cudarepro._capture.world import world_of
@@ -17,26 +17,33 @@ from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import name_ranks
 
 _MOST_KIB = 512
-_LISTED = re.compile(rf"\s*({NAME})[ \t]*=(.*)")
+_LISTED_VARIABLE = re.compile(rf"\s*(?P<name>{NAME})[ \t]*=(?P<value>.*)")
+_SHELL_IN_A_LIST = ("export ", "declare ", "typeset ", "unset ", ". ")
+_SUFFIXES_OF_A_SCRIPT = (".sh", ".bash", ".sbatch", ".slurm")
 _LAUNCHER = r"(?:torchrun|python[\d.]*|srun|mpirun|deepspeed|accelerate|ray|env|bash|\./\S+)"
-_OF_A_SCRIPT = re.compile(
-    r"(?m)\A#!| \\$|^[ \t]{0,80}(?:(?:set -\w+|#SBATCH|if|for|while|case|function|source|cd|\[+) "
-    rf"|{NAME}(?:=\((?:.*\))?$| ?\(\))|(?:{NAME}=\S* ){{0,99}}{_LAUNCHER} )"
-)
-_KEY = re.compile(r"-----BEGIN [^\n]*\n(?:[\w+/=]+\n)*")
-_FUNCTION = re.compile(r"(?m)^BASH_FUNC_.*\n(?:[ \t].*\n)*")
-"""`env` prints the bodies of exported functions too."""
+_LINES_OF_A_SCRIPT = [
+    r"(?:set -\w+|#SBATCH|if|for|while|case|function|source|cd|\[+) ",
+    rf"{NAME}=\((?:.*\))?$",  # An array.
+    rf"{NAME} ?\(\)",  # A function.
+    rf"(?:{NAME}=\S* ){{0,99}}{_LAUNCHER} ",
+]
+_SIGN_OF_A_SCRIPT = re.compile(rf"(?m)\A#!| \\$|^[ \t]{{0,80}}(?:{'|'.join(_LINES_OF_A_SCRIPT)})")
+# `env` prints these over several lines, of which some look like assignments.
+_PEM_KEY = re.compile(r"-----BEGIN [^\n]*\n(?:[\w+/=]+\n)*")
+_EXPORTED_FUNCTION = re.compile(r"(?m)^BASH_FUNC_.*\n(?:[ \t].*\n)*")
 
 
-@dataclass
-class Variables:
+@dataclass(kw_only=True)
+class FoundVariables:
+    """The variables that a file or a capture gives a job."""
+
     values: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """The reason for each variable or file that could not be read."""
     notes: list[str] = field(default_factory=list)
 
 
-def read(path: Path) -> Variables:
+def read(path: Path) -> FoundVariables:
     if path.is_dir():
         return _of_capture(path)
     try:
@@ -45,60 +52,89 @@ def read(path: Path) -> Variables:
         raise BadInput(f"{path} {error}") from None
 
 
-def _of_file(path: Path) -> Variables:
+def _of_file(path: Path) -> FoundVariables:
+    text = _text_of(path)
+    if path.suffix.lower() in _SUFFIXES_OF_A_SCRIPT or _SIGN_OF_A_SCRIPT.search(text):
+        # A file that runs nothing is a list of variables, exported or not.
+        script = LaunchScript(exports_all=_runs_nothing(text))
+        script.read(text)
+    else:
+        # Line by line, so that an odd quote in one value does not swallow the next.
+        script = LaunchScript(exports_all=True)
+        for line in text.split("\n"):
+            script.read(_as_shell(line))
+    values, left_out = script.result()
+    return FoundVariables(values=values, left_out=left_out)
+
+
+def _text_of(path: Path) -> str:
     with path.open("rb") as file:
         content = file.read(_MOST_KIB * 1024 + 1)
     if len(content) > _MOST_KIB * 1024:
         raise BadInput(f"is too large: the limit is {_MOST_KIB} KiB")
-    text = re.sub(r"\r\n?|\0", "\n", webencodings.decode(content, "utf-8")[0])
-    text = _KEY.sub("$(a key)\n", _FUNCTION.sub("", text))
-    if path.suffix.lower() in (".sh", ".bash", ".sbatch", ".slurm") or _OF_A_SCRIPT.search(text):
-        # A file that runs nothing is a list of variables, exported or not.
-        runs_nothing = all(
-            command.words[:1] == ["export"] or all(map(_LISTED.match, command.words))
-            for command in commands(text)
-        )
-        script = Script(exports_all=runs_nothing)
-        script.read(text)
-    else:
-        script = Script(exports_all=True)
-        for line in text.split("\n"):
-            script.read(_as_shell(line))
-    return Variables(*script.result())
+    text, _encoding = webencodings.decode(content, "utf-8")
+    text = re.sub(r"\r\n?|\0", "\n", text)  # `env -0` and /proc/PID/environ end lines with NUL.
+    text = _EXPORTED_FUNCTION.sub("", text)
+    # As a command's output, the key's value counts as not known.
+    return _PEM_KEY.sub("$(a key)\n", text)
+
+
+def _runs_nothing(text: str) -> bool:
+    for command in commands(text):
+        is_an_export = command.words[:1] == ["export"]
+        if not is_an_export and not all(_LISTED_VARIABLE.match(word) for word in command.words):
+            return False
+    return True
 
 
 def _as_shell(line: str) -> str:
-    """One line of a list. `env` prints a value as it is, and a `.env` file may quote it."""
-    if not (listed := _LISTED.fullmatch(line)):
-        is_shell = line.lstrip().startswith(("export ", "declare ", "typeset ", "unset ", ". "))
-        return line if is_shell else ""
-    name, rest = listed[1], listed[2].strip()
-    words = next(commands(f"_={rest}")).words
-    is_quoted = len(words) == 1 and re.search(r"""^["'`]|\$[({A-Za-z_]|\s#""", rest)
-    is_several = len(words) > 1 and all(re.fullmatch(r"[A-Z\d_]+=[^=]*", word) for word in words)
-    if is_quoted or is_several:
-        return f"{name}={rest}"
-    return f"{name}={shlex.quote(rest.partition(' #')[0].strip())}"
+    """One line of a list of variables, as the shell would have to be given it.
+
+    `env` prints a value as it is, and a `.env` file may quote it.
+    """
+    listed = _LISTED_VARIABLE.fullmatch(line)
+    if listed is None:
+        if line.lstrip().startswith(_SHELL_IN_A_LIST):
+            return line
+        return ""
+    value = listed["value"].strip()
+    if not _is_written_for_the_shell(value):
+        without_comment = value.partition(" #")[0].strip()
+        value = shlex.quote(without_comment)
+    return f"{listed['name']}={value}"
 
 
-def _of_capture(path: Path) -> Variables:
+def _is_written_for_the_shell(value: str) -> bool:
+    words = next(commands(f"_={value}")).words
+    if len(words) > 1:  # They may be further assignments, as in `A=1 B=2`.
+        return all(re.fullmatch(r"[A-Z\d_]+=[^=]*", word) for word in words)
+    # It begins with a quote, uses a variable or a command, or has a comment.
+    return bool(re.search(r"""^["'`]|\$[({A-Za-z_]|\s#""", value))
+
+
+def _of_capture(path: Path) -> FoundVariables:
     if not folder.host_folders(path):
         raise BadInput(f"{path} is a folder, but not one that `cudarepro capture` has written")
     capture = folder.read([path])
-    ranks = {rank: each.process.variables for rank, each in world_of(capture).ranks.items()}
+    values_by_name: dict[str, dict[int, str | None]] = {}
+    ranks = world_of(capture).ranks
     if not ranks:
         raise BadInput(f"{path} has recorded no rank")
-    found = Variables(notes=[*capture.problems])
+    for rank, recording in ranks.items():
+        for name, value in recording.process.variables.items():
+            values_by_name.setdefault(name, {})[rank] = value
+
+    found = FoundVariables(notes=list(capture.problems))
     found.notes.append("a capture has only the variables of torch, CUDA, cuBLAS, NCCL and gloo")
-    for name in sorted(set().union(*ranks.values())):
-        owners = [rank for rank in ranks if name in ranks[rank]]
-        value, *others = {ranks[rank][name] for rank in owners}
-        if others:
+    for name, value_by_rank in sorted(values_by_name.items()):
+        value, *other_values = set(value_by_rank.values())
+        if other_values:
             found.left_out[name] = "the ranks had different values"
         elif value is None or not re.fullmatch(rf"{NAME}=[^\0]*", f"{name}={value}"):
             found.left_out[name] = "the capture hides the value"
         else:
             found.values[name] = value
-            if len(owners) < len(ranks):
-                found.notes.append(f"only {name_ranks(owners)} had {name}; a trial gives it to all")
+            if len(value_by_rank) < len(ranks):
+                owners = name_ranks(value_by_rank)
+                found.notes.append(f"only {owners} had {name}; a trial gives it to all")
     return found

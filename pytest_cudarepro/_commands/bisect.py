@@ -14,7 +14,7 @@ from pytest_cudarepro._util.errors import BadInput
 
 def run(options: Namespace) -> int:
     _check(options)
-    search = VariableSearch(options) if options.env else ReleaseSearch(options)
+    search = _search(options)
     trials = search.trials
     try:
         answer = _answer(search)
@@ -26,7 +26,8 @@ def run(options: Namespace) -> int:
         raise
     trials.forget()
     if options.json:
-        print_json(answer.fields | {"trials": trials.count, "confirmations": trials.confirmations})
+        counts = {"trials": trials.count, "confirmations": trials.confirmations}
+        print_json(answer.fields | counts)
     else:
         print_lines(answer.lines)
     return 0
@@ -41,6 +42,19 @@ def _check(options: Namespace) -> None:
         raise BadInput("--from, --to and --installer go with --package, and not with --env")
     if options.package is not None and not (options.first and options.last):
         raise BadInput("--package needs the two ends, as --from VERSION and --to VERSION")
+
+
+def _search(options: Namespace) -> VariableSearch | ReleaseSearch:
+    if options.env:
+        return VariableSearch(nodeid=options.nodeid, repeat=options.repeat, path=options.env)
+    return ReleaseSearch(
+        nodeid=options.nodeid,
+        repeat=options.repeat,
+        package=options.package,
+        first=options.first,
+        last=options.last,
+        installer=options.installer,
+    )
 
 
 def _answer(search: VariableSearch | ReleaseSearch) -> Answer:

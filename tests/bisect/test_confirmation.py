@@ -5,10 +5,14 @@ from contextlib import suppress
 import pytest
 
 from pytest_cudarepro._bisect.confirmation import confirm
-from pytest_cudarepro._bisect.trials import Outcome
+from pytest_cudarepro._trials.result import TrialResult
 from pytest_cudarepro._util.errors import BadInput
 
-OUTCOMES = {".": Outcome("passed"), "F": Outcome("failed", "hang"), "E": Outcome("failed", "crash")}
+OUTCOMES = {
+    ".": TrialResult(outcome="passed"),
+    "F": TrialResult(outcome="failed", symptom="hang"),
+    "E": TrialResult(outcome="failed", symptom="crash"),
+}
 EXPECTED = {"before": OUTCOMES["."], "after": OUTCOMES["F"]}
 
 

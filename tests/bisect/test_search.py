@@ -50,4 +50,4 @@ def test_trials_that_fail_in_another_way_are_stepped_over(seed):
 def test_neighbours(answers, expected):
     releases = list(map(str, range(len(answers))))
     meaning = {"n": False, "y": True, "?": None}
-    assert neighbours(releases, lambda each: meaning[answers[int(each)]]) == expected
+    assert neighbours(releases, lambda release: meaning[answers[int(release)]]) == expected

@@ -19,7 +19,9 @@ def test_first_run_passes():
     Path("ran").touch()
     assert is_first
 
-def test_hangs(): time.sleep(600 * ("ODD" in os.environ))
+def test_hangs():
+    if os.environ.get("ODD_TOKEN"):
+        time.sleep(600)
 
 def test_library():
     import widgets
@@ -38,7 +40,7 @@ def env(project):
     return {
         "XDG_CACHE_HOME": project.folder / "cache",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1,
-        "PYTEST_ADDOPTS": "-pxdist",
+        "PYTEST_ADDOPTS": "-pxdist -pfrozen_imports",
         **only_from(project.folder / "index"),
     }
 
@@ -48,30 +50,29 @@ def stored(project):
 
 
 @pytest.mark.slow
-def test_an_answer_is_confirmed_and_no_secret_is_shown(project, env):
-    result = project.cli("bisect", "test_it.py::test_step", "--env=token.env", "--json", env=env)
+def test_each_of_two_variables_is_shown_to_matter_and_no_secret_is_shown(project, env):
+    result = project.cli("bisect", "test_it.py::test_pair", "--env=launch.sh", "--json", env=env)
     assert json.loads(result.stdout) == {
-        "variables": {"MY_TOKEN": None},
+        "variables": {"MY_TOKEN": None, "FUSED": "1"},
         "change": "introduced",
-        "left_out": ["RANK"],
-        "trials": 2,
-        "confirmations": 10,
+        "left_out": ["MASTER_ADDR", "RANK"],
+        "trials": 4,
+        "confirmations": 20,
     }
-    assert result.stderr.count("with MY_TOKEN: fails") == 5 and "hunter2" not in result.stderr
+    for setting in (
+        "MY_TOKEN: passes",
+        "FUSED: passes",
+        "0 variables: passes",
+        "MY_TOKEN, FUSED: fails",
+    ):
+        assert result.stderr.count(f"with {setting}") == 5
+    assert "hunter2" not in result.stderr
 
 
 def test_a_flip_that_was_chance_is_no_answer(project, env):
     result = project.cli("bisect", "test_it.py::test_first_run_passes", "--env=token.env", env=env)
     assert (result.returncode, result.stdout) == (2, "")
     assert "too unsteady for an answer: with 0 variables, it passes" in result.stderr
-
-
-@pytest.mark.slow
-def test_each_of_two_variables_is_shown_to_matter(project, env):
-    result = project.cli("bisect", "test_it.py::test_pair", "--env=launch.sh", env=env)
-    assert result.stdout.splitlines()[1:] == ["MY_TOKEN=<hidden>", "FUSED=1"]
-    for setting in ("with MY_TOKEN: passes", "with FUSED: passes", "with 0 variables: passes"):
-        assert result.stderr.count(setting) == 5
 
 
 @pytest.mark.slow
@@ -82,7 +83,9 @@ def test_an_interrupted_search_goes_on_but_does_not_answer_from_memory(project, 
         def pytest_runtest_call():
             if Path("stop").exists() and "FUSED" in os.environ and "MY_TOKEN" not in os.environ:
                 Path("stop").unlink()
-                os.kill(os.getppid(), signal.SIGINT)
+                import psutil
+                guardian = psutil.Process().parent()
+                guardian.parent().send_signal(signal.SIGINT)
                 time.sleep(60)
         """,
         "conftest.py",
@@ -93,6 +96,7 @@ def test_an_interrupted_search_goes_on_but_does_not_answer_from_memory(project, 
         project.cli_in_a_process(*command, env=env)
     assert stopped.value.returncode == 130 and "MY_TOKEN: fails" in stopped.value.stderr
     assert stored(project) and "hunter2" not in stored(project)
+    project.assert_no_process_left()
 
     (project.folder / "fixed").touch()
     result = project.cli(*command, env=env)
@@ -119,9 +123,9 @@ def test_variables_that_do_not_reach_the_ranks_are_named(project, env):
 @pytest.mark.slow
 def test_a_hang_of_a_test_that_is_not_isolated(project, env):
     env["PYTEST_ADDOPTS"] += " -pcudarepro -ocudarepro_timeout=1"
-    project.write("ODD=1", "odd.env")
+    project.write("ODD_TOKEN=hunter2", "odd.env")
     result = project.cli("bisect", "test_it.py::test_hangs", "--env=odd.env", env=env)
-    assert result.stdout == "With this variable, the test fails: hang\nODD=1\n"
+    assert result.stdout == "With this variable, the test fails: hang\nODD_TOKEN=<hidden>\n"
 
 
 @pytest.mark.slow
@@ -149,7 +153,7 @@ def test_the_release_is_found_past_one_that_is_broken_and_one_that_cannot_be_had
         "It may also flip at these, which were not tried: 1.4rc1",
         'fixed_in={"widgets": "1.4"}',
     ], result
-    fetched = {path.name for path in project.folder.glob("cache/*/packages/*/*/*.py")}
+    fetched = {path.name for path in project.folder.glob("cache/*/packages/*/*/site-packages/*.py")}
     assert fetched == {"widgets.py", "cogs.py"} and not find_spec("widgets")
 
     project.write("def size(): return 1", "widgets.py", "")
@@ -176,7 +180,7 @@ def test_a_release_whose_dependencies_do_not_fit_what_is_installed(project, env)
     env["PYTHONPATH"] = f"{site}:{project.environ()['PYTHONPATH']}"
     env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = None
     others = (*OTHER_PLUGINS, "cudarepro", "hypothesispytest")
-    env["PYTEST_ADDOPTS"] = " ".join(f"-pno:{name}" for name in others)
+    env["PYTEST_ADDOPTS"] = " ".join(["-pfrozen_imports", *(f"-pno:{name}" for name in others)])
     command = "bisect", "test_it.py::test_library", "--package=widgets", "--from=1", "--to=2"
     result = project.cli_in_a_process(*command, "--json", env=env)
     assert "1.0: kernels, the pytest plugin hub, the pytest plugin extra\n" in result.stderr

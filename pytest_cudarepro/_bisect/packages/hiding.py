@@ -17,10 +17,13 @@ def _hide(folder: str) -> None:
 
 
 def _run_the_users_own(folder: str) -> None:
+    """Run the `sitecustomize` that this one stands in front of, as Python imports only one."""
     paths = [os.path.abspath(path) for path in sys.path]
-    spec = PathFinder.find_spec("sitecustomize", paths[paths.index(folder) + 1 :])
+    later_paths = paths[paths.index(folder) + 1 :]
+    spec = PathFinder.find_spec("sitecustomize", later_paths)
     if spec and spec.loader:
-        sys.modules["sitecustomize"] = module = module_from_spec(spec)
+        module = module_from_spec(spec)
+        sys.modules["sitecustomize"] = module
         spec.loader.exec_module(module)
 
 

@@ -11,11 +11,14 @@ from packaging.version import Version
 
 
 class CannotInstall(Exception):
-    """Its message has none of the installer's words, which can hold the index's password."""
+    """A release cannot be had.
+
+    The message has none of the installer's words, which can hold the index's password.
+    """
 
 
 class Installer(Protocol):
-    """It runs with the user's own settings. None is translated from one installer to another."""
+    """pip or uv, run with the user's own settings. None is translated from one to the other."""
 
     name: str
 
@@ -28,7 +31,7 @@ class Installer(Protocol):
         """Whether it has been told to look anywhere but on the public index."""
 
     def releases(self, package: str, low: Version, high: Version) -> set[Version]:
-        """At least those between the two, even if they are yanked or are for another Python."""
+        """At least the releases between the two, even those yanked or for another Python."""
 
     def plan(self, requirements: Sequence[str]) -> dict[str, str] | None:
         """The versions that this environment lacks for them. None if they cannot be met."""
@@ -37,7 +40,7 @@ class Installer(Protocol):
         """Put these releases into the folder without their dependencies, and say if it worked."""
 
 
-def run(
+def run_installer(
     command: Sequence[str], environ: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     return subprocess.run(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shutil
 import subprocess
@@ -14,49 +13,67 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote
 
+import msgspec
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from pytest_cudarepro._bisect.packages.installer import run
+from pytest_cudarepro._bisect.packages.installer import run_installer
 from pytest_cudarepro._util.errors import BadInput
 
 _INDEX_SETTING = re.compile(r"(?m)^[^=]*\.(?:(?:extra-)?index-url|no-index|find-links)=")
+_AVAILABLE = re.compile(r"(?m)^Available versions: (.*)")
 _SKIPPED_FILE = re.compile(
     r"(?m)^\s*(?:Skipping link|Link requires a different Python)\b"
     r".*?/([^/\s]+\.(?:whl|tar\.gz|zip))(?:[#?\s]|$)"
 )
 
 
+class _PlannedRelease(msgspec.Struct):
+    name: str
+    version: str
+
+
+class _PlannedInstall(msgspec.Struct):
+    metadata: _PlannedRelease
+
+
+class _InstallReport(msgspec.Struct):
+    """The part of `pip install --report` that says what would be installed."""
+
+    install: list[_PlannedInstall]
+
+
 class Pip:
+    """The `Installer` that runs this environment's pip, or else the one on the PATH."""
+
     name = "pip"
 
     def __init__(self) -> None:
-        self._command: list[str] | None = None
-        if find_spec("pip"):
-            self._command = [sys.executable, "-m", "pip"]
-        elif program := shutil.which("pip"):
-            self._command = [program, "--python", sys.executable]
+        self._command = _find_pip()
 
     @cached_property
     def settings(self) -> str:
-        return self._run("config", "list").stdout if self._command else ""
+        if self._command is None:
+            return ""
+        return self._run("config", "list").stdout
 
     @property
     def has_index_settings(self) -> bool:
         return bool(_INDEX_SETTING.search(self.settings))
 
     def releases(self, package: str, low: Version, high: Version) -> set[Version]:
-        # Only its log names the files that are yanked, or that are for another Python.
+        # `--json` would not do. Only the log names the files that are yanked or are for another
+        # Python, and the pips that come with Python 3.10 and 3.11 lack that option.
         log = self._run("index", "versions", "-vv", "--pre", package).stdout
         found = set()
-        listed = re.search(r"(?m)^Available versions: (.*)", log)
-        for text in listed[1].split(", ") if listed else ():
-            with suppress(InvalidVersion):
-                found.add(Version(text))
-        for file in map(unquote, _SKIPPED_FILE.findall(log)):
-            parse = parse_wheel_filename if file.endswith(".whl") else parse_sdist_filename
+        available = _AVAILABLE.search(log)
+        if available:
+            for text in available[1].split(", "):
+                with suppress(InvalidVersion):
+                    found.add(Version(text))
+        for file in _SKIPPED_FILE.findall(log):
             with suppress(ValueError):
-                name, version, *_ = parse(file)
+                name, version = _release_of_file(unquote(file))
                 if name == package:
                     found.add(version)
         return found
@@ -65,8 +82,8 @@ class Pip:
         result = self._run("install", "--quiet", "--dry-run", "--report=-", *requirements)
         if result.returncode:
             return None
-        entries = [entry["metadata"] for entry in json.loads(result.stdout)["install"]]
-        return {entry["name"]: entry["version"] for entry in entries}
+        report = msgspec.json.decode(result.stdout, type=_InstallReport)
+        return {entry.metadata.name: entry.metadata.version for entry in report.install}
 
     def install(self, pins: Sequence[str], folder: Path) -> bool:
         options = "--quiet", "--no-deps", "--no-compile", "--no-user", f"--target={folder}"
@@ -75,4 +92,21 @@ class Pip:
     def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         if self._command is None:
             raise BadInput("pip is neither in this environment nor on the PATH")
-        return run([*self._command, "--disable-pip-version-check", "--no-input", *arguments])
+        options = "--disable-pip-version-check", "--no-input"
+        return run_installer([*self._command, *options, *arguments])
+
+
+def _find_pip() -> list[str] | None:
+    if find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    program = shutil.which("pip")
+    if program:
+        return [program, "--python", sys.executable]
+    return None
+
+
+def _release_of_file(file: str) -> tuple[str, Version]:
+    if file.endswith(".whl"):
+        name, version, _build, _tags = parse_wheel_filename(file)
+        return name, version
+    return parse_sdist_filename(file)

@@ -10,7 +10,7 @@ from packaging.version import Version
 from wheels import install, write_index, write_wheel
 
 from pytest_cudarepro._bisect.packages.choice import installer_for
-from pytest_cudarepro._bisect.packages.overlay import Overlays
+from pytest_cudarepro._bisect.packages.overlay import OverlayCache
 from pytest_cudarepro._util.errors import BadInput
 
 HAS_UV = shutil.which("uv") or shutil.which("uv", path=Path(sys.executable).parent)
@@ -46,7 +46,7 @@ def installed_by(installer, folder, monkeypatch):
 def assert_only_the_private_index_is_used(installer):
     releases = installer.releases("widgets", *ENDS)
     assert list(map(str, sorted(releases))) == ["1.0", "1.1", "1.2", "1.3", "1.4rc1", "1.4"]
-    folder = Overlays("widgets", installer).of("1.2").folder
+    folder = OverlayCache("widgets", installer).of("1.2").folder
     assert (folder / "widgets.py").read_text() == (folder / "cogs.py").read_text() == "ours"
 
 
