@@ -25,6 +25,8 @@ __all__ = ["ProcessGroup", "Sanitizer"]
 
 
 class ProcessGroup(NamedTuple):
+    """The value of the fixture `process_group`: a rank's place in its default group."""
+
     rank: int
     world_size: int
     backend: str
@@ -33,6 +35,8 @@ class ProcessGroup(NamedTuple):
 
 
 class Sanitizer:
+    """The value of the fixture `sanitizer`. Each run gets a new folder for its log."""
+
     def __init__(self, program: Path, folder: Callable[[], Path]) -> None:
         self._program = program
         self._folder = folder
@@ -52,7 +56,8 @@ class Sanitizer:
         from pytest_cudarepro._execution import sanitizer
         from pytest_cudarepro._plan import markers
 
-        checked = markers.read(markers.Mark("sanitizer.run", (tool,), settings), markers.sanitize)
+        as_mark = markers.Mark(name="sanitizer.run", args=(tool,), kwargs=settings)
+        checked = markers.read(as_mark, markers.sanitize)
         return sanitizer.run(self._program, checked, target, self._folder(), timeout)
 
 
@@ -69,16 +74,21 @@ def cudarepro_process_group(pytestconfig: pytest.Config) -> ProcessGroup:
     import torch
     import torch.distributed as dist
 
-    identity, backend = runner.rank.identity, runner.rank.identity.backend
+    identity = runner.rank.identity
+    backend = runner.rank.identity.backend
     if not (dist.is_available() and dist.is_backend_available(backend)):
-        pytest.skip(
-            f"needs a torch with {backend.replace('nccl', 'NCCL')}; found {torch.__version__}"
-        )
-    device = (
-        torch.device("cuda", identity.device_index) if backend == "nccl" else torch.device("cpu")
+        name = backend.replace("nccl", "NCCL")
+        pytest.skip(f"needs a torch with {name}; found {torch.__version__}")
+    device = torch.device("cpu")
+    if backend == "nccl":
+        device = torch.device("cuda", identity.device_index)
+    return ProcessGroup(
+        rank=identity.rank,
+        world_size=identity.topology.world_size,
+        backend=backend,
+        device=device,
+        group=runner.make_group(),
     )
-    world_size = identity.topology.world_size
-    return ProcessGroup(identity.rank, world_size, backend, device, runner.make_group())
 
 
 @pytest.fixture
@@ -101,8 +111,9 @@ def cudarepro_launch_blocking(pytestconfig: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def cudarepro_gpus(pytestconfig: pytest.Config) -> tuple[Gpu, ...]:
     """The test's GPUs: .index, .uuid, .name, .capability and .memory_bytes."""
-    rank = _rank(pytestconfig)
-    gpus = rank.identity.gpus if rank else pytestconfig.stash.get(OWN_GPUS, ())
+    gpus = pytestconfig.stash.get(OWN_GPUS, ())
+    if rank := _rank(pytestconfig):
+        gpus = rank.identity.gpus
     if not gpus:
         _too_late("gpus", "gpu")
     return gpus
@@ -113,9 +124,11 @@ def cudarepro_cuda_device(pytestconfig: pytest.Config, cudarepro_gpus: object) -
     """The torch.device of the test, or of this rank."""
     import torch
 
-    rank = _rank(pytestconfig)
-    device = torch.device("cuda", rank.identity.device_index if rank else 0)
-    if device.index and torch.cuda.is_available():
+    index = 0
+    if rank := _rank(pytestconfig):
+        index = rank.identity.device_index
+    device = torch.device("cuda", index)
+    if index != 0 and torch.cuda.is_available():
         torch.cuda.set_device(device)
     return device
 
@@ -125,7 +138,9 @@ def cudarepro_sanitizer(tmp_path_factory: pytest.TempPathFactory) -> Sanitizer:
     """.run(argv or callable, tool=...) under compute-sanitizer, for .findings and .clean."""
     from pytest_cudarepro._hardware.machine import NO_SANITIZER, Machine
 
-    program = Machine(os.environ).find_sanitizer() if sys.platform == "linux" else None
+    program = None
+    if sys.platform == "linux":
+        program = Machine(os.environ).find_sanitizer()
     if program is None:
         pytest.skip(f"needs compute-sanitizer; found {NO_SANITIZER}")
     return Sanitizer(program, lambda: tmp_path_factory.mktemp("sanitizer"))
@@ -172,7 +187,9 @@ def _runner(config: pytest.Config) -> PytestRunner | None:
 
 def _rank(config: pytest.Config) -> Rank | None:
     runner = _runner(config)
-    return runner.rank if runner else None
+    if runner is None:
+        return None
+    return runner.rank
 
 
 def _too_late(fixture: str, marker: str) -> NoReturn:

@@ -65,17 +65,27 @@ def pytest_generate_tests_remembered(metafunc: pytest.Metafunc) -> Generator[Non
 
 
 class _Parts:
-    """Made on first use. They cannot be the plugin's own attributes: pytest 8 reads all those."""
+    """The parts of the plugin that cost something, each imported and made on first use.
+
+    They cannot be attributes of `_Parent`. pytest 8 reads every attribute of a plugin when it looks
+    for hooks and fixtures, and so would make them all.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self.environ = dict(os.environ)
         self._config = config
 
+    @property
+    def has_runner(self) -> bool:
+        return "runner" in vars(self)
+
     @cached_property
     def allocation(self) -> GpuAllocation:
         from pytest_cudarepro._hardware.allocation import GpuAllocation
 
-        return early_options.pinned(self._config) or GpuAllocation(self._config, self.environ)
+        if pinned := early_options.pinned(self._config):
+            return pinned
+        return GpuAllocation(self._config, self.environ)
 
     @cached_property
     def runner(self) -> Runner:
@@ -96,17 +106,23 @@ class _Parts:
 
 
 class _Parent:
+    """The hooks that every pytest process has, other than a rank's.
+
+    They look cheaply for a use of the plugin: in the options, in each module's source, in the
+    collected tests, and in a failure while CUDA is in use. The first use brings in the runner,
+    whose own hooks then see each test.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._pinned = early_options.pinned(config)
         self._parts = _Parts(config)
         self._probe = options.choice(config, "cudarepro_context_probe")
         self._is_worker = hasattr(config, "workerinput")
-        # How many templates have been started ahead. Two is all that can be.
-        self._warm = 2 if sys.platform != "linux" or config.option.collectonly else 0
-        self._shows_hardware = bool(self._pinned) or any(
-            map(os.environ.get, ("CUDAREPRO_INVENTORY", names.STAND_IN_VARIABLE))
-        )
+        self._may_warm_up = sys.platform == "linux" and not config.option.collectonly
+        self._warm_templates = 0
+        is_pretended = any(map(os.environ.get, ("CUDAREPRO_INVENTORY", names.STAND_IN_VARIABLE)))
+        self._shows_hardware = self._pinned is not None or is_pretended
         if self._shows_hardware:
             self._parts.allocation.check()
         if config.getoption("cudarepro_repro_record") and not self._is_worker:
@@ -115,8 +131,11 @@ class _Parent:
             config.pluginmanager.register(RunRecordWriter(config, self._parts.allocation))
 
     def pytest_report_header(self) -> list[str]:
-        lines = self._parts.allocation.header() if self._shows_hardware else []
-        return [f"cudarepro: {line}" for line in lines + usage.taken_names(self._config)]
+        lines = []
+        if self._shows_hardware:
+            lines += self._parts.allocation.header()
+        lines += usage.taken_names(self._config)
+        return [f"cudarepro: {line}" for line in lines]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -124,24 +143,29 @@ class _Parent:
         self._parts.environ.update(os.environ)
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        if self._warm < 2 and (wanted := usage.templates_wanted(collector)) > self._warm:
-            self._warm = wanted
+        if not self._may_warm_up or self._warm_templates == usage.MOST_TEMPLATES:
+            return
+        wanted = usage.templates_wanted(collector)
+        if wanted > self._warm_templates:
+            self._warm_templates = wanted
             self._parts.runner.warm_up(wanted)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self._pinned:
             self._pinned.check_worker()
         users = usage.users(self._config, items)
-        if users or self._pinned or usage.applies_to_all(self._config):
-            self._parts.runner.plan(items if usage.ranks_for_all(self._config) else users)
+        if usage.ranks_for_all(self._config):
+            self._parts.runner.plan(items)
+        elif users or self._pinned or usage.applies_to_all(self._config):
+            self._parts.runner.plan(users)
 
     # Last, as each rank has made its own selection.
     @pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
     def pytest_collection_modifyitems_of_other_ranks(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> None:
-        ranks = usage.ranks_for_all(self._config) or 1
-        if ranks > 1 and sys.platform == "linux":
+        ranks = usage.ranks_for_all(self._config)
+        if ranks is not None and ranks > 1 and sys.platform == "linux":
             self._parts.runner.add_tests_of_other_ranks(session, items, ranks)
 
     @pytest.hookimpl(wrapper=True)
@@ -149,9 +173,9 @@ class _Parent:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        due = self._probe == "always" or (self._probe == "failed" and call.excinfo is not None)
-        has_started = getattr(sys.modules.get("torch.cuda"), "_initialized", None) is True
-        if due and (has_started or "runner" in vars(self._parts)):
+        has_raised = call.excinfo is not None
+        is_due = self._probe == "always" or (self._probe == "failed" and has_raised)
+        if is_due and (self._parts.has_runner or _torch_has_started_cuda()):
             self._parts.runner.probe_context(item, call, report)
         return report
 
@@ -168,4 +192,11 @@ class _Parent:
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     pinned = early_options.pinned(config)
-    return (len(pinned.usable) or None) if pinned else None
+    if pinned and pinned.usable:
+        return len(pinned.usable)
+    return None
+
+
+def _torch_has_started_cuda() -> bool:
+    # Neither torch nor `torch_api` may be imported for this, and a test may have patched torch.
+    return getattr(sys.modules.get("torch.cuda"), "_initialized", None) is True

@@ -21,8 +21,10 @@ _T = TypeVar("_T")
 _MAX_SIDE = 2**16 + 1
 _MAX_NUMEL = 2**20
 _MAX_BYTES = 64 * 2**20
+_USUAL_MAX_DIMS = 4
 _WARP = 32
 _MAX_EDGES = 200
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _DTYPES = (
     torch.float32,
     torch.float16,
@@ -54,14 +56,17 @@ def shapes(
 ) -> st.SearchStrategy[tuple[int, ...]]:
     """Shapes of at most `max_numel` elements, an empty side counting as 1."""
     if max_dims is None:
-        max_dims = max(min_dims, 4) if type(min_dims) is int else 4
-    if problem := _bounds_error(
+        max_dims = _USUAL_MAX_DIMS
+        if type(min_dims) is int:  # anything else is refused below
+            max_dims = max(min_dims, _USUAL_MAX_DIMS)
+    problem = _bounds_error(
         min_dims=min_dims,
         max_dims=max_dims,
         min_side=min_side,
         max_side=max_side,
         max_numel=max_numel,
-    ):
+    )
+    if problem:
         return _invalid("shapes", problem)
     floor = max(min_side, 1)
     if min_dims > max_dims or min_side > max_side or floor**min_dims > max_numel:
@@ -77,10 +82,13 @@ def shapes(
         dims = draw(st.integers(min_dims, most_dims))
         # The side that is drawn first has the whole budget, so each gets its turn at that.
         first = draw(st.integers(0, max(dims - 1, 0)))
-        sides, budget = [0] * dims, max_numel
+        sides = [0] * dims
+        budget = max_numel
         for drawn in range(dims):
-            room = budget // floor ** (dims - drawn - 1)
-            side = sides[(first + drawn) % dims] = draw(_sizes(min_side, min(max_side, room)))
+            still_to_draw = dims - drawn - 1
+            room = budget // floor**still_to_draw
+            side = draw(_sizes(min_side, min(max_side, room)))
+            sides[(first + drawn) % dims] = side
             budget //= max(side, 1)
         return tuple(sides)
 
@@ -89,9 +97,12 @@ def shapes(
 
 def dtypes(*choices: torch.dtype) -> st.SearchStrategy[torch.dtype]:
     """One of `choices`; by default the common floating and integer types, float32 first."""
-    if wrong := [each for each in choices if not isinstance(each, torch.dtype)]:
-        return _invalid("dtypes", f"{wrong[0]!r} is not a torch.dtype such as torch.float16")
-    return st.sampled_from(choices or _DTYPES)
+    if not choices:
+        return st.sampled_from(_DTYPES)
+    for choice in choices:
+        if not isinstance(choice, torch.dtype):
+            return _invalid("dtypes", f"{choice!r} is not a torch.dtype such as torch.float16")
+    return st.sampled_from(choices)
 
 
 def tensor_specs(
@@ -106,7 +117,12 @@ def tensor_specs(
     """
     if problem := _bounds_error(max_bytes=max_bytes):
         return _invalid("tensor_specs", problem)
-    any_dtype = dtype if isinstance(dtype, st.SearchStrategy) else dtypes(*filter(None, [dtype]))
+    if isinstance(dtype, st.SearchStrategy):
+        any_dtype = dtype
+    elif dtype:
+        any_dtype = dtypes(dtype)
+    else:
+        any_dtype = dtypes()
 
     @st.composite
     def spec(draw: st.DrawFn) -> TensorSpec:
@@ -114,8 +130,10 @@ def tensor_specs(
         room = max_bytes // element.itemsize
         if shape is None:
             sides = draw(shapes(max_numel=min(max(room, 1), _MAX_NUMEL)))
+        elif isinstance(shape, st.SearchStrategy):
+            sides = tuple(draw(shape))
         else:
-            sides = tuple(draw(shape) if isinstance(shape, st.SearchStrategy) else shape)
+            sides = tuple(shape)
         if math.prod(sides) > room:
             raise InvalidArgument(
                 f"tensor_specs(): a {element} tensor of shape {sides} takes more than"
@@ -124,7 +142,9 @@ def tensor_specs(
         layout = draw(st.sampled_from(("contiguous", "strided", "transposed", "channels_last")))
         offset = draw(st.integers(0, 17))
         drawn = _lay_out(sides, element, layout, offset)
-        return drawn if drawn.storage_size <= room else _lay_out(sides, element, "contiguous", 0)
+        if drawn.storage_size > room:  # its gaps or its offset do not fit
+            return _lay_out(sides, element, "contiguous", 0)
+        return drawn
 
     return spec()
 
@@ -133,32 +153,40 @@ def splits(total: int | st.SearchStrategy[int], parts: int) -> st.SearchStrategy
     """`parts` sizes that add up to `total`. Some may be 0."""
     if isinstance(total, st.SearchStrategy):
         return total.flatmap(lambda drawn: splits(drawn, parts))
-    if problem := _bounds_error(total=total, parts=parts) or (
-        parts < 1 and "parts must be at least 1"
-    ):
+    if problem := _bounds_error(total=total, parts=parts):
         return _invalid("splits", problem)
+    if parts < 1:
+        return _invalid("splits", "parts must be at least 1")
     whole = total
 
     @st.composite
     def split(draw: st.DrawFn) -> tuple[int, ...]:
-        cuts = [0, *sorted(draw(_sizes(0, whole)) for _ in range(parts - 1)), whole]
-        return tuple(end - start for start, end in pairwise(cuts))
+        cuts = sorted(draw(_sizes(0, whole)) for _ in range(parts - 1))
+        return tuple(end - start for start, end in pairwise([0, *cuts, whole]))
 
     return split()
 
 
 @functools.lru_cache(maxsize=1024)
 def _sizes(low: int, high: int) -> st.SearchStrategy[int]:
-    powers = [2**exponent for exponent in range(high.bit_length() + 1)]
-    first_warp = -(-low // _WARP) * _WARP
-    warps = [first_warp, 3 * _WARP, high // _WARP * _WARP]
-    centres = [low, high, 65_535, *warps, *reversed(powers)]
-    near = dict.fromkeys(centre + step for centre in centres for step in (-1, 0, 1))
-    edges = [size for size in near if low <= size <= high][:_MAX_EDGES]
+    edges = _edges(low, high)
     if len(edges) == high - low + 1:
         return st.integers(low, high)
     # Hypothesis does not repeat an example, so it works through the edges and then goes on.
     return WeightedIntegers(low, high, dict.fromkeys(edges, 0.95 / len(edges)))
+
+
+def _edges(low: int, high: int) -> list[int]:
+    """The sizes at and beside the bounds, a grid's limit, whole warps and the powers of two."""
+    powers = [2**exponent for exponent in range(high.bit_length() + 1)]
+    first_warp = (low + _WARP - 1) // _WARP * _WARP
+    last_warp = high // _WARP * _WARP
+    edges = []
+    for centre in (low, high, 65_535, first_warp, 3 * _WARP, last_warp, *reversed(powers)):
+        for size in (centre - 1, centre, centre + 1):
+            if low <= size <= high:
+                edges.append(size)
+    return list(dict.fromkeys(edges))[:_MAX_EDGES]
 
 
 def _lay_out(shape: tuple[int, ...], dtype: torch.dtype, layout: str, offset: int) -> TensorSpec:
@@ -166,25 +194,35 @@ def _lay_out(shape: tuple[int, ...], dtype: torch.dtype, layout: str, offset: in
     memory_format = torch.contiguous_format
     if layout == "transposed":
         outermost_first.reverse()
-    elif layout == "channels_last" and len(shape) in (4, 5):
-        outermost_first.append(outermost_first.pop(1))
-        memory_format = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    strides, step = [0] * len(shape), 2 if layout == "strided" else 1
+    elif layout == "channels_last" and len(shape) in _CHANNELS_LAST:
+        channels = outermost_first.pop(1)
+        outermost_first.append(channels)
+        memory_format = _CHANNELS_LAST[len(shape)]
+    strides = [0] * len(shape)
+    step = 1
+    if layout == "strided":
+        step = 2
     for dim in reversed(outermost_first):
         strides[dim] = step
         step *= max(shape[dim], 1)
-    return TensorSpec(shape, dtype, tuple(strides), offset, memory_format)
+    return TensorSpec(
+        shape=shape,
+        dtype=dtype,
+        strides=tuple(strides),
+        storage_offset=offset,
+        memory_format=memory_format,
+    )
 
 
 def _bounds_error(**bounds: object) -> str | None:
-    wrong = (
-        f"{name}={value!r}" for name, value in bounds.items() if type(value) is not int or value < 0
-    )
-    return next((f"{each} must be a whole number from 0" for each in wrong), None)
+    for name, value in bounds.items():
+        if type(value) is not int or value < 0:
+            return f"{name}={value!r} must be a whole number from 0"
+    return None
 
 
 def _invalid(strategy: str, problem: str) -> st.SearchStrategy[_T]:
-    """Raises when it is used, so that one test fails and the rest of its module runs."""
+    """A strategy that raises when it is used, so that the rest of the test's module runs."""
 
     def refuse() -> st.SearchStrategy[_T]:
         raise InvalidArgument(f"{strategy}(): {problem}")

@@ -13,10 +13,16 @@ from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._isolation.protocol.topology import Topology
 
 _UNUSED_PORT = 29500
-"""For modules that read it on import. Nothing in the parent connects to it."""
+"""A port for modules that read `MASTER_PORT` on import. Nothing in the parent connects to it."""
 
 
 class AsRankZero:
+    """A pytest plugin that gives the parent the variables of rank 0, and refuses it any group.
+
+    It acts from before the first conftests until `end`. That comes with the end of collection, or
+    before xdist starts its workers, and may come more than once.
+    """
+
     def __init__(self, config: pytest.Config, ranks: int) -> None:
         self.ranks = ranks
         self._undo = ExitStack()
@@ -38,7 +44,7 @@ class AsRankZero:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_setupnodes(self) -> None:
-        """Or the workers would inherit the variables, and take them for the user's."""
+        # The workers would inherit the variables, and take them for the user's.
         self.end()
 
 

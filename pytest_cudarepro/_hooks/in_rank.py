@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pytest
@@ -15,6 +15,11 @@ from pytest_cudarepro._plan.names import RANK_PLUGIN
 
 
 class InRank:
+    """A pytest plugin that takes the place of the parent's hooks in a collector and its ranks.
+
+    A collector only collects. The hooks around a test's call run in a rank, which has a runner.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._child: Any = config.pluginmanager.get_plugin(RANK_PLUGIN)
 
@@ -29,16 +34,19 @@ class InRank:
         for item in usage.users(config, items):
             planning.plan(item)
         if any(map(planning.is_given, items)):
+            # Imported once in the collector, and not anew in each rank that is forked from it.
             import pytest_cudarepro._isolation.child.running.sweep  # noqa: F401
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
         __tracebackhide__ = True
-        with self._sweeping(item) if self._runner.rank.test.swept else nullcontext():
+        if self._runner.rank.test.swept:
+            with self._sweeping(item):
+                yield
+        else:
             yield
-        if self._runner.rank.identity.backend and torch_api.skipped_its_body(
-            getattr(item, "instance", None)
-        ):
+        instance = getattr(item, "instance", None)
+        if self._runner.rank.identity.backend and torch_api.skipped_its_body(instance):
             pytest.fail(
                 "MultiProcessTestCase never called the test, as it had started no processes;"
                 " derive the class from unittest.TestCase or PyTorch's TestCase, or drop the"
@@ -51,16 +59,21 @@ class InRank:
         __tracebackhide__ = True
         from pytest_cudarepro._compat.hypothesis_api import Given
 
-        # A unittest method does not go through pytest_pyfunc_call.
-        is_unittest = hasattr(item.instance, "_testMethodName")
-        with Given(item.obj).called_once(), self._serving(item) if is_unittest else nullcontext():
-            yield
+        with Given(item.obj).called_once():
+            # A unittest method does not go through pytest_pyfunc_call.
+            if hasattr(item.instance, "_testMethodName"):
+                with self._serving(item):
+                    yield
+            else:
+                yield
 
     # As late as can be: pytest-asyncio first puts its own wrapper around the body.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        with self._serving(pyfuncitem) if self._runner.rank.test.swept else nullcontext():
+        if not self._runner.rank.test.swept:
+            return (yield)
+        with self._serving(pyfuncitem):
             return (yield)
 
     def _serving(self, item: pytest.Function) -> AbstractContextManager[None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -24,9 +23,10 @@ from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.unpatched import os
 
 NO_PLAN = Plan()
+_SKIP_DECORATOR = re.compile(r"(?m)^\s*@(?:\w+\.)?mark\.skip\b")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NotRunnable:
     """Why a test does not run."""
 
@@ -37,15 +37,16 @@ class NotRunnable:
     """The packages that it lacks, if it lacks nothing else."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Admitted:
     """What is decided about one test."""
 
     plan: Plan
     obstacle: NotRunnable | None = None
     spec: RankSpec | None = None
+    """The ranks that it runs in."""
     adapter: Adapter | None = None
-    """It runs in the parent, and this adapter takes its body to our ranks."""
+    """For an adopted test, which runs in the parent, what takes its body to our ranks."""
 
     @property
     def runs_in_parent(self) -> bool:
@@ -55,148 +56,195 @@ class Admitted:
 def admit(
     item: pytest.Item, executor: Executor, allocation: GpuAllocation, *, isolate: bool
 ) -> Admitted:
-    planned = _plan_of(item)
-    plan = NO_PLAN if isinstance(planned, BadInput) else planned
+    """Decide on a test that is neither adopted nor for several hosts, and lease its GPUs."""
+    plan = _plan_of(item)
+    if isinstance(plan, BadInput):
+        executor.end_series()
+        return _with_wrong_markers(item, plan)
     if isolate and plan.rank_spec is None:
         plan = replace(plan, rank_spec=RankSpec())
-    if (ahead := executor.ahead) and ahead.item is item:
-        return Admitted(plan, spec=ahead.request.spec)  # on the lease of its series
+    ahead = executor.ahead
+    if ahead and ahead.item is item:
+        return Admitted(plan=plan, spec=ahead.request.spec)  # on the lease of its series
     executor.end_series()
-    checked = planned if isinstance(planned, BadInput) else plan
-    if checked is not NO_PLAN and (obstacle := why_not_runnable(item, checked, allocation)):
-        return Admitted(plan, obstacle)
+    if plan is not NO_PLAN:
+        obstacle = why_not_runnable(item, plan, allocation)
+        if obstacle:
+            return Admitted(plan=plan, obstacle=obstacle)
     return with_gpus(item, plan, executor, allocation)
 
 
 def with_gpus(
     item: pytest.Item, plan: Plan, executor: Executor, allocation: GpuAllocation
 ) -> Admitted:
+    """Admit a test that can run, once it has its GPUs."""
     if plan.gpu is None and allocation.choice is None:
-        return Admitted(plan, spec=plan.rank_spec)
+        return Admitted(plan=plan, spec=plan.rank_spec)
     try:
-        return Admitted(plan, spec=_lease(item, plan, executor, allocation))
+        return Admitted(plan=plan, spec=_lease(item, plan, executor, allocation))
     except (BadInput, OSError) as error:
-        return Admitted(plan, NotRunnable("error", f"could not lease GPUs: {error}"))
+        return Admitted(plan=plan, obstacle=_error(f"could not lease GPUs: {error}"))
 
 
 def adopt(item: pytest.Item, allocation: GpuAllocation) -> Admitted | str | None:
-    """A test of another harness, or a notice that says why it is left to that harness."""
-    if (adapter := planning.adapter_of(item)) is None:
+    """Decide on a test of another harness, or give a notice of why it is left to that harness.
+
+    The result is `None` for any other test.
+    """
+    adapter = planning.adapter_of(item)
+    if adapter is None:
         return None
     if misfit := adapter.misfit(item):
         return f"--adopt-ranks left tests of {adapter.name} to that harness, because {misfit}"
-    planned = _plan_of(item)
-    plan = NO_PLAN if isinstance(planned, BadInput) else planned
-    # It is not isolated itself, but it has ranks.
-    checked = (
-        planned
-        if isinstance(planned, BadInput) or plan.rank_spec
-        else replace(plan, rank_spec=RankSpec())
-    )
-    if obstacle := why_not_runnable(item, checked, allocation):
-        return Admitted(plan, obstacle)
-    return Admitted(plan, adapter=adapter)
+    plan = _plan_of(item)
+    if isinstance(plan, BadInput):
+        return _with_wrong_markers(item, plan)
+    with_ranks = plan
+    if plan.rank_spec is None:  # it is not isolated itself, but it has ranks
+        with_ranks = replace(plan, rank_spec=RankSpec())
+    if obstacle := why_not_runnable(item, with_ranks, allocation):
+        return Admitted(plan=plan, obstacle=obstacle)
+    return Admitted(plan=plan, adapter=adapter)
 
 
 def why_not_runnable(
-    item: pytest.Item, plan: Plan | BadInput, allocation: GpuAllocation
+    item: pytest.Item, plan: Plan, allocation: GpuAllocation
 ) -> NotRunnable | None:
-    if isinstance(plan, BadInput):
-        found: NotRunnable | None = NotRunnable("error", f"{item.nodeid}: {plan}")
-    else:
-        found = _unmet(item, plan, allocation)
-    if found is None and not _is_surely_skipped(item, plan):
+    unmet = _unmet(item, plan, allocation)
+    if unmet is None and not _is_surely_skipped(item, plan):
         return None
-    # The test's own reason to skip comes first. One that is code in a string stays unevaluated:
-    # it could start CUDA here.
-    conditions = [
-        each
-        for mark in item.iter_markers("skipif")
-        for each in (*mark.args, mark.kwargs.get("condition"))
-    ]
-    if not any(isinstance(each, str) for each in conditions):
-        try:
-            reason = pytest_api.skip_reason(item)
-        except (Exception, pytest.fail.Exception) as error:
-            return NotRunnable("error", str(error))
-        if reason is not None:
-            return NotRunnable("skipped", reason)
-    return found
+    # The test's own reason to skip comes first.
+    if own_skip := _own_skip(item):
+        return own_skip
+    return unmet
 
 
-def _is_surely_skipped(item: pytest.Item, plan: Plan | BadInput) -> bool:
-    """A skip mark that code has added may rest on variables that only the ranks have."""
+def _with_wrong_markers(item: pytest.Item, mistake: BadInput) -> Admitted:
+    obstacle = _own_skip(item)
+    if obstacle is None:
+        obstacle = _error(f"{item.nodeid}: {mistake}")
+    return Admitted(plan=NO_PLAN, obstacle=obstacle)
+
+
+def _own_skip(item: pytest.Item) -> NotRunnable | None:
+    """What the test's skip marks say, where the parent may safely ask them."""
+    for mark in item.iter_markers("skipif"):
+        conditions = [*mark.args, mark.kwargs.get("condition")]
+        if any(isinstance(condition, str) for condition in conditions):
+            return None  # code in a string could start CUDA here
+    try:
+        reason = pytest_api.skip_reason(item)
+    except (Exception, pytest.fail.Exception) as error:
+        return _error(str(error))
+    if reason is None:
+        return None
+    return _skip(reason)
+
+
+def _is_surely_skipped(item: pytest.Item, plan: Plan) -> bool:
+    """Whether a skip mark holds in the ranks too, so that they need not start."""
     if not item.get_closest_marker("skip"):
         return False
-    spec = plan.rank_spec if isinstance(plan, Plan) else None
-    if spec is None or not (spec.backend or any(spec.envs)):
+    spec = plan.rank_spec
+    has_own_variables = spec is not None and (spec.backend is not None or any(spec.envs))
+    if not has_own_variables:
         return True
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(item.function) if isinstance(item, pytest.Function) else ""
-        return bool(re.search(r"(?m)^\s*@(?:\w+\.)?mark\.skip\b", source.partition("def ")[0]))
-    return False
+    # A mark that code has added may rest on those variables. A decorator does not.
+    if not isinstance(item, pytest.Function):
+        return False
+    try:
+        decorators = inspect.getsource(item.function).partition("def ")[0]
+    except (OSError, TypeError):
+        return False
+    return _SKIP_DECORATOR.search(decorators) is not None
 
 
 def _unmet(item: pytest.Item, plan: Plan, allocation: GpuAllocation) -> NotRunnable | None:
-    config, spec = item.config, plan.rank_spec
-    if spec and sys.platform != "linux":
-        return NotRunnable("skipped", f"needs Linux to isolate the test; found {sys.platform}")
-    if obstacle := _under_torchrun(item, plan, allocation.machine.torchrun):
-        return obstacle
-    devices = (
-        {value for env in spec.envs for name, value in env if name == "CUDA_VISIBLE_DEVICES"}
-        if spec
-        else set()
-    )
-    if devices and (plan.gpu or (devices != {""} and "CUDA_VISIBLE_DEVICES" in os.environ)):
-        return NotRunnable(
-            "error",
-            f"{item.nodeid}: env: expected no CUDA_VISIBLE_DEVICES, which could name GPUs that this"
-            " test may not use; ask for GPUs with the gpu marker",
+    if plan.rank_spec and sys.platform != "linux":
+        return _skip(f"needs Linux to isolate the test; found {sys.platform}")
+    torchrun = allocation.machine.torchrun
+    if problem := _problem_with_hosts(item, plan, torchrun):
+        return _error(f"{item.nodeid}: ranks(hosts={plan.hosts}) {problem}")
+    if torchrun and torchrun.local_rank != 0 and _asks_for_the_plugin(item):
+        return _skip(
+            "under torchrun this test runs once on each host, in the pytest of local rank 0;"
+            f" this one has local rank {torchrun.local_rank}"
         )
-    share = options.flag(config, "--share-gpus")
+    if _names_its_own_devices(plan):
+        return _error(
+            f"{item.nodeid}: env: expected no CUDA_VISIBLE_DEVICES, which could name GPUs that this"
+            " test may not use; ask for GPUs with the gpu marker"
+        )
+    return _lacking(item.config, plan, allocation)
+
+
+def _problem_with_hosts(item: pytest.Item, plan: Plan, torchrun: Torchrun | None) -> str | None:
+    if plan.hosts == 1:
+        return None
+    if planning.is_swept(item, plan):
+        return "cannot be used with @given, whose examples cross processes only as pickles"
+    if torchrun is None or plan.hosts > torchrun.hosts:
+        return None  # too few hosts are a lack of hardware
+    if hasattr(item.config, "workerinput"):
+        return "cannot be used under xdist; run it without -n"
+    if not torchrun.has_store:
+        return "needs torchrun's store; unset TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+    return None
+
+
+def _names_its_own_devices(plan: Plan) -> bool:
+    """Whether the test's variables could show it GPUs other than those that it may use."""
+    if plan.rank_spec is None:
+        return False
+    values = set()
+    for env in plan.rank_spec.envs:
+        values |= {value for name, value in env if name == "CUDA_VISIBLE_DEVICES"}
+    if not values:
+        return False
+    if plan.gpu:
+        return True
+    hides_all = values == {""}
+    return not hides_all and "CUDA_VISIBLE_DEVICES" in os.environ
+
+
+def _lacking(config: pytest.Config, plan: Plan, allocation: GpuAllocation) -> NotRunnable | None:
+    """All that the test needs and does not have: hardware, packages, and leave for a hazard."""
     gpus = allocation.usable if plan.gpu else ()  # looking them up loads NVML
-    lacking = shortfalls(plan, allocation.machine, gpus, share=share)
-    reasons = list(map(str, lacking))
-    missing_hardware = next((each for each in lacking if each.is_hardware), None)
-    held_back = plan.bug and plan.bug.hazard and not options.flag(config, "--repro-hazards")
-    if plan.bug and held_back:
+    lacks = shortfalls(plan, allocation.machine, gpus, share=options.flag(config, "--share-gpus"))
+    reasons = [str(lack) for lack in lacks]
+    is_held_back = False
+    if plan.bug and plan.bug.hazard and not options.flag(config, "--repro-hazards"):
+        is_held_back = True
         reasons.append(f"needs --repro-hazards: {plan.bug.hazard}")
     if not reasons:
         return None
-    packages = tuple(each.to_install for each in lacking if each.to_install)
-    to_install = packages if len(packages) == len(reasons) else ()
-    skip = NotRunnable("skipped", ". Also ".join(reasons), missing_hardware, to_install)
-    if missing_hardware and not held_back and options.flag(config, "--strict-hardware"):
+    to_install = tuple(lack.to_install for lack in lacks if lack.to_install)
+    if len(to_install) < len(reasons):  # installing them would not let it run
+        to_install = ()
+    skip = NotRunnable(
+        outcome="skipped",
+        reason=". Also ".join(reasons),
+        missing_hardware=next((lack for lack in lacks if lack.is_hardware), None),
+        to_install=to_install,
+    )
+    if skip.missing_hardware and not is_held_back and options.flag(config, "--strict-hardware"):
         return replace(skip, outcome="failed", reason=f"{skip.reason} (--strict-hardware)")
     return skip
 
 
-def _under_torchrun(item: pytest.Item, plan: Plan, torchrun: Torchrun | None) -> NotRunnable | None:
-    config, problem = item.config, None
-    if plan.hosts > 1 and planning.is_swept(item, plan):
-        problem = "cannot be used with @given, whose examples cross processes only as pickles"
-    elif torchrun and 1 < plan.hosts <= torchrun.hosts:
-        if hasattr(config, "workerinput"):
-            problem = "cannot be used under xdist; run it without -n"
-        elif not torchrun.has_store:
-            problem = "needs torchrun's store; unset TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
-    if problem:
-        return NotRunnable("error", f"{item.nodeid}: ranks(hosts={plan.hosts}) {problem}")
-    if torchrun and torchrun.local_rank and _asks_for_the_plugin(item):
-        return NotRunnable(
-            "skipped",
-            "under torchrun this test runs once on each host, in the pytest of local rank 0;"
-            f" this one has local rank {torchrun.local_rank}",
-        )
-    return None
+def _skip(reason: str) -> NotRunnable:
+    return NotRunnable(outcome="skipped", reason=reason)
+
+
+def _error(reason: str) -> NotRunnable:
+    return NotRunnable(outcome="error", reason=reason)
 
 
 def _asks_for_the_plugin(item: pytest.Item) -> bool:
     config = item.config
-    return bool(
-        usage.users(config, [item]) or usage.ranks_for_all(config) or planning.adapter_of(item)
-    )
+    if usage.users(config, [item]) or usage.ranks_for_all(config):
+        return True
+    return planning.adapter_of(item) is not None
 
 
 def _plan_of(item: pytest.Item) -> Plan | BadInput:

@@ -19,12 +19,14 @@ from pytest_cudarepro._util.errors import BadInput
 
 
 class _File(pytest.File):
+    """The node above a stand-in. It imports nothing."""
+
     def collect(self) -> list[pytest.Item]:
         return []
 
 
 class _OfOtherRanks(pytest.Item):
-    """Stands in the parent for a test that it has not collected."""
+    """The parent's stand-in for a test that it has not collected."""
 
     line: int | None = None
     fixturenames: tuple[str, ...] = ()
@@ -37,7 +39,7 @@ class _OfOtherRanks(pytest.Item):
 
 
 def add(session: pytest.Session, items: list[pytest.Item], executor: Executor, ranks: int) -> None:
-    """Each test then runs in the ranks that select it, and the others stay out of it."""
+    """Add the other ranks' tests and errors to `items`, and note which ranks lack each test."""
     try:
         selections = executor.survey(ranks)
     except HarnessError as error:
@@ -46,7 +48,7 @@ def add(session: pytest.Session, items: list[pytest.Item], executor: Executor, r
     if not selections:
         return
     items += [*_errors(session, items, selections), *_extra_tests(session, items, selections)]
-    cases = list(map(_cases_by_function, selections))
+    cases = [_cases_by_function(selected) for selected in selections]
     for item in items:
         if "ranks" not in planning.marks_of(item):  # which gives it another world
             item.stash[planning.ABSENT_FROM] = _absent_from(key_of(item), selections, cases)
@@ -56,19 +58,23 @@ def add(session: pytest.Session, items: list[pytest.Item], executor: Executor, r
 def _errors(
     session: pytest.Session, items: Sequence[pytest.Item], selections: Sequence[Selected]
 ) -> Iterator[pytest.Item]:
-    """A file that has tests in the parent needs none: each of them meets the error in its rank."""
+    """An item for each file or folder that only other ranks than 0 could not collect."""
     reported = set(selections[0].errors)
     for rank, selected in enumerate(selections):
         for path, text in selected.errors.items():
-            if path not in reported and not any(item.path.is_relative_to(path) for item in items):
-                reported.add(path)
-                yield _error(session, path, f"rank {rank} could not collect it:\n{text}")
+            if path in reported:
+                continue
+            if any(item.path.is_relative_to(path) for item in items):
+                continue  # each of those tests meets the error in its rank
+            reported.add(path)
+            yield _error(session, path, f"rank {rank} could not collect it:\n{text}")
 
 
 def _extra_tests(
     session: pytest.Session, items: Sequence[pytest.Item], selections: Sequence[Selected]
 ) -> Iterator[pytest.Item]:
-    known = {*map(key_of, items), *(test.key for test in selections[0].tests)}
+    known = {key_of(item) for item in items}
+    known |= {test.key for test in selections[0].tests}
     for rank, selected in enumerate(selections):
         for test in selected.tests:
             if test.key not in known:
@@ -77,10 +83,12 @@ def _extra_tests(
 
 
 def _stand_in(session: pytest.Session, test: SelectedTest, rank: int) -> pytest.Item:
-    item = _item(session, Path(test.key[0]), test.key[1])
-    item.line, item.fixturenames = test.line, test.fixtures
+    file, name = test.key
+    item = _item(session, Path(file), name)
+    item.line = test.line
+    item.fixturenames = test.fixtures
     spellings = usage.spellings(session.config)
-    ours = {spellings[name] for name in test.markers if name in spellings}
+    ours = {spellings[marker] for marker in test.markers if marker in spellings}
     if markers := sorted(ours - {*BACKENDS, "gpu"}):  # the plugin adds those itself
         item.stash[planning.PLAN] = BadInput(
             f"rank {rank} collects this test and rank 0 does not, so its {markers[0]} marker cannot"
@@ -101,7 +109,8 @@ def _item(session: pytest.Session, path: Path, name: str) -> _OfOtherRanks:
 
 
 def _function_of(key: TestKey) -> TestKey:
-    return key[0], key[1].partition("[")[0]
+    file, name = key
+    return file, name.partition("[")[0]
 
 
 def _cases_by_function(selected: Selected) -> defaultdict[TestKey, set[TestKey]]:
@@ -115,12 +124,15 @@ def _absent_from(
     key: TestKey, selections: Sequence[Selected], cases: Sequence[dict[TestKey, set[TestKey]]]
 ) -> frozenset[int]:
     """The ranks that only lack the test. One that has other cases in its place must complain."""
-    of_ranks = [each[_function_of(key)] for each in cases]
-    owners = [own for own in of_ranks if key in own]
-    return frozenset(
-        rank
-        for rank, own in enumerate(of_ranks)
-        if key not in own
-        and any(own <= owner for owner in owners)
-        and not any(Path(key[0]).is_relative_to(path) for path in selections[rank].errors)
-    )
+    cases_of_ranks = [by_function[_function_of(key)] for by_function in cases]
+    cases_of_owners = [own_cases for own_cases in cases_of_ranks if key in own_cases]
+    file = Path(key[0])
+    absent = set()
+    for rank, own_cases in enumerate(cases_of_ranks):
+        if key in own_cases:
+            continue
+        has_only_fewer = any(own_cases <= owners_cases for owners_cases in cases_of_owners)
+        has_error = any(file.is_relative_to(path) for path in selections[rank].errors)
+        if has_only_fewer and not has_error:
+            absent.add(rank)
+    return frozenset(absent)

@@ -11,7 +11,7 @@ from pytest_cudarepro._adapters import interface
 from pytest_cudarepro._adapters.interface import Adapter
 from pytest_cudarepro._compat import plugins_api
 from pytest_cudarepro._hardware.allocation import GpuAllocation
-from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
+from pytest_cudarepro._hardware.machine import LEASE_VARIABLE, Machine
 from pytest_cudarepro._isolation.parent.request import (
     Devices,
     Interpreter,
@@ -31,45 +31,61 @@ from pytest_cudarepro._util.unpatched import os
 PLAN: pytest.StashKey[Plan | BadInput] = pytest.StashKey()
 ABSENT_FROM: pytest.StashKey[frozenset[int]] = pytest.StashKey()
 """Under `--ranks`, the ranks that do not select a test."""
+_ASKING_FOR_ISOLATION = frozenset({"ranks", "cuda_isolated", "sanitize", "gpu"})
 
 
 def marks_of(item: pytest.Item) -> dict[str, list[Mark]]:
     """The marks of each of our names, the closest first."""
     ours = usage.spellings(item.config)
-    of_parameter = (
-        item.callspec.marks
-        if isinstance(item, pytest.Function) and hasattr(item, "callspec")
-        else []
-    )
+    closest_first = usage.closest_marks_first(item)
+    if isinstance(item, pytest.Function) and hasattr(item, "callspec"):
+        # pytest puts a function's marks before its parameter's.
+        closest_first = [*item.callspec.marks, *closest_first]
     marks: dict[str, list[Mark]] = {}
-    # pytest puts a function's marks before its parameter's.
-    for mark in [*of_parameter, *usage.closest_marks_first(item)]:
+    for mark in closest_first:
         if mark.name in ours:
-            marks.setdefault(ours[mark.name], []).append(Mark(mark.name, mark.args, mark.kwargs))
+            own_mark = Mark(name=mark.name, args=mark.args, kwargs=mark.kwargs)
+            marks.setdefault(ours[mark.name], []).append(own_mark)
     return marks
 
 
 def plan(item: pytest.Item) -> Plan | BadInput:
     """Make the plan, once, and add the automatic markers, which must not be read back."""
     if PLAN not in item.stash:
-        tool = item.config.getoption("cudarepro_sanitize")
-        values: dict[str, Any] = values_of(item)
         try:
-            item.stash[PLAN] = made = make_plan(
-                marks_of(item),
-                usage.fixtures_of(item),
-                backend=values.get(usage.BACKEND_PARAMETER),
-                size=values.get(usage.SIZE_PARAMETER),
-                sanitize_all=Sanitize(tool) if tool else None,
-                rank_all=None if adapter_of(item) else _rank_all(item.config),
-            )
+            made = _make_plan(item)
         except BadInput as error:
             item.stash[PLAN] = error
         else:
-            for name in made.automatic_markers:
-                for spelling in {name, names.PREFIX + name} & usage.spellings(item.config).keys():
-                    item.add_marker(spelling)
+            item.stash[PLAN] = made
+            _add_automatic_markers(item, made)
     return item.stash[PLAN]
+
+
+def _make_plan(item: pytest.Item) -> Plan:
+    values: dict[str, Any] = values_of(item)
+    sanitize_all = None
+    if tool := item.config.getoption("cudarepro_sanitize"):
+        sanitize_all = Sanitize(tool=tool)
+    rank_all = None
+    if adapter_of(item) is None:  # a harness says for itself how many ranks it has
+        rank_all = _rank_all(item.config)
+    return make_plan(
+        marks_of(item),
+        usage.fixtures_of(item),
+        backend=values.get(usage.BACKEND_PARAMETER),
+        size=values.get(usage.SIZE_PARAMETER),
+        sanitize_all=sanitize_all,
+        rank_all=rank_all,
+    )
+
+
+def _add_automatic_markers(item: pytest.Item, plan: Plan) -> None:
+    ours = usage.spellings(item.config)
+    for name in plan.automatic_markers:
+        for spelling in (name, names.PREFIX + name):
+            if spelling in ours:
+                item.add_marker(spelling)
 
 
 def absent_from(item: pytest.Item) -> frozenset[int]:
@@ -78,16 +94,21 @@ def absent_from(item: pytest.Item) -> frozenset[int]:
 
 def adapter_of(item: pytest.Item) -> Adapter | None:
     """Under `--adopt-ranks`, the adapter of the harness that a test was written for."""
-    is_wanted = options.flag(item.config, "--adopt-ranks") and "ranks" not in marks_of(item)
-    return interface.adapter_of(item) if is_wanted else None
+    if options.flag(item.config, "--adopt-ranks") and "ranks" not in marks_of(item):
+        return interface.adapter_of(item)
+    return None
 
 
 def _rank_all(config: pytest.Config) -> Processes | None:
-    if (size := usage.ranks_for_all(config)) is None:
+    """What `--ranks` asks for every test."""
+    size = usage.ranks_for_all(config)
+    if size is None:
         return None
-    name = "cudarepro_ranks_backend"
-    backend = config.getoption(name) or options.choice(config, name)
-    return Processes((size,), (backend,), reuse=options.flag(config, "--ranks-reuse"))
+    backend = config.getoption("cudarepro_ranks_backend")
+    if not backend:
+        backend = options.choice(config, "cudarepro_ranks_backend")
+    reuse = options.flag(config, "--ranks-reuse")
+    return Processes(sizes=(size,), backends=(backend,), reuse=reuse)
 
 
 def request_for(
@@ -98,74 +119,93 @@ def request_for(
     allocation: GpuAllocation,
 ) -> RunRequest:
     """The request to run a test on the GPUs that are leased now."""
-    config, machine, held, swept = (
-        item.config,
-        allocation.machine,
-        allocation.held,
-        is_swept(item, plan),
+    swept = is_swept(item, plan)
+    target = PytestTest(
+        nodeid=item.nodeid,
+        name=item.name,
+        key=key_of(item),
+        files=files,
+        case=wanted_of(item),
+        has_group="process_group" in plan.fixtures,
+        swept_function=getattr(item, "obj", None) if swept else None,
+        line=item.location[1],
+        absent_from=absent_from(item),
     )
+    return RunRequest(
+        target=target,
+        spec=spec,
+        devices=_devices(plan, spec, allocation),
+        interpreter=_interpreter(spec, allocation.machine),
+        settings=_settings(item, spec, swept=swept),
+        bug=plan.bug,
+    )
+
+
+def _devices(plan: Plan, spec: RankSpec, allocation: GpuAllocation) -> Devices:
+    lease = ((LEASE_VARIABLE, os.environ.get(LEASE_VARIABLE)),)
+    held = allocation.held
+    if held is None:
+        return Devices(gpus=(), visibility=(), lease=lease)
     # Under the test's own order, our numbers could name GPUs that it has not leased.
     reorders = any("CUDA_DEVICE_ORDER" in dict(env) for env in spec.envs)
-    visibility = {} if held is None else allocation.variables_for(held, by_uuid=reorders)
+    visibility = tuple(allocation.variables_for(held, by_uuid=reorders).items())
+    if not plan.gpu:
+        return Devices(gpus=(), visibility=visibility, lease=lease)
+    return Devices(gpus=held, visibility=visibility, lease=lease)
+
+
+def _interpreter(spec: RankSpec, machine: Machine) -> Interpreter:
+    sanitizer = None
+    if spec.sanitize:
+        sanitizer = machine.find_sanitizer()
+    return Interpreter(torch_version=machine.version("torch") or "", sanitizer=sanitizer)
+
+
+def _settings(item: pytest.Item, spec: RankSpec, *, swept: bool) -> RunSettings:
+    config = item.config
     own_timeout = timeout(item, spec, swept=swept)
-    spares_fixtures = not spec.timeout and plugins_api.timeout_plugin_limits_only_the_call(item)
+    whole_timeout = own_timeout
+    call_timeout = None
     if swept:
         whole_timeout = options.seconds(config, "cudarepro_timeout")
-    elif spares_fixtures:
-        whole_timeout = options.seconds(config, "cudarepro_timeout") + own_timeout
-    else:
-        whole_timeout = own_timeout
-    return RunRequest(
-        PytestTest(
-            item.nodeid,
-            item.name,
-            key_of(item),
-            files,
-            wanted_of(item),
-            "process_group" in plan.fixtures,
-            getattr(item, "obj", None) if swept else None,
-            line=item.location[1],
-            absent_from=absent_from(item),
-        ),
-        spec,
-        Devices(
-            held if held and plan.gpu else (),
-            tuple(visibility.items()),
-            ((LEASE_VARIABLE, os.environ.get(LEASE_VARIABLE)),),
-        ),
-        Interpreter(
-            machine.version("torch") or "", machine.find_sanitizer() if spec.sanitize else None
-        ),
-        RunSettings(
-            timeout=whole_timeout,
-            call_timeout=own_timeout if spares_fixtures and not swept else None,
-            example_timeout=own_timeout,
-            shrink_timeout=options.seconds(config, "cudarepro_shrink_timeout"),
-            check_leaks=options.flag(config, "--cuda-leaks"),
-            locate=options.flag(config, "--cuda-locate"),
-            post_mortem=config.getoption("usepdb", False),
-            set_up_only=config.getoption("setuponly", False),
-        ),
-        plan.bug,
+    elif not spec.timeout and plugins_api.timeout_plugin_limits_only_the_call(item):
+        # The fixtures then get our own limit.
+        whole_timeout += options.seconds(config, "cudarepro_timeout")
+        call_timeout = own_timeout
+    return RunSettings(
+        timeout=whole_timeout,
+        call_timeout=call_timeout,
+        example_timeout=own_timeout,
+        shrink_timeout=options.seconds(config, "cudarepro_shrink_timeout"),
+        check_leaks=options.flag(config, "--cuda-leaks"),
+        locate=options.flag(config, "--cuda-locate"),
+        post_mortem=config.getoption("usepdb", False),
+        set_up_only=config.getoption("setuponly", False),
     )
 
 
 def timeout(item: pytest.Item, spec: RankSpec | None, *, swept: bool) -> float:
     """The seconds for the test, or for each example of a sweep."""
-    return (
-        (spec and spec.timeout)
-        or plugins_api.timeout_plugin_limit(item)
-        or options.seconds(
-            item.config, "cudarepro_example_timeout" if swept else "cudarepro_timeout"
-        )
-    )
+    if spec and spec.timeout:
+        return spec.timeout
+    if limit := plugins_api.timeout_plugin_limit(item):
+        return limit
+    if swept:
+        return options.seconds(item.config, "cudarepro_example_timeout")
+    return options.seconds(item.config, "cudarepro_timeout")
 
 
 def is_swept(item: pytest.Item, plan: Plan) -> bool:
-    """A test that never asked for isolation keeps Hypothesis to itself, st.data() and all."""
-    asking = {"ranks", "cuda_isolated", "sanitize", "gpu"}
-    return is_given(item) and bool(plan.fixtures or asking & marks_of(item).keys())
+    """Whether the parent's Hypothesis is to send the test's examples to its ranks.
+
+    A test that never asked for isolation keeps Hypothesis to itself, `st.data()` and all.
+    """
+    if not is_given(item):
+        return False
+    return bool(plan.fixtures) or not _ASKING_FOR_ISOLATION.isdisjoint(marks_of(item))
 
 
 def is_given(item: pytest.Item) -> bool:
-    return hasattr(getattr(getattr(item, "obj", None), "hypothesis", None), "inner_test")
+    """Whether the test is under Hypothesis's `@given`."""
+    function = getattr(item, "obj", None)
+    return hasattr(getattr(function, "hypothesis", None), "inner_test")

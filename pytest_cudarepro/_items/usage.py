@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,22 +17,31 @@ if TYPE_CHECKING:
 OWN_GPUS: pytest.StashKey[tuple[Gpu, ...]] = pytest.StashKey()
 """The GPUs of the test that is running in the parent."""
 TAKEN_OPTIONS: pytest.StashKey[list[str]] = pytest.StashKey()
-BACKEND_PARAMETER, SIZE_PARAMETER = "cudarepro_backend", "cudarepro_size"
+"""Those of our short options that the project has registered for itself."""
+BACKEND_PARAMETER = "cudarepro_backend"
+SIZE_PARAMETER = "cudarepro_size"
+MOST_TEMPLATES = 2
+"""How many templates can be started ahead."""
 
 _SPELLINGS: pytest.StashKey[tuple[int, dict[str, str]]] = pytest.StashKey()
+"""The number of registered markers, and the spellings that were worked out from them."""
 _FIXTURES = {names.PREFIX + name: name for name in names.FIXTURES}
+_MARKER_IN_SOURCE = rb"(?m)^[^#\"'\n]{0,80}\bmark\.(\w*(?:ranks|cuda_isolated))\b"
 
 
 def spellings(config: pytest.Config) -> dict[str, str]:
-    # A conftest that is found during collection can still register a marker.
+    """Our name for each spelling of a marker that the project has left to us."""
     registered = config.getini("markers")
-    if config.stash.get(_SPELLINGS, (-1,))[0] != len(registered):
-        taken = names.taken_markers(registered)
-        config.stash[_SPELLINGS] = len(registered), names.marker_spellings(taken)
-    return config.stash[_SPELLINGS][1]
+    count, ours = config.stash.get(_SPELLINGS, (None, {}))
+    # A conftest that is found during collection can still register a marker.
+    if count != len(registered):
+        ours = names.marker_spellings(names.taken_markers(registered))
+        config.stash[_SPELLINGS] = len(registered), ours
+    return ours
 
 
 def taken_names(config: pytest.Config) -> list[str]:
+    """A line of the header for each of our names that the project has taken."""
     taken = []
     for name in sorted(set(names.MARKERS).difference(spellings(config))):
         taken.append((f"{name} marker", names.PREFIX + name))
@@ -49,16 +58,21 @@ def fixtures_of(item: pytest.Item) -> set[str]:
 
 
 def users(config: pytest.Config, items: Iterable[pytest.Item]) -> list[pytest.Item]:
+    """The tests that have one of our fixtures or markers."""
     ours = spellings(config)
-    return [
-        item
-        for item in items
-        if fixtures_of(item) or any(mark.name in ours for mark in item.iter_markers())
-    ]
+    found = []
+    for item in items:
+        if fixtures_of(item) or any(mark.name in ours for mark in item.iter_markers()):
+            found.append(item)
+    return found
 
 
 def closest_marks_first(item: pytest.Item) -> list[pytest.Mark]:
-    """Like `iter_markers`, which however puts a base class's marks before its subclass's."""
+    """All the marks of a test, the closest first.
+
+    `iter_markers` puts a base class's marks before its subclass's, because pytest's
+    `get_unpacked_marks` reads the MRO in reverse.
+    """
     marks: list[pytest.Mark] = []
     for node in reversed(item.listchain()):
         if isinstance(node, pytest.Class):
@@ -72,13 +86,16 @@ def _depth_of_owner(test_class: type, mark: pytest.Mark) -> int:
     """How many classes up the mark was written. One that a hook has added is the class's own."""
     for depth, owner in enumerate(test_class.__mro__):
         written = vars(owner).get("pytestmark", [])
-        for entry in written if isinstance(written, list) else [written]:
+        if not isinstance(written, list):
+            written = [written]
+        for entry in written:
             if getattr(entry, "mark", entry) is mark:
                 return depth
     return 0
 
 
 def isolates_all(config: pytest.Config) -> bool:
+    """Whether an option puts every test in ranks."""
     return bool(
         options.flag(config, "--cuda-isolate")
         or config.getoption("cudarepro_sanitize")
@@ -88,12 +105,16 @@ def isolates_all(config: pytest.Config) -> bool:
 
 
 def ranks_for_all(config: pytest.Config) -> int | None:
+    """The number that `--ranks` or its ini option gives."""
     return options.ranks(config, config.getoption("cudarepro_ranks"))
 
 
 def applies_to_all(config: pytest.Config) -> bool:
-    return isolates_all(config) or any(
-        options.flag(config, name) for name in ("--cuda-leaks", "--adopt-ranks")
+    """Whether an option acts even on tests that do not use the plugin."""
+    return (
+        isolates_all(config)
+        or options.flag(config, "--cuda-leaks")
+        or options.flag(config, "--adopt-ranks")
     )
 
 
@@ -101,35 +122,50 @@ def templates_wanted(collector: pytest.Collector) -> int:
     """How many templates to start now, so that they import torch while this module does."""
     if not isinstance(collector, pytest.Module):
         return 0
-    is_repeated = options.repeats(collector.config) is not None
-    least = int(is_repeated or options.flag(collector.config, "--cuda-isolate"))
-    if ranks := ranks_for_all(collector.config):
-        return min(ranks, 2)
-    if options.flag(collector.config, "--adopt-ranks"):
-        return 2
+    config = collector.config
+    is_repeated = options.repeats(config) is not None
+    if ranks := ranks_for_all(config):
+        return min(ranks, MOST_TEMPLATES)
+    if options.flag(config, "--adopt-ranks"):
+        return MOST_TEMPLATES
+    markers = _markers_in_source(collector)
+    if "ranks" in markers:
+        return MOST_TEMPLATES
+    if "cuda_isolated" in markers or is_repeated or options.flag(config, "--cuda-isolate"):
+        return 1
+    return 0
+
+
+def _markers_in_source(module: pytest.Module) -> set[str]:
+    """A guess at the markers that isolate a module's tests. A wrong one costs only time."""
     try:
-        source = collector.path.read_bytes()
+        source = module.path.read_bytes()
     except OSError:
-        return least
+        return set()
     if b"ranks(" not in source and b"cuda_isolated" not in source:
-        return least
-    names = re.findall(rb"(?m)^[^#\"'\n]{0,80}\bmark\.(\w*(?:ranks|cuda_isolated))\b", source)
-    ours = {spellings(collector.config).get(name.decode()) for name in names}
-    return 2 if "ranks" in ours else int(least or "cuda_isolated" in ours)
+        return set()
+    ours = spellings(module.config)
+    written = [name.decode() for name in re.findall(_MARKER_IN_SOURCE, source)]
+    return {ours[name] for name in written if name in ours}
 
 
 def parametrize_ranks(metafunc: pytest.Metafunc) -> None:
-    """Over the sizes and the backends. A wrong value is left for the plan to report, once."""
+    """Make a case of the test for each size and each backend that its `ranks` marker lists."""
     ours = spellings(metafunc.config)
-    marks = closest_marks_first(metafunc.definition)
-    mark = next((mark for mark in marks if ours.get(mark.name) == "ranks"), None)
-    if mark is None:
+    for mark in closest_marks_first(metafunc.definition):
+        if ours.get(mark.name) == "ranks":
+            sizes = mark.args[0] if mark.args else mark.kwargs.get("n")
+            _parametrize(metafunc, SIZE_PARAMETER, sizes, range(1, names.MAX_RANKS + 1))
+            _parametrize(metafunc, BACKEND_PARAMETER, mark.kwargs.get("backend"), names.BACKENDS)
+            return
+
+
+def _parametrize(
+    metafunc: pytest.Metafunc, parameter: str, values: object, valid: Container[object]
+) -> None:
+    if not isinstance(values, tuple | list) or not values:
         return
-    sizes = mark.args[0] if mark.args else mark.kwargs.get("n")
-    for parameter, values, valid in (
-        (SIZE_PARAMETER, sizes, range(1, names.MAX_RANKS + 1)),
-        (BACKEND_PARAMETER, mark.kwargs.get("backend"), names.BACKENDS),
-    ):
-        if isinstance(values, tuple | list) and values and all(each in valid for each in values):
-            metafunc.fixturenames.append(parameter)
-            metafunc.parametrize(parameter, list(dict.fromkeys(values)))
+    # A wrong value is left for the plan to report, once.
+    if all(value in valid for value in values):
+        metafunc.fixturenames.append(parameter)
+        metafunc.parametrize(parameter, list(dict.fromkeys(values)))
