@@ -283,40 +283,53 @@ def named(run, name):
 
 
 @pytest.mark.parametrize(
+    "name, is_adopted",
+    [
+        ("test_passes", True),
+        ("test_inherits", True),
+        ("test_unset", True),
+        ("test_state", True),
+        ("test_clean_exit", True),
+        ("test_any_exit", True),
+        ("test_expected_exit", True),
+        ("test_sizes", True),
+        ("test_fixtures[5]", True),
+        ("test_plain", False),
+    ],
+)
+def test_a_pass_stays_a_pass(adopted, name, is_adopted):
+    if name == "test_expected_exit" and torch_is("<2.6"):
+        pytest.skip("this harness cannot expect an exit code")
+    test = named(adopted, name)
+    assert test.phases == [("setup", "passed"), ("call", "passed"), ("teardown", "passed")], test
+    assert (test.text, test.kind, test.rank) == ("", None, None)
+    # Left to its own harness, it would pass too.
+    assert ("cudarepro_adopted" in test.properties) == is_adopted
+
+
+@pytest.mark.parametrize(
     "name, outcome, kind, rank, text",
     [
-        ("test_passes", "passed", None, None, ""),
-        ("test_inherits", "passed", None, None, ""),
-        ("test_unset", "passed", None, None, ""),
-        ("test_state", "passed", None, None, ""),
-        ("test_clean_exit", "passed", None, None, ""),
         ("test_exit_with_the_code_of_a_skip", "skipped", None, None, "small world size"),
         ("test_destructor", "failed", "crash", 1, "SIGABRT"),
-        ("test_wrong", "failed", "wrong-result", 2, ""),
+        ("test_wrong", "failed", "wrong-result", 2, "self.assertNotEqual(self.rank, 2)"),
         ("test_crashes", "failed", "crash", 1, "SIGSEGV"),
         ("test_hangs", "failed", "hang", 1, "ranks 0, 2" + " wait in" * torch_is(">=2.9")),
         ("test_skipping_decorator", "skipped", None, None, "at least 8"),
         ("test_skipping_exit", "skipped", None, None, "small world size"),
-        ("test_skip_covers_no_failure", "failed", "wrong-result", 2, ""),
-        ("test_any_exit", "passed", None, None, ""),
-        ("test_expected_exit", "passed", None, None, ""),
+        ("test_skip_covers_no_failure", "failed", "wrong-result", 2, "assert self.rank == 1"),
         ("test_other_exit", "failed", None, None, "exit with 7; it exited with 8"),
         ("test_skip_covers_no_exit", "failed", None, None, "exit with 7; it exited with 8"),
         ("test_never_reached", "failed", None, None, "body never ran"),
         ("test_no_processes", "failed", None, None, "body never ran"),
         ("test_own_way", "skipped", None, None, "left to its own harness"),
-        ("test_plain", "passed", None, None, ""),
-        ("test_sizes", "passed", None, None, ""),
-        ("test_fixtures[5]", "passed", None, None, ""),
-        ("test_wrong_at_second_size", "failed", "wrong-result", 1, ""),
+        ("test_wrong_at_second_size", "failed", "wrong-result", 1, "assert dist.get_rank() == 0"),
         ("test_pooled_skip", "skipped", None, None, "not today"),
         ("test_too_few_devices", "skipped", None, None, "needs 4 devices"),
     ],
 )
-def test_outcomes_keep_their_meaning(adopted, name, outcome, kind, rank, text):
-    if name in ("test_expected_exit", "test_other_exit", "test_skip_covers_no_exit") and torch_is(
-        "<2.6"
-    ):
+def test_failures_and_skips_keep_their_meaning(adopted, name, outcome, kind, rank, text):
+    if name in ("test_other_exit", "test_skip_covers_no_exit") and torch_is("<2.6"):
         pytest.skip("this harness cannot expect an exit code")
     test = named(adopted, name)
     assert (test.outcome, test.kind, test.rank) == (outcome, kind, rank), test.text

@@ -119,8 +119,11 @@ def test_without_the_program_tests_skip(project):
         "@pytest.mark.sanitize\ndef test_a(): pass\ndef test_b(sanitizer): pass",
         prelude="import pytest\n",
     )
-    for test in project.run(env={"CUDAREPRO_SANITIZER": "absent"}).tests.values():
-        assert test.outcome == "skipped" and "pip install" in test.text
+    run = project.run(env={"CUDAREPRO_SANITIZER": "absent"})
+    assert run.outcomes == {"test_a": "skipped", "test_b": "skipped"}, run.output
+    for test in run.tests.values():
+        assert "needs compute-sanitizer" in test.text
+        assert "pip install" in test.text
 
 
 @pytest.mark.skipif(
