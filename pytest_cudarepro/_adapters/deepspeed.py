@@ -31,6 +31,8 @@ _REPLACED = ("_launch_with_file_store", "_launch_procs")
 
 
 class _DistributedExec:
+    """The adapter, which launches our ranks once for each of a test's world sizes."""
+
     name = "DeepSpeed's DistributedTest"
 
     def recognises(self, item: pytest.Item) -> bool:
@@ -48,7 +50,9 @@ class _DistributedExec:
     def adopting(self, item: pytest.Item, launcher: Launcher) -> Iterator[None]:
         def launch(test: Any, request: object, world_size: int | list[int]) -> None:
             __tracebackhide__ = True
-            sizes = [world_size] if isinstance(world_size, int) else list(world_size)
+            if isinstance(world_size, int):
+                world_size = [world_size]
+            sizes = list(world_size)
             if not sizes:
                 pytest.skip("its list of world sizes is empty")
             for size in sizes:
@@ -63,15 +67,18 @@ class _DistributedExec:
 def _classes_of(item: pytest.Item) -> dict[type, type]:
     """The class of the test and those of its fixtures, each with its harness."""
     classes: list[Any] = [getattr(item, "cls", None), *pytest_api.fixture_definitions(item)]
-    return {cls: base for cls in classes if (base := base_named(cls, _BASE))}
+    bases = {}
+    for cls in classes:
+        if base := base_named(cls, _BASE):
+            bases[cls] = base
+    return bases
 
 
 def _launch(test: Any, size: int, launcher: Launcher) -> None:
     __tracebackhide__ = True
     base: Any = base_named(type(test), _BASE)
     accelerator = sys.modules[base.__module__].get_accelerator()
-    # An xdist worker sees only one of the GPUs that its test can have.
-    devices = launcher.gpus if accelerator.device_name() == "cuda" else accelerator.device_count()
+    devices = _device_count(accelerator, launcher)
     if accelerator.is_available() and devices < size:
         pytest.skip(f"needs {size} devices; DeepSpeed finds {devices}")
     if test.non_daemonic_procs:
@@ -87,8 +94,15 @@ def _launch(test: Any, size: int, launcher: Launcher) -> None:
         surroundings=Surroundings(),
         process=process,
     )
-    if (skip := launcher.launch(work).skip) is not None:
-        pytest.skip(skip)
+    ended = launcher.launch(work)
+    if ended.skip is not None:
+        pytest.skip(ended.skip)
+
+
+def _device_count(accelerator: Any, launcher: Launcher) -> int:
+    if accelerator.device_name() == "cuda":
+        return launcher.gpus  # an xdist worker sees only one of those that its test can have
+    return int(accelerator.device_count())
 
 
 def _in_a_rank(test: Any, size: int, rank: int, file: Path, port: int) -> str | None:

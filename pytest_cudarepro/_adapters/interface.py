@@ -21,7 +21,7 @@ from typing import NamedTuple, Protocol
 import pytest
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Surroundings:
     """What a process that is spawned now would inherit."""
 
@@ -45,15 +45,16 @@ class HarnessCall:
     """What a harness would have started processes for."""
 
     function: Callable[..., str | None]
-    """It is pickled, and called in each rank with the rank, a new file's path and a free port.
+    """What each rank calls, with its rank, a new file's path and a free port.
 
-    The file and the port are the same for all ranks. It returns the reason for a skip, if any.
+    It is pickled. The file and the port are the same for all ranks. It returns the reason for a
+    skip, if there is one.
     """
     module: str
     """The name of the test's module, which is imported once for many runs."""
     ranks: int
     gpus: int
-    """How many it needs, if it uses any."""
+    """How many GPUs it needs, if it uses any."""
     timeout: float
     surroundings: Surroundings
     process: Process
@@ -68,22 +69,29 @@ class HarnessCall:
 
 
 class Ended(NamedTuple):
+    """How a launch that has not failed has ended."""
+
     skip: str | None
     exit_codes: Mapping[int, int]
-    """Of the ranks that have died, where they may. A signal is given as a negative number."""
+    """The code of each rank that has died with leave to. A signal is a negative number."""
 
 
 class Launcher(Protocol):
+    """What an adapter may ask of the plugin."""
+
     @property
     def gpus(self) -> int:
         """How many GPUs a test can have at most."""
 
     def launch(self, work: HarnessCall) -> Ended:
-        """Raises `RuntimeError` if the work fails. The report then shows the ranks' failure."""
+        """Run the work in ranks.
+
+        It raises `RuntimeError` if the work fails. The report then shows the ranks' failure.
+        """
 
 
 class Adapter(Protocol):
-    """A module of this package lists its adapters in `ADAPTERS`."""
+    """What knows one harness. A module of this package lists its adapters in `ADAPTERS`."""
 
     name: str
 
@@ -93,36 +101,55 @@ class Adapter(Protocol):
         """How the harness, or the test's class, differs from what this adapter knows."""
 
     def adopting(self, item: pytest.Item, launcher: Launcher) -> AbstractContextManager[None]:
-        """Goes around all three phases of the test, in the pytest process."""
+        """Patch the harness for all three phases of the test, in the pytest process."""
 
 
 @cache
 def adapters() -> list[Adapter]:
     package = __name__.rpartition(".")[0]
-    files = pkgutil.iter_modules([str(Path(__file__).parent)])
-    modules = [import_module(f"{package}.{file.name}") for file in files]
-    return [adapter for module in modules for adapter in getattr(module, "ADAPTERS", ())]
+    found: list[Adapter] = []
+    for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        module = import_module(f"{package}.{file.name}")
+        found += getattr(module, "ADAPTERS", ())
+    return found
 
 
 def adapter_of(item: pytest.Item) -> Adapter | None:
-    return next((adapter for adapter in adapters() if adapter.recognises(item)), None)
+    for adapter in adapters():
+        if adapter.recognises(item):
+            return adapter
+    return None
 
 
 def base_named(cls: object, name: str) -> type | None:
-    """A harness is known by its name, since projects copy them and nothing here imports one."""
-    bases = cls.__mro__ if isinstance(cls, type) else ()
-    return next((base for base in reversed(bases) if base.__name__ == name), None)
+    """The furthest base of a class that has this name.
+
+    A harness is known by its name, since projects copy them and nothing here imports one.
+    """
+    if not isinstance(cls, type):
+        return None
+    for base in reversed(cls.__mro__):
+        if base.__name__ == name:
+            return base
+    return None
 
 
 def find_misfit(
     cls: type, base: type, methods: Mapping[str, str], replaced: Iterable[str]
 ) -> str | None:
-    """`methods` has the first parameters of each. `cls` must not override `replaced`."""
+    """Say how a harness, or a test's class, differs from what an adapter expects.
+
+    `methods` has the methods that `base` must have, each with the names of its first parameters.
+    `cls` must not override those of `replaced`.
+    """
     for name, parameters in methods.items():
         method = getattr(base, name, None)
-        found = " ".join(inspect.signature(method).parameters) if callable(method) else None
-        if found is None or not f"{found} ".startswith(f"{parameters} "):
-            return f"{base.__name__}.{name} is {'missing' if found is None else 'not as expected'}"
+        if not callable(method):
+            return f"{base.__name__}.{name} is missing"
+        expected = parameters.split()
+        found = list(inspect.signature(method).parameters)
+        if found[: len(expected)] != expected:
+            return f"{base.__name__}.{name} is not as expected"
     for name in replaced:
         if inspect.getattr_static(cls, name, None) is not inspect.getattr_static(base, name, None):
             return f"their class has its own {name}"

@@ -28,6 +28,8 @@ NOT_RUN = "the test's body never ran: {}"
 
 
 class Harness:
+    """The base of both adapters. `methods` and `replaced` are as `find_misfit` takes them."""
+
     name: str
     methods: dict[str, str]
     replaced: tuple[str, ...]
@@ -37,9 +39,8 @@ class Harness:
 
     def misfit(self, item: Any) -> str | None:
         base = self.base_of(item.cls)
-        if not all(
-            hasattr(sys.modules[base.__module__], name) for name in ("TEST_SKIPS", "get_timeout")
-        ):
+        module = sys.modules[base.__module__]
+        if not (hasattr(module, "TEST_SKIPS") and hasattr(module, "get_timeout")):
             return f"{base.__module__} has no TEST_SKIPS or no get_timeout"
         return find_misfit(item.cls, base, self.methods, self.replaced)
 
@@ -48,8 +49,9 @@ class Harness:
 
 
 def launch(launcher: Launcher, work: HarnessCall) -> Ended:
-    """An xdist worker sees one GPU, so only the ranks can tell how many the test needs.
+    """Run the work, and again with more GPUs or other ranks if it skips for want of those.
 
+    An xdist worker sees one GPU, so only the ranks can tell how many the test needs.
     The work's function takes the number of ranks before its other arguments.
     """
     __tracebackhide__ = True
@@ -58,10 +60,12 @@ def launch(launcher: Launcher, work: HarnessCall) -> Ended:
         if ended.skip is None:
             return ended
         needs = _NEEDS_GPUS.search(ended.skip)
+        world = re.search(_OTHER_WORLD.format(r"(\d+)"), ended.skip)
         if needs and work.gpus < int(needs[1]) <= launcher.gpus:
             work = replace(work, gpus=int(needs[1]))
-        elif world := re.search(_OTHER_WORLD.format(r"(\d+)"), ended.skip):
-            work = replace(work, ranks=int(world[1]), gpus=max(work.gpus, int(world[1])))
+        elif world:
+            ranks = int(world[1])
+            work = replace(work, ranks=ranks, gpus=max(work.gpus, ranks))
         else:
             break
     return ended
@@ -70,7 +74,10 @@ def launch(launcher: Launcher, work: HarnessCall) -> Ended:
 def as_in_its_own_process(
     run: Callable[[], str | None], ranks: int, world_size: Callable[[], int]
 ) -> str | None:
-    """Returns the reason for a skip, as `run` does."""
+    """Call `run`, unless the test wants another number of ranks now that it sees its GPUs.
+
+    The result is the reason for a skip, as that of `run` is.
+    """
     __tracebackhide__ = True
     own_size = ranks
     if LEASE_VARIABLE in os.environ:
@@ -78,7 +85,8 @@ def as_in_its_own_process(
             own_size = world_size()
     if own_size != ranks:
         return _OTHER_WORLD.format(own_size)
-    # The harness asks for C++ stacks in messages, which take seconds each. torch looks only once.
+    # The harness sets TORCH_SHOW_CPP_STACKTRACES, with which each error takes seconds. torch reads
+    # that variable only once, so an error from before it is set keeps those stacks away.
     with suppress(RuntimeError):
         sys.modules["torch"].empty(-1)
     return run()
@@ -90,15 +98,18 @@ def calling_the_body(
     wrapping_method: str,
     on_call: Callable[[], object] = lambda: None,
 ) -> str | None:
-    """Fails if `run` neither skips nor calls the test, which the harness wraps in that method."""
+    """Call `run`, and fail if it neither skips nor calls the test that `wrapping_method` wraps."""
     __tracebackhide__ = True
-    wrap, calls = getattr(base, wrapping_method), []
+    wrap = getattr(base, wrapping_method)
+    was_called = False
 
     def noting_the_call(case: object, fn: Callable[[], object]) -> object:
         @wraps(fn)
         def call() -> None:
             __tracebackhide__ = True
-            calls.append(on_call())
+            nonlocal was_called
+            on_call()
+            was_called = True
             fn()
 
         return wrap(case, call)
@@ -106,6 +117,6 @@ def calling_the_body(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base, wrapping_method, noting_the_call)
         skip = run()
-    if skip is None and not calls:
+    if skip is None and not was_called:
         pytest.fail(NOT_RUN.format("the harness ended before it"), pytrace=False)
     return skip

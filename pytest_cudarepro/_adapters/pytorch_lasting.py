@@ -28,6 +28,12 @@ from pytest_cudarepro._adapters.pytorch_common import (
 
 
 class _ProcessesForEachClass(Harness):
+    """The adapter. The harness spawns workers once for a class, and sends them tests by queues.
+
+    One `_Queue` takes the place of all those. It outlasts the test that made it, so it asks the
+    adapter for the launcher of the current one.
+    """
+
     name = "MultiProcContinuousTest"
 
     def __init__(self) -> None:
@@ -43,7 +49,8 @@ class _ProcessesForEachClass(Harness):
 
     @contextmanager
     def adopting(self, item: Any, launcher: Launcher) -> Iterator[None]:
-        base, self._launcher = self.base_of(item.cls), launcher
+        base = self.base_of(item.cls)
+        self._launcher = launcher
 
         def spawn(cls: Any, world_size: int) -> None:
             queue = _Queue(cls, base, int(world_size), lambda: self._launcher)
@@ -59,18 +66,28 @@ class _ProcessesForEachClass(Harness):
 
 
 class _Queue:
-    """Stands for the processes of a class, and for the queues that lead to them and back."""
+    """The parent's stand-in for the processes of a class, and for their queues both ways.
+
+    The harness calls `put` with a test's id, and then `get`, which runs that test in our ranks.
+    """
 
     def __init__(self, cls: type, base: type, ranks: int, launcher: Callable[[], Launcher]) -> None:
-        self._cls, self._module, self._launcher = cls, sys.modules[base.__module__], launcher
-        self._ranks, self._surroundings = ranks, Surroundings()
+        self._cls = cls
+        self._module = sys.modules[base.__module__]
+        self._launcher = launcher
+        self._ranks = ranks
+        self._surroundings = Surroundings()
         self._test_id = ""
 
     def put(self, test_id: str) -> None:
         self._test_id = test_id
 
     def get(self, timeout: float | None = None) -> str:
-        """The harness would skip the rest of the class after a failure that this returned."""
+        """Run the test, and raise its failure.
+
+        If the failure were returned, the harness would set its `poison_pill` and skip the rest of
+        the class.
+        """
         __tracebackhide__ = True
         work = HarnessCall(
             function=partial(_in_a_lasting_rank, self._cls, self._test_id),
@@ -82,8 +99,9 @@ class _Queue:
             process=Process(name="process {}", is_daemon=True, start_method="spawn"),
             series=self._cls,
         )
-        if (skip := launch(self._launcher(), work).skip) is not None:
-            raise unittest.SkipTest(skip)
+        ended = launch(self._launcher(), work)
+        if ended.skip is not None:
+            raise unittest.SkipTest(ended.skip)
         return self._test_id
 
     def join(self) -> None:
@@ -91,11 +109,11 @@ class _Queue:
 
 
 class _TestIsOver(BaseException):
-    """It leaves the worker's loop, which is entered again for the next test."""
+    """The way out of the worker's loop, which is entered again for the next test."""
 
 
 class _OneTest:
-    """Stands for both queues of a worker."""
+    """A rank's stand-in for both queues of a worker. It gives one test, and keeps the result."""
 
     def __init__(self, test_id: str) -> None:
         self._test_id = test_id
@@ -114,35 +132,46 @@ def _in_a_lasting_rank(
     cls: Any, test_id: str, ranks: int, rank: int, file: Path, _: int
 ) -> str | None:
     __tracebackhide__ = True
-    ending: Finalize | None = vars(cls).get("_cudarepro_ending")
 
     def world_size() -> int:
-        return ranks if ending else int(cls._get_world_size("cuda"))
-
-    def run() -> str | None:
-        """The harness's own loop decides what is a skip and what is a failure."""
-        __tracebackhide__ = True
-        queues = _OneTest(test_id)
-        with pytest.MonkeyPatch.context() as patch, suppress(_TestIsOver):
-            if ending:
-                patch.setattr(cls, "_init_pg", lambda *_: None)
-            cls._worker_loop(rank, ranks, str(file), queues, queues)
-        if not ending and sys.modules["torch.distributed"].is_initialized():
-            # What the loop does at its end, unless a test has failed.
-            destroy = sys.modules["torch.distributed"].destroy_process_group
-            cls._cudarepro_ending = Finalize(None, destroy, exitpriority=0)
-        [result] = queues.results
-        if isinstance(result, unittest.SkipTest):
-            return str(result)
-        if isinstance(result, BaseException):
-            if destroying := vars(cls).get("_cudarepro_ending"):
-                destroying.cancel()
-            raise result.__cause__ or result
-        return None
+        if _group_ending(cls):  # an earlier test has checked it, and made the group
+            return ranks
+        return int(cls._get_world_size("cuda"))
 
     base = _ProcessesForEachClass().base_of(cls)
+    run = partial(_through_the_worker_loop, cls, test_id, ranks=ranks, rank=rank, file=file)
     checked = partial(calling_the_body, run, base, "_worker_run_main_wait")
     return as_in_its_own_process(checked, ranks, world_size)
+
+
+def _through_the_worker_loop(
+    cls: Any, test_id: str, *, ranks: int, rank: int, file: Path
+) -> str | None:
+    """Run one test in the harness's own loop, which decides what is a skip and what a failure."""
+    __tracebackhide__ = True
+    has_group = _group_ending(cls) is not None
+    queues = _OneTest(test_id)
+    with pytest.MonkeyPatch.context() as patch, suppress(_TestIsOver):
+        if has_group:
+            patch.setattr(cls, "_init_pg", lambda *_: None)
+        cls._worker_loop(rank, ranks, str(file), queues, queues)
+    if not has_group and sys.modules["torch.distributed"].is_initialized():
+        # What the loop does at its end, unless a test has failed.
+        destroy = sys.modules["torch.distributed"].destroy_process_group
+        cls._cudarepro_ending = Finalize(None, destroy, exitpriority=0)
+    [result] = queues.results
+    if isinstance(result, unittest.SkipTest):
+        return str(result)
+    if isinstance(result, BaseException):
+        if ending := _group_ending(cls):
+            ending.cancel()
+        raise result.__cause__ or result
+    return None
+
+
+def _group_ending(cls: type) -> Finalize | None:
+    """What will destroy the class's group at exit, once a test in this rank has made one."""
+    return vars(cls).get("_cudarepro_ending")
 
 
 ADAPTERS = (_ProcessesForEachClass(),)

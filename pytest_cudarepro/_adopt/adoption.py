@@ -29,29 +29,44 @@ from pytest_cudarepro._util.unpatched import pickle
 
 
 class RanksFailed(RuntimeError):
-    """It takes the failure through the harness's code, whose own is a `RuntimeError` too."""
+    """The ranks' failure on its way through the harness, whose own is a `RuntimeError` too."""
 
 
 class Adoption:
-    """The `Launcher` of every adapter. The test itself runs in the parent, as it was written to."""
+    """The `Launcher` of every adapter: it starts our ranks for the tests of other harnesses.
+
+    Such a test runs in the parent, as it was written to. One object serves the whole session:
+
+    1. `running` goes around a test, and lets its adapter patch the harness.
+    2. Where the harness would start processes, the adapter calls `launch`, perhaps several times.
+    3. `amend` moves what the ranks have printed, and how they have failed, into the report of the
+       phase that launched them.
+
+    If the harness keeps its processes for a whole class, the ranks and their lease are kept too.
+    That series ends with a failure, with the class, when another pytest wants the GPUs, or with
+    `end_series`. `keeps_ranks` is true for just that time.
+    """
 
     def __init__(
         self, executor: Executor, allocation: GpuAllocation, environ: dict[str, str]
     ) -> None:
         self.environ_after_imports = dict(environ)
+        self.failed_to_start = False
+        """Whether the ranks of the last launch never came to the test."""
         self._executor = executor
         self._allocation = allocation
         self._first_environ = environ
         self._item: pytest.Item
         self._plan: Plan
-        self.failed_to_start = False
-        """Whether the ranks of the last launch never came to the test."""
         self._turn: Turn | None = None
-        self._is_continued = False
+        self._class_goes_on = False
+        """Whether the next test is of the same class as the current one."""
         self._series: object = None
         """What the ranks that are being kept have been started for."""
         self._results: list[RunResult] = []
+        """Those of the launches since the last report."""
         self._trouble: tuple[pytest.TestReport, Failure | None] | None = None
+        """The failed report of such a launch, with the failure if it was the test's own."""
 
     @property
     def gpus(self) -> int:
@@ -65,21 +80,24 @@ class Adoption:
     def running(
         self, adapter: Adapter, item: pytest.Item, plan: Plan, nextitem: pytest.Item | None
     ) -> Iterator[None]:
-        self._item, self._plan = item, plan
-        self._is_continued = nextitem is not None and nextitem.parent is item.parent
+        """Go around all three phases of an adopted test."""
+        self._item = item
+        self._plan = plan
+        self._class_goes_on = nextitem is not None and nextitem.parent is item.parent
         try:
             with adapter.adopting(item, self):
                 yield
         except BaseException:
             self._series = None
             raise
-        if not self._is_continued:
+        if not self._class_goes_on:
             self.end_series()
 
     @contextmanager
     def taking(self, turn: Turn) -> Iterator[None]:
-        """Goes around one of a test's repeats, which shares its ranks with no other."""
-        self._turn, self.failed_to_start = turn, False
+        """Go around one of a test's repeats, which shares its ranks with no other."""
+        self._turn = turn
+        self.failed_to_start = False
         try:
             yield
         finally:
@@ -110,112 +128,154 @@ class Adoption:
             raise
         self._results.append(result)
         self.failed_to_start = result.failed_to_start or result.phases["setup"].error is not None
-        reports = {when: merge.merge(self._item, result, when) for when in result.phases}
-        for when, report in reports.items():
+        skip = None
+        for when, phase in result.phases.items():
+            report = merge.merge(self._item, result, when)
             if report.failed:
-                self._trouble = report, result.phases[when].failure
-                raise RanksFailed(result.failure.summary if result.failure else report.longreprtext)
-        skips = (each.longrepr for each in reports.values() if isinstance(each.longrepr, tuple))
-        skip = next((reason.removeprefix("Skipped: ") for *_, reason in skips), None)
-        return Ended(skip, result.departed)
+                self._trouble = report, phase.failure
+                if result.failure:
+                    raise RanksFailed(result.failure.summary)
+                raise RanksFailed(report.longreprtext)
+            if skip is None and isinstance(report.longrepr, tuple):
+                _path, _line, reason = report.longrepr
+                skip = reason.removeprefix("Skipped: ")
+        return Ended(skip=skip, exit_codes=result.departed)
 
     def amend(self, report: pytest.TestReport) -> Failure | None:
         """Put into a report of the parent what the ranks have printed, and how they have failed."""
-        results, trouble, self._results, self._trouble = self._results, self._trouble, [], None
-        sections = [each for result in results for each in merge.sections_of(result, "teardown")]
+        trouble, self._trouble = self._trouble, None
+        self._add_output(report)
+        if report.when == "teardown" and not self._class_goes_on:
+            # The last test of a class may have skipped, and left the ranks of an earlier one.
+            late_failure = self._let_ranks_leave()
+            if late_failure:
+                report.outcome = "failed"
+                merge.add_explanation(report, explain(late_failure))
+                return late_failure
+        if trouble is None:
+            return None
+        report_of_ranks, failure = trouble
+        # Neither a harness that swallows the error nor an xfail may cover trouble of the plugin's.
+        is_xfail = failure is not None and not report.passed and hasattr(report, "wasxfail")
+        if not is_xfail:
+            report.outcome = "failed"
+            vars(report).pop("wasxfail", None)
+        report.longrepr = report_of_ranks.longrepr
+        return failure
+
+    def _add_output(self, report: pytest.TestReport) -> None:
+        results, self._results = self._results, []
+        sections = []
+        for result in results:
+            sections += merge.sections_of(result, "teardown")
         report.sections += sections
         if report.when != "teardown":
             pytest_api.keep_sections(self._item, sections)
-        # The last test of a class may have skipped, and left the ranks of an earlier one.
-        is_last = report.when == "teardown" and not self._is_continued
-        if is_last and (late := self._let_ranks_leave()):
-            report.outcome = "failed"
-            merge.add_explanation(report, explain(late))
-            return late
-        if trouble is None:
-            return None
-        of_ranks, failure = trouble
-        # Neither a harness that swallows the error nor an xfail may cover trouble of the plugin's.
-        if report.passed or failure is None or not hasattr(report, "wasxfail"):
-            report.outcome = "failed"
-            vars(report).pop("wasxfail", None)
-        report.longrepr = of_ranks.longrepr
-        return failure
 
     def _run(self, work: HarnessCall) -> RunResult:
         item, executor = self._item, self._executor
         spec = self._spec(work)
         needs = self._needs(work)
-        series = (work.series, spec, needs) if spec.reuse else None
+        series = None
+        if spec.reuse:
+            series = work.series, spec, needs
         if series is None or series != self._series:
             self.end_series()
             if needs or self._allocation.choice:
                 executor.lease(item.nodeid, self._allocation.place(needs, isolated=True))
         request = self._request(work, spec, needs)
-        executor.set_up_ahead(item, request)
-        keeps = series is not None and self._is_continued and not self._allocation.is_contended()
-        result = executor.run(request, request.target.key if keeps else None)
-        self._series = series if keeps and not result.failure else None
-        if self._series is None:
-            executor.end_series()
+        executor.set_up_ahead(item, request)  # in the ranks that were kept, if there are any
+        if series is not None and self._class_goes_on and not self._allocation.is_contended():
+            # Which test will launch next is not known, so this one's key stands for it.
+            result = executor.run(request, request.target.key)
+            if not result.failure:
+                self._series = series
+                return result
+        else:
+            result = executor.run(request)
+        self._series = None
+        executor.end_series()
         return result
 
     def _spec(self, work: HarnessCall) -> RankSpec:
-        """The test's own markers, and options such as `--sanitize`, apply to its ranks."""
+        """The ranks to start. The test's markers, and options such as `--sanitize`, apply."""
         asked = self._plan.rank_spec or RankSpec()
+        may_die: frozenset[int] = frozenset()
+        if work.may_die:
+            may_die = frozenset(range(work.ranks))
         return RankSpec(
-            asked.envs[:1] * work.ranks,
-            timeout=asked.timeout or plugins_api.timeout_plugin_limit(self._item) or work.timeout,
+            envs=asked.envs[:1] * work.ranks,
+            timeout=self._timeout(work, asked),
             reuse=work.series is not None and asked.sanitize is None and self._turn is None,
             sanitize=asked.sanitize,
-            may_die=frozenset(range(work.ranks) if work.may_die else ()),
+            may_die=may_die,
             may_exit_with=work.may_exit_with,
             is_adopted=True,
         )
 
+    def _timeout(self, work: HarnessCall, asked: RankSpec) -> float:
+        if asked.timeout:
+            return asked.timeout
+        if limit := plugins_api.timeout_plugin_limit(self._item):
+            return limit
+        return work.timeout
+
     def _needs(self, work: HarnessCall) -> GpuNeeds | None:
-        """Its own harness would show it every GPU. Only workers that divide them take fewer."""
-        is_divided = len(self._allocation.own) < self.gpus
-        needs = self._plan.gpu or GpuNeeds(min(work.gpus, self.gpus) if is_divided else self.gpus)
-        return needs if needs.count and choose(needs, self._allocation.usable) else None
+        """The GPUs to lease, if the machine has them."""
+        if self._plan.gpu:
+            needs = self._plan.gpu
+        elif len(self._allocation.own) < self.gpus:  # xdist's workers divide the GPUs
+            needs = GpuNeeds(count=min(work.gpus, self.gpus))
+        else:  # its own harness would show it every GPU
+            needs = GpuNeeds(count=self.gpus)
+        if needs.count > 0 and choose(needs, self._allocation.usable):
+            return needs
+        return None
 
     def _request(self, work: HarnessCall, spec: RankSpec, needs: GpuNeeds | None) -> RunRequest:
-        item, plan = self._item, replace(self._plan, gpu=needs)
+        item = self._item
+        plan = replace(self._plan, gpu=needs)
         request = planning.request_for(item, plan, spec, (item.path,), self._allocation)
-        ours = {LEASE_VARIABLE, *dict(request.devices.visibility)}
-        place, process = work.surroundings, work.process
-        spawns = tuple(
-            Spawn(
-                name=process.name.format(rank),
-                is_daemon=process.is_daemon,
-                start_method=process.start_method,
-                module=work.module,
-                folder=place.folder,
-                import_path=place.import_path,
-            )
-            for rank in range(work.ranks)
-        )
+        our_variables = {LEASE_VARIABLE, *dict(request.devices.visibility)}
+        harness_call = self._pickled(work, our_variables)
+        target = replace(request.target, case=None, swept_function=None, harness_call=harness_call)
+        request = replace(request, target=target)
+        if self._turn:
+            return self._turn.of(request)
+        return request
+
+    def _pickled(self, work: HarnessCall, our_variables: set[str]) -> PickledHarnessCall:
         # A module that asks whether pytest runs must not cost each test an import of its own.
-        imported = self.environ_after_imports | {CURRENT_TEST: f"{item.path.name} (call)"}
-        on_import = self._changes_in(imported, ours)
+        imported = self.environ_after_imports | {CURRENT_TEST: f"{self._item.path.name} (call)"}
+        on_import = self._changes_in(imported, our_variables)
         # The test may have put back a variable that an import had changed.
-        variables = {name: place.environ.get(name) for name, _ in on_import}
-        variables.update(self._changes_in(place.environ, ours))
-        harness_call = PickledHarnessCall(
+        environ = work.surroundings.environ
+        variables = {name: environ.get(name) for name, _ in on_import}
+        variables.update(self._changes_in(environ, our_variables))
+        return PickledHarnessCall(
             pickled=pickle.dumps(work.function),
             variables=tuple(variables.items()),
             on_import=on_import,
-            spawns=spawns,
+            spawns=tuple(_spawn_of(work, rank) for rank in range(work.ranks)),
             reset=work.reset,
         )
-        target = replace(request.target, case=None, swept_function=None, harness_call=harness_call)
-        request = replace(request, target=target)
-        return self._turn.of(request) if self._turn else request
 
-    def _changes_in(self, environ: Mapping[str, str], ours: set[str]) -> Env:
-        """Against the variables with which the run began."""
-        return tuple(
-            (name, environ.get(name))
-            for name in sorted({*environ, *self._first_environ} - ours)
-            if environ.get(name) != self._first_environ.get(name)
-        )
+    def _changes_in(self, environ: Mapping[str, str], our_variables: set[str]) -> Env:
+        """The variables, other than ours, that differ from those with which the run began."""
+        changes = []
+        for name in sorted({*environ, *self._first_environ} - our_variables):
+            value = environ.get(name)
+            if value != self._first_environ.get(name):
+                changes.append((name, value))
+        return tuple(changes)
+
+
+def _spawn_of(work: HarnessCall, rank: int) -> Spawn:
+    return Spawn(
+        name=work.process.name.format(rank),
+        is_daemon=work.process.is_daemon,
+        start_method=work.process.start_method,
+        module=work.module,
+        folder=work.surroundings.folder,
+        import_path=work.surroundings.import_path,
+    )

@@ -24,13 +24,19 @@ class Unjudged(NamedTuple):
 
 
 class AdoptedRepeats:
-    """No report is judged until it is known which run was the gravest."""
+    """All the runs of one adopted test that is repeated.
+
+    `run_and_log` takes the test through pytest's protocol again and again, without logging. Each
+    report meanwhile comes to `hold_back`, in place of the judge. Once it is known which run was
+    the gravest, only that run's reports are judged and logged.
+    """
 
     def __init__(self, item: pytest.Item, bug: Bug | None, adoption: Adoption) -> None:
         self._item = item
         self._bug = bug
         self._adoption = adoption
         self._made: list[Unjudged] = []
+        """The reports of the current run."""
 
     def hold_back(self, report: pytest.TestReport, failure: Failure | None) -> None:
         self._made.append(Unjudged(report, failure))
@@ -40,24 +46,25 @@ class AdoptedRepeats:
     ) -> None:
         item = self._item
         gravest, rate = sample(
-            self._run, repeats, lambda news: progress.say(f"{item.nodeid}: {news}")
+            self._run, repeats, lambda text: progress.say(f"{item.nodeid}: {text}")
         )
         if rate:
             judge.facts = replace(judge.facts, rate=str(rate))
         for report, failure in gravest:
             judge.apply(report, failure)
-        publish.log(item, [each.report for each in gravest], judge, nextitem)
+        publish.log(item, [made.report for made in gravest], judge, nextitem)
 
     def _run(self, turn: Turn) -> Sample[list[Unjudged]]:
         self._made = []
         with self._adoption.taking(turn):
             reports = pytest_api.run_unlogged(self._item)
         # A subtest of the parent has logged its own report, which counts all the same.
-        gravity = max(map(self._gravity, self._made))
-        has_failed = any(_has_failed(each.report) for each in self._made)
+        gravity = max(self._gravity(made) for made in self._made)
+        has_failed = any(_has_failed(made.report) for made in self._made)
         was_called = any(report.when == "call" and not report.skipped for report in reports)
+        unlogged = {id(report) for report in reports}
         return Sample(
-            result=[each for each in self._made if any(each.report is own for own in reports)],
+            result=[made for made in self._made if id(made.report) in unlogged],
             gravity=gravity,
             has_run=was_called or has_failed,
             has_failed=has_failed,
@@ -67,14 +74,19 @@ class AdoptedRepeats:
     def _gravity(self, made: Unjudged) -> Gravity:
         report, failure = made
         if not report.failed:
-            return Gravity.EXPECTED if _has_failed(report) else Gravity.NONE
+            if _has_failed(report):  # under an xfail mark
+                return Gravity.EXPECTED
+            return Gravity.NONE
         if self._bug and failure and report.when == "call" and is_expected(self._bug, failure):
             return Gravity.EXPECTED
         return Gravity.UNEXPECTED
 
 
 def _has_failed(report: pytest.TestReport) -> bool:
-    """An xfail mark changes no rate, although a strict one reports a pass as a failure."""
+    """Whether a report counts as a failure in the rate.
+
+    An xfail mark changes no rate, although a strict one reports a pass as a failure.
+    """
     if report.failed:
         return not str(report.longrepr).startswith(("[XPASS(strict)]", "Unexpected success"))
     return report.skipped and hasattr(report, "wasxfail")

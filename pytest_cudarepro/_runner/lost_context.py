@@ -19,11 +19,15 @@ from pytest_cudarepro._pytest_reports.judge import ReportJudge
 
 
 def failure_in_parent(item: pytest.Item, call: pytest.CallInfo[None], *later: Exception) -> Failure:
-    errors = [call.excinfo.value if call.excinfo else None, *later]
+    """The failure of a phase that ran in the parent, from its own error and any later ones."""
+    errors: list[BaseException | None] = [None, *later]
+    if call.excinfo:
+        errors[0] = call.excinfo.value
     return from_errors(convert.describe(errors, item.path), None)
 
 
 def blame(
+    *,
     config: pytest.Config,
     report: pytest.TestReport,
     failure: Failure,
@@ -31,7 +35,7 @@ def blame(
     executor: Executor,
     judge: ReportJudge,
 ) -> None:
-    """`request` would run the test in a rank, which `--cuda-locate` does."""
+    """Put the loss into a report, which then fails. `--cuda-locate` runs `request` in a rank."""
     failure = replace(failure, related=(), notes=())
     whole_test = replace(request, target=replace(request.target, swept_function=None))
     notes = locate(whole_test, failure, executor.run)
