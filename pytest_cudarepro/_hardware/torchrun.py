@@ -14,11 +14,11 @@ STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 class Torchrun:
     """The place of this pytest in a job of torchrun, as its variables give it."""
 
-    member: int
+    number: int
     """This pytest's number among all that torchrun has started."""
-    members: int
+    processes: int
     local_rank: int
-    members_here: int
+    processes_here: int
     host: int
     hosts: int
     address: str
@@ -33,10 +33,10 @@ def find(environ: Mapping[str, str]) -> Torchrun | None:
         return None
     try:
         return Torchrun(
-            member=int(environ["RANK"]),
-            members=int(environ["WORLD_SIZE"]),
+            number=int(environ["RANK"]),
+            processes=int(environ["WORLD_SIZE"]),
             local_rank=int(environ["LOCAL_RANK"]),
-            members_here=int(environ["LOCAL_WORLD_SIZE"]),
+            processes_here=int(environ["LOCAL_WORLD_SIZE"]),
             host=int(environ["GROUP_RANK"]),
             hosts=int(environ["GROUP_WORLD_SIZE"]),
             address=environ["MASTER_ADDR"],

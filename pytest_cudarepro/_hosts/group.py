@@ -39,7 +39,7 @@ class HostGroup:
 
     def __init__(self, torchrun: Torchrun, channel: StoreChannel) -> None:
         self.channel = channel
-        self.is_leading = torchrun.member == LEADER
+        self.is_leading = torchrun.number == LEADER
         self._torchrun = torchrun
         self._first_on_host: dict[int, Peer] = {}
         self._is_one_machine = torchrun.address in (LOOPBACK, "localhost", "::1")

@@ -70,7 +70,7 @@ class HostSession:
 
     def follows(self, item: pytest.Item) -> bool:
         """Whether another pytest leads the test."""
-        return self.spans(item) and self._torchrun.member != LEADER
+        return self.spans(item) and self._torchrun.number != LEADER
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

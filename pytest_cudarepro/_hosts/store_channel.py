@@ -170,7 +170,7 @@ class StoreChannel:
             store = self._connect(c10d)
             leave_by = self._carry(store)
             have_left = store.add("left", 1)
-            while have_left < self._torchrun.members and time.monotonic() < leave_by:
+            while have_left < self._torchrun.processes and time.monotonic() < leave_by:
                 time.sleep(0.01)
                 have_left = store.add("left", 0)
         except Exception as error:
@@ -185,7 +185,7 @@ class StoreChannel:
         timeout = timedelta(seconds=min(2 * self._timeout, 10**6))
         store = c10d.TCPStore(torchrun.address, torchrun.port, timeout=timeout)
         # One job may run pytest several times.
-        run = store.add(f"cudarepro/{torchrun.restarts}/runs/{torchrun.member}", 1)
+        run = store.add(f"cudarepro/{torchrun.restarts}/runs/{torchrun.number}", 1)
         self.prefix = f"cudarepro/{torchrun.restarts}/{run}"
         return c10d.PrefixStore(self.prefix, store)
 
@@ -219,7 +219,7 @@ class StoreChannel:
         if len(data) % _PART_BYTES == 0:
             data += b" "  # so that the last part is a short one
         for start in range(0, len(data), _PART_BYTES):
-            key = f"{self._torchrun.member}>{peer.number}/{peer.parts_sent}"
+            key = f"{self._torchrun.number}>{peer.number}/{peer.parts_sent}"
             store.set(key, data[start : start + _PART_BYTES])
             peer.parts_sent += 1
 
@@ -227,7 +227,7 @@ class StoreChannel:
         """Read all that the peer has posted, and say whether its inbox has changed."""
         size_before = len(peer.inbox)
         while True:
-            key = f"{peer.number}>{self._torchrun.member}/{peer.parts_read}"
+            key = f"{peer.number}>{self._torchrun.number}/{peer.parts_read}"
             if not store.check([key]):
                 return len(peer.inbox) != size_before
             part = store.get(key)
@@ -260,10 +260,13 @@ class StoreChannel:
 
 def _peers_of(torchrun: Torchrun) -> dict[int, Peer]:
     numbers = [LEADER]
-    if torchrun.member == LEADER:
-        numbers = list(range(1, torchrun.members))
-    # The host is a guess until the peer says `Hello`: hosts may differ in their processes.
-    return {number: Peer(number=number, host=number // torchrun.members_here) for number in numbers}
+    if torchrun.number == LEADER:
+        numbers = list(range(1, torchrun.processes))
+    peers = {}
+    for number in numbers:
+        # The host is a guess until the peer says `Hello`: hosts may differ in their processes.
+        peers[number] = Peer(number=number, host=number // torchrun.processes_here)
+    return peers
 
 
 def _describe_silence(silent: list[Peer], timeout: float) -> str:
