@@ -2,4 +2,4 @@
 
 
 class BadInput(Exception):
-    """Its message is whole: show it with no traceback."""
+    """A mistake in what the user has given. Its message is whole, so it needs no traceback."""

@@ -13,8 +13,10 @@ def chains(errors: Iterable[BaseException | None]) -> Iterator[list[tuple[BaseEx
     Each member of an exception group is an error of its own.
     """
     for error in errors:
-        for member in () if error is None else _members(error):
-            yield list(_chain(member, False, set()))
+        if error is None:
+            continue
+        for member in _members(error):
+            yield list(_chain(member, handled=False, seen=set()))
 
 
 def message_of(error: BaseException) -> str:
@@ -25,7 +27,11 @@ def message_of(error: BaseException) -> str:
 
 
 def _members(error: BaseException) -> Iterator[BaseException]:
-    members = getattr(error, "exceptions", None) if "Group" in type(error).__name__ else None
+    """The errors in an exception group, at any depth, or else the error itself."""
+    members = None
+    # Python 3.10 has no ExceptionGroup, so a group is known by its name.
+    if "Group" in type(error).__name__:
+        members = getattr(error, "exceptions", None)
     if isinstance(members, tuple) and members:
         for member in members[:100]:
             yield from _members(member)
@@ -39,7 +45,10 @@ def _chain(
     if id(error) in seen or len(seen) > 100:
         return
     seen.add(id(error))
-    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    for member in () if earlier is None else _members(earlier):
-        yield from _chain(member, error.__cause__ is None, seen)
+    if error.__cause__ is not None:
+        for member in _members(error.__cause__):
+            yield from _chain(member, handled=False, seen=seen)
+    elif error.__context__ is not None and not error.__suppress_context__:
+        for member in _members(error.__context__):
+            yield from _chain(member, handled=True, seen=seen)
     yield error, handled

@@ -10,7 +10,7 @@ from pytest_cudarepro._util import places
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """Without the imports that a look at a lazy module's attributes would start."""
+    """A module's globals, without the imports that a look at a lazy module would start."""
     if not issubclass(type(module), ModuleType):
         return {}
     namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
@@ -18,10 +18,14 @@ def namespace_of(module: object) -> dict[str, Any]:
 
 
 def namespaces_of_the_project() -> list[dict[str, Any]]:
-    """Those of the modules that are neither installed nor Python's own. Each has a `__file__`."""
-    return [
-        namespace
-        for namespace in map(namespace_of, list(sys.modules.values()))
-        if isinstance(file := namespace.get("__file__"), str)
-        and places.distance_from_user(file) == places.PROJECT
-    ]
+    """The globals of each module that is neither installed nor Python's own.
+
+    Each has a `__file__`.
+    """
+    namespaces = []
+    for module in list(sys.modules.values()):
+        namespace = namespace_of(module)
+        file = namespace.get("__file__")
+        if isinstance(file, str) and places.distance_from_user(file) == places.PROJECT:
+            namespaces.append(namespace)
+    return namespaces

@@ -41,14 +41,14 @@ class OwnFile:
             raise BadInput(f"{path} is read-only; choose another file")
 
     def write(self, path: Path, text: str) -> None:
-        """The file appears whole, or stays as it was."""
+        """Write the file, which either appears whole or stays as it was."""
         self.check(path)
         try:
             if _is_a_stream(path):
                 path.write_text(text, encoding="utf-8")
             else:
                 replace_atomically(_target(path), text.encode(), sync=True)
-        except BrokenPipeError:  # the reader has had enough, as with `| head`
+        except BrokenPipeError:  # The reader has had enough, as with `| head`.
             raise
         except OSError as error:
             raise BadInput(f"{path} could not be written: {error.strerror}") from None
@@ -84,10 +84,10 @@ def start_of(path: Path) -> str:
 
 
 def _is_a_stream(path: Path) -> bool:
-    """Such as /dev/stdout or a named pipe, which must be written to and never replaced."""
+    """Whether it is /dev/stdout, a named pipe or the like, which must never be replaced."""
     return path.is_char_device() or path.is_fifo()
 
 
 def _target(path: Path) -> Path:
-    """A symbolic link stays, and the file behind it is written."""
+    """The file to write. A symbolic link stays, and the file behind it is written."""
     return Path(os.path.realpath(path))

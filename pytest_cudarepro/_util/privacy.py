@@ -62,6 +62,9 @@ _WORDS_OF_SETTING = {
 }
 HIDDEN = secrets.HIDDEN
 _OPTION = re.compile(r"-[A-Za-z]|--(?:[A-Za-z][\w.-]{0,60})?")
+_ASSIGNMENT = re.compile(r"((?:--|\+{0,2})[A-Za-z_][\w.-]{0,60})=([^=].*)", re.DOTALL)
+_MODULE = re.compile(r"[A-Za-z_][\w.]*")
+_PARAMETER_IN_ADDRESS = re.compile(r"(?<=[?&#])(?P<name>[\w.-]+)=[^&#\s]*")
 _LAUNCHERS = ("python", "python3", "torchrun", "deepspeed", "accelerate", "launch", "run", "bash")
 _MAX_VALUE = 400
 
@@ -70,7 +73,7 @@ def without_names(text: str) -> str:
     """`text` with placeholders for the home folder, the host's name and the user's."""
     host = socket.gethostname()
     names = {host: "<host>", host.partition(".")[0]: "<host>"}
-    with suppress(KeyError, OSError, RuntimeError):  # a container's user may have no name
+    with suppress(KeyError, OSError, RuntimeError):  # A container's user may have no name.
         names = {str(Path.home()): "~", **names, getpass.getuser(): "<user>"}
     for name, placeholder in names.items():
         if len(name) > 1:
@@ -91,20 +94,27 @@ def is_shareable(name: str, value: str) -> bool:
     if looks_secret(name) or len(value) > _MAX_VALUE:
         return False
     own_words = _WORDS_OF_SETTING.get(name)
-    words = [value] if own_words is None else re.split(r"[\s,;:^=\[\]>]+", value)
-    pattern = "|".join([_NUMBER, _SWITCH, own_words or _NUMBER])
+    words = [value]
+    pattern = f"{_NUMBER}|{_SWITCH}"
+    if own_words is not None:
+        words = re.split(r"[\s,;:^=\[\]>]+", value)
+        pattern += f"|{own_words}"
     return all(re.fullmatch(pattern, word, re.IGNORECASE | re.ASCII) for word in words if word)
 
 
 def shown(name: str, value: str) -> str | None:
-    return value if is_shareable(name, value) else None
+    if is_shareable(name, value):
+        return value
+    return None
 
 
 def credentials_in(environ: Mapping[str, str]) -> Secrets:
-    """What gives access to something. Names of hosts and users are not among it."""
-    return Secrets(
-        {secret: name for name, value in environ.items() for secret in _credentials(name, value)}
-    )
+    """The secrets that give access to something. Names of hosts and users are not among them."""
+    variable_of = {}
+    for name, value in environ.items():
+        for secret in _credentials(name, value):
+            variable_of[secret] = name
+    return Secrets(variable_of)
 
 
 def secrets_in(environ: Mapping[str, str], code: Container[str] = ()) -> Secrets:
@@ -130,17 +140,20 @@ def _credentials(name: str, value: str) -> Iterator[str]:
 def _other_values(name: str, value: str, code: Container[str]) -> list[str]:
     if is_shareable(name, value) or _is_a_path(value):
         return []
-    values = []
+    texts = []
     if name in code:
-        values = [value, *secrets.parts_of(value)]
+        texts = [value, *secrets.parts_of(value)]
     elif looks_secret(name) and len(value) >= secrets.SHORTEST_ANYWHERE:
-        values = [value]
-    return [each for each in values if each not in code and not re.fullmatch(_NUMBER, each)]
+        texts = [value]
+    return [text for text in texts if text not in code and not re.fullmatch(_NUMBER, text)]
 
 
 def _is_a_path(value: str) -> bool:
-    """A key in base64 may begin with a slash too, but not with a folder that exists."""
-    return value.startswith("/") and os.path.isdir("/" + re.split("[/:]", value)[1])
+    if not value.startswith("/"):
+        return False
+    # A key in base64 may begin with a slash too, but not with a folder that exists.
+    top_folder = re.split("[/:]", value)[1]
+    return os.path.isdir(f"/{top_folder}")
 
 
 def without_secrets(text: str, environ: Mapping[str, str]) -> str:
@@ -150,32 +163,53 @@ def without_secrets(text: str, environ: Mapping[str, str]) -> str:
 def shown_command(command: Sequence[str]) -> list[str]:
     """A command line with its programs, scripts and options' names, and only harmless values."""
     words = []
-    for position, (before, word) in enumerate(zip(["", *command], command, strict=False)):
-        option = before if before.startswith("-") and "=" not in before else ""
-        named = re.fullmatch(r"((?:--|\+{0,2})[A-Za-z_][\w.-]{0,60})=([^=].*)", word, re.DOTALL)
-        if looks_secret(option):
-            words.append(HIDDEN)
-        elif named:
-            words.append(f"{named[1]}={named[2] if is_shareable(named[1], named[2]) else HIDDEN}")
-        elif position == 0 or (word.endswith((".py", ".sh")) and Path(word).is_file()):
-            words.append(Path(word).name if Path(word).is_absolute() else word)
-        else:
-            is_module = before == "-m" and re.fullmatch(r"[A-Za-z_][\w.]*", word)
-            is_plain = _OPTION.fullmatch(word) or word in _LAUNCHERS or is_module
-            words.append(word if is_plain or is_shareable(option, word) else HIDDEN)
+    before = None
+    for word in command:
+        words.append(_shown_word(word, before))
+        before = word
     return words
+
+
+def _shown_word(word: str, before: str | None) -> str:
+    """What is shown of one word of a command. No word comes `before` the program."""
+    option = ""
+    if before is not None and before.startswith("-") and "=" not in before:
+        option = before
+    if looks_secret(option):
+        return HIDDEN
+
+    assignment = _ASSIGNMENT.fullmatch(word)
+    if assignment:
+        name, value = assignment.groups()
+        if is_shareable(name, value):
+            return word
+        return f"{name}={HIDDEN}"
+
+    is_program = before is None
+    if is_program or (word.endswith((".py", ".sh")) and Path(word).is_file()):
+        if Path(word).is_absolute():
+            return Path(word).name
+        return word
+
+    if before == "-m" and _MODULE.fullmatch(word):
+        return word
+    if _OPTION.fullmatch(word) or word in _LAUNCHERS or is_shareable(option, word):
+        return word
+    return HIDDEN
 
 
 def without_credentials(address: str) -> str:
     """An address without its user and password, and without the parameters that look secret."""
     address = re.sub(r"(?<=://)[^/\s]*@", "", address)
-    address = re.sub(
-        r"(?<=[?&#])([\w.-]+)=[^&#\s]*",
-        lambda pair: (
-            f"{pair[1]}=" if looks_secret(pair[1]) or "sig" in pair[1].lower() else pair[0]
-        ),
-        address,
-    )
+    address = _PARAMETER_IN_ADDRESS.sub(_without_secret_value, address)
     # A long id in the path is what tells one ticket from another, so only the query loses those.
     place, mark, query = address.partition("?")
     return place + mark + Secrets({}).hide(query)
+
+
+def _without_secret_value(parameter: re.Match[str]) -> str:
+    name = parameter["name"]
+    is_a_signature = "sig" in name.lower()
+    if looks_secret(name) or is_a_signature:
+        return f"{name}="
+    return parameter[0]

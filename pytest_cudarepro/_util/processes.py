@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pytest_cudarepro._util.unpatched import ctypes, os, signal, time
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
@@ -22,18 +23,26 @@ def signal_when_orphaned(number: int) -> None:
 
 def children() -> set[int]:
     try:
-        tasks = os.listdir("/proc/self/task")
-        listed = [Path(f"/proc/self/task/{task}/children").read_bytes() for task in tasks]
-        return set(filter(_is_process, map(int, b" ".join(listed).split())))
-    except OSError:  # the kernel does not keep that list, or a thread has just ended
-        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        return _listed_children()
+    except OSError:  # The kernel does not keep those lists, or a thread has just ended.
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
         return {pid for pid in pids if _parent_of(pid) == os.getpid()}
 
 
+def _listed_children() -> set[int]:
+    pids: set[int] = set()
+    for thread in os.listdir("/proc/self/task"):
+        listed = Path(f"/proc/self/task/{thread}/children").read_bytes()
+        pids.update(map(int, listed.split()))
+    return {pid for pid in pids if _is_process(pid)}
+
+
 def is_descendant(pid: int) -> bool:
-    while pid := _parent_of(pid):
-        if pid == os.getpid():
+    ancestor = _parent_of(pid)
+    while ancestor != 0:
+        if ancestor == os.getpid():
             return True
+        ancestor = _parent_of(ancestor)
     return False
 
 
@@ -69,31 +78,37 @@ def end_children(spare: Collection[int] = (), grace: float = 0.5) -> None:
                 elif pid not in asked:
                     os.kill(pid, signal.SIGTERM)
             asked.add(pid)
-        if not [pid for pid in doomed if _reap(pid)]:
+        reaped = [pid for pid in doomed if _reap(pid)]
+        if not reaped:
             time.sleep(0.002)
 
 
 def _reap(pid: int) -> bool:
     with suppress(ChildProcessError):
-        return bool(os.waitpid(pid, os.WNOHANG)[0])
+        reaped_pid, _ = os.waitpid(pid, os.WNOHANG)
+        return bool(reaped_pid != 0)
     return False
 
 
 def _is_process(pid: int) -> bool:
-    """gVisor lists each thread of a child as a child."""
+    """Whether it is no mere thread. gVisor lists each thread of a child as a child."""
     with suppress(OSError):
         return f"\nTgid:\t{pid}\n".encode() in Path(f"/proc/{pid}/status").read_bytes()
     return False
 
 
 def _parent_of(pid: int) -> int:
+    """The parent's pid, or 0 if the process has none or is gone."""
     try:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        # The program's name is in brackets and may hold anything. The state and the parent follow.
+        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+        return int(after_name.split()[1])
     except (OSError, IndexError):
         return 0
 
 
 def _prctl(option: int, value: int) -> None:
     arguments = map(ctypes.c_ulong, (value, 0, 0, 0))
-    if ctypes.CDLL(None, use_errno=True).prctl(option, *arguments):
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.prctl(option, *arguments) != 0:
         raise OSError(ctypes.get_errno(), "prctl failed")

@@ -14,10 +14,11 @@ _PROSE = re.compile(r'(?s:""".*?""")|(?<!\S)#.*')
 
 
 def project_words(test_files: Iterable[Path]) -> set[str]:
-    """Those of these files, and of each module of the project that has been imported."""
+    """The words of these files, and of each module of the project that has been imported."""
     files = set(test_files)
     for namespace in namespaces_of_the_project():
-        if (file := Path(namespace["__file__"])).is_absolute() and file.suffix == ".py":
+        file = Path(namespace["__file__"])
+        if file.is_absolute() and file.suffix == ".py":
             files.add(file)
     words: set[str] = set()
     for file in files:

@@ -43,15 +43,19 @@ _SHAPES = (
     ),
 )
 _SAYS_NOTHING = re.compile(r"true|false|none|null|on|off|yes|no|\d{0,3}", re.IGNORECASE)
-_SHORTEST_WORD, SHORTEST_ANYWHERE, _SHORTEST_SLICE = 4, 6, 8
-"""Shorter text turns up by chance: as a word, within other words, and within a secret."""
+# Shorter text turns up by chance: as a word, within other words, and within a secret.
+_SHORTEST_WORD = 4
+SHORTEST_ANYWHERE = 6
+_SHORTEST_SLICE = 8
 
 
-class Found(NamedTuple):
+class SecretSpan(NamedTuple):
+    """Where a secret is in a text."""
+
     start: int
     end: int
     variable: str | None
-    """The one that holds it, or None if only its shape tells."""
+    """The variable that holds it, or None if only its shape tells."""
 
 
 class Secrets:
@@ -63,40 +67,37 @@ class Secrets:
         A `harmless` word may contain a secret, or be contained in one, by chance.
         """
         self._harmless = harmless
-        self._variable_of = {
-            form.lower(): variable
-            for secret, variable in variable_of.items()
-            if not _SAYS_NOTHING.fullmatch(secret)
-            for form in _forms(secret)
-        }
-        # A slice of a longer value, such as an address, is most often an ordinary word.
-        self._single_words = {
-            secret.lower(): variable
-            for secret, variable in variable_of.items()
-            if _PART.fullmatch(secret)
-        }
+        self._variable_of: dict[str, str] = {}
+        self._single_words: dict[str, str] = {}
+        for secret, variable in variable_of.items():
+            if not _SAYS_NOTHING.fullmatch(secret):
+                for form in _forms(secret):
+                    self._variable_of[form.lower()] = variable
+            # A slice of a longer value, such as an address, is most often an ordinary word.
+            if _PART.fullmatch(secret):
+                self._single_words[secret.lower()] = variable
 
-    def first_in(self, text: str) -> Found | None:
-        """One that a variable holds comes before one that only has the shape."""
+    def first_in(self, text: str) -> SecretSpan | None:
+        """The first secret in a text. One that a variable holds comes before any other."""
         return next(self._all_in(text), None)
 
     def hide(self, text: str) -> str:
         return _replaced(text, self._all_in(text))
 
     def hide_known(self, text: str) -> str:
-        """For text that is read again later, in which a hash or an id must stay."""
+        """Hide only what variables hold, for text in which a hash or an id must stay."""
         return _replaced(text, self._known_in(text))
 
-    def _all_in(self, text: str) -> Iterator[Found]:
+    def _all_in(self, text: str) -> Iterator[SecretSpan]:
         yield from self._known_in(text)
         for shape in _SHAPES:
             for found in shape.finditer(text):
-                yield Found(*found.span("secret"), None)
+                yield SecretSpan(*found.span("secret"), None)
 
-    def _known_in(self, text: str) -> Iterator[Found]:
+    def _known_in(self, text: str) -> Iterator[SecretSpan]:
         lowered = text.lower()
-        if variable := self._variable_of.get(lowered):
-            yield Found(0, len(text), variable)
+        if lowered in self._variable_of:
+            yield SecretSpan(0, len(text), self._variable_of[lowered])
         for secret, variable in self._variable_of.items():
             if len(secret) < _SHORTEST_WORD or secret not in lowered:
                 continue
@@ -105,25 +106,25 @@ class Secrets:
                 pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"
             for found in re.finditer(pattern, text, re.IGNORECASE):
                 if not self._is_within_a_harmless_word(found):
-                    yield Found(*found.span(), variable)
+                    yield SecretSpan(*found.span(), variable)
         yield from self._slices_in(text)
 
     def _is_within_a_harmless_word(self, found: re.Match[str]) -> bool:
-        """The password `test` says nothing about the name `test_step`."""
-        return any(
-            word.start() <= found.start() and found.end() <= word.end()
-            for word in re.finditer(r"\w+", found.string)
-            if word[0] != found[0] and word[0] in self._harmless
-        )
+        # The password `test` says nothing about the name `test_step`.
+        for word in re.finditer(r"\w+", found.string):
+            contains_it = word.start() <= found.start() and found.end() <= word.end()
+            if contains_it and word[0] != found[0] and word[0] in self._harmless:
+                return True
+        return False
 
-    def _slices_in(self, text: str) -> Iterator[Found]:
-        """Such as the start of a token, or a token without its prefix."""
+    def _slices_in(self, text: str) -> Iterator[SecretSpan]:
+        """The words that are part of a secret, such as a token without its prefix."""
         for word in re.finditer(rf"[^\W_]{{{_SHORTEST_SLICE},}}", text):
             if word[0] in self._harmless:
                 continue
             for secret, variable in self._single_words.items():
                 if word[0].lower() in secret:
-                    yield Found(*word.span(), variable)
+                    yield SecretSpan(*word.span(), variable)
 
 
 def names_a_credential(name: str) -> bool:
@@ -135,10 +136,10 @@ def parts_of(value: str) -> list[str]:
     """What code may take out of a value by splitting or parsing it."""
     parts = _PART.findall(value)
     for setting in _SETTING.finditer(value):
-        parts.append(setting["double"] or setting["single"] or "")
+        parts += setting.group("double", "single")
     # A password may itself hold separators.
     parts.append(value.partition(":")[2])
-    return list(filter(None, parts))
+    return [part for part in parts if part]
 
 
 def credentials_within(value: str) -> Iterator[str]:
@@ -149,7 +150,8 @@ def credentials_within(value: str) -> Iterator[str]:
         if secret and not is_prose and is_a_credential(setting["name"], secret):
             yield secret
     for shape in _SHAPES:
-        yield from (found["secret"] for found in shape.finditer(value))
+        for found in shape.finditer(value):
+            yield found["secret"]
 
 
 def is_a_credential(name: str, value: str) -> bool:
@@ -158,7 +160,7 @@ def is_a_credential(name: str, value: str) -> bool:
 
 
 def _forms(secret: str) -> set[str]:
-    """As it is, in an address, in an HTTP header, and escaped as in a `repr` or a test's id."""
+    """A secret as it is, in an address, in an HTTP header, and escaped as in a `repr` or an id."""
     if len(secret) < SHORTEST_ANYWHERE:
         return {secret}
     raw = secret.encode(errors="replace")
@@ -172,11 +174,14 @@ def _forms(secret: str) -> set[str]:
     }
 
 
-def _replaced(text: str, secrets: Iterator[Found]) -> str:
-    pieces, position = [], 0
+def _replaced(text: str, secrets: Iterator[SecretSpan]) -> str:
+    pieces = []
+    position = 0
     for found in sorted(secrets, key=lambda found: (found.start, -found.end)):
         if found.start >= position:
-            label = f"<{found.variable}>" if found.variable else HIDDEN
+            label = HIDDEN
+            if found.variable:
+                label = f"<{found.variable}>"
             pieces += [text[position : found.start], label]
         position = max(position, found.end)
     return "".join([*pieces, text[position:]])
