@@ -52,8 +52,12 @@ def marker_line(name: str) -> str:
 def taken_markers(registered: Iterable[str]) -> set[str]:
     """Those of our short marker names that someone else has registered."""
     ours = {marker_line(name) for name in MARKERS}
-    names = (line.split(":")[0].split("(")[0].strip() for line in registered if line not in ours)
-    return set(MARKERS).intersection(names)
+    taken = set()
+    for line in registered:
+        name = line.split(":")[0].split("(")[0].strip()
+        if name in MARKERS and line not in ours:
+            taken.add(name)
+    return taken
 
 
 def marker_spellings(taken: Iterable[str] = ()) -> dict[str, str]:
@@ -68,11 +72,14 @@ def long_option(short: str) -> str:
 
 
 def respell(args: Sequence[str], short: str) -> list[str]:
-    end = args.index("--") if "--" in args else len(args)
-    return [
-        long_option(short) + arg.removeprefix(short) if arg.split("=")[0] == short else arg
-        for arg in args[:end]
-    ] + list(args[end:])
+    """The arguments, with the long spelling of an option in place of its short one."""
+    respelled = list(args)
+    for position, arg in enumerate(args):
+        if arg == "--":
+            break
+        if arg.split("=")[0] == short:
+            respelled[position] = long_option(short) + arg.removeprefix(short)
+    return respelled
 
 
 def option_value(args: Sequence[str], option: str) -> str | None:

@@ -20,6 +20,7 @@ from pytest_cudarepro._plan.names import (
     SANITIZER_TOOLS,
     long_option,
 )
+from pytest_cudarepro._util.text import whole_number
 
 WITH_A_VALUE: dict[str, dict[str, Any]] = {
     "--gpus": {
@@ -75,7 +76,7 @@ _CHOICES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ini:
     """An ini option, as it is registered."""
 
@@ -85,17 +86,21 @@ class Ini:
 
 
 def _ini_options() -> dict[str, Ini]:
-    table = {"cudarepro_ranks": Ini("the same as --ranks")}
+    table = {"cudarepro_ranks": Ini(help="the same as --ranks")}
     for short in _ALSO_IN_INI:
-        table[dest(short)] = Ini(f"the same as {short}", False, "bool")
+        table[dest(short)] = Ini(help=f"the same as {short}", default=False, type="bool")
     for name, (default, text) in _SECONDS.items():
-        table[name] = Ini(f"{text} (default {default})", default)
-    table["cudarepro_preload"] = Ini("modules to import once, with torch", [], "args")
+        table[name] = Ini(help=f"{text} (default {default})", default=default)
+    table["cudarepro_preload"] = Ini(
+        help="modules to import once, with torch", default=[], type="args"
+    )
     table["cudarepro_fast_path"] = Ini(
-        "import a test module once and fork its ranks from that (default true)", True, "bool"
+        help="import a test module once and fork its ranks from that (default true)",
+        default=True,
+        type="bool",
     )
     for name, (choices, text) in _CHOICES.items():
-        table[name] = Ini(f"{text}: {', '.join(choices)}", choices[0])
+        table[name] = Ini(help=f"{text}: {', '.join(choices)}", default=choices[0])
     return table
 
 
@@ -116,14 +121,18 @@ def add(parser: pytest.Parser, taken_ini: Collection[str]) -> None:
     for name, option in INI.items():
         if name not in taken_ini:
             parser.addini(name, option.help, type=option.type, default=option.default)
-        if name not in on_the_command_line:
-            group.addoption(
-                option_for_ini(name),
-                dest=name,
-                metavar="VALUE",
-                choices=("true", "false") if option.type == "bool" else None,
-                help=f"in place of the ini option {name}.",
-            )
+        if name in on_the_command_line:
+            continue
+        choices = None
+        if option.type == "bool":
+            choices = ("true", "false")
+        group.addoption(
+            option_for_ini(name),
+            dest=name,
+            metavar="VALUE",
+            choices=choices,
+            help=f"in place of the ini option {name}.",
+        )
 
 
 def option_for_ini(name: str) -> str:
@@ -132,7 +141,10 @@ def option_for_ini(name: str) -> str:
 
 def attributes(short: str) -> dict[str, Any]:
     """The keywords with which `addoption` registers an option."""
-    own = WITH_A_VALUE.get(short) or {"action": "store_true", "help": _FLAGS[short]}
+    if short in WITH_A_VALUE:
+        own = WITH_A_VALUE[short]
+    else:
+        own = {"action": "store_true", "help": _FLAGS[short]}
     return {**own, "dest": dest(short), "help": f"or just {short}: {own['help']}"}
 
 
@@ -155,28 +167,38 @@ def _from_ini(config: pytest.Config, name: str) -> Any:
 
 
 def flag(config: pytest.Config, name: str) -> bool:
-    return bool(
-        config.getoption(dest(name)) or (name in _ALSO_IN_INI and _from_ini(config, dest(name)))
-    )
+    if config.getoption(dest(name)):
+        return True
+    if name in _ALSO_IN_INI:
+        return bool(_from_ini(config, dest(name)))
+    return False
 
 
 def ranks(config: pytest.Config, given: str | None) -> int | None:
     """The number of ranks for every test. `given` is the option, which overrides the ini file."""
-    text = str(given or _ini_ranks(config)).strip()
-    if text and not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_RANKS):
-        name = "--ranks=" if given else "cudarepro_ranks = "
-        raise pytest.UsageError(f"{name}{text}: expected a whole number from 1 to {MAX_RANKS}")
-    return int(text) if text else None
+    if given:
+        label = "--ranks="
+        text = str(given).strip()
+    else:
+        label = "cudarepro_ranks = "
+        text = str(_ini_ranks(config)).strip()
+    if not text:
+        return None
+    return _count(label, text, MAX_RANKS)
 
 
 def repeats(config: pytest.Config) -> int | None:
-    if (text := config.getoption("cudarepro_repro_repeat")) is None:
+    text = config.getoption("cudarepro_repro_repeat")
+    if text is None:
         return None
-    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_REPEATS):
-        raise pytest.UsageError(
-            f"--repro-repeat={text}: expected a whole number from 1 to {MAX_REPEATS:,}"
-        )
-    return int(text)
+    return _count("--repro-repeat=", text, MAX_REPEATS)
+
+
+def _count(label: str, text: str, most: int) -> int:
+    number = whole_number(text)
+    if number is None or not 1 <= number <= most:
+        raise pytest.UsageError(f"{label}{text}: expected a whole number from 1 to {most:,}")
+    return number
 
 
 def _ini_ranks(config: pytest.Config) -> object:
@@ -199,13 +221,15 @@ def seconds(config: pytest.Config, name: str) -> float:
 
 
 def choice(config: pytest.Config, name: str) -> str:
-    value, choices = str(setting(config, name)), _CHOICES[name][0]
+    value = str(setting(config, name))
+    choices, _ = _CHOICES[name]
     if value.lower() not in choices:
         raise pytest.UsageError(f"{name} = {value}: expected {', '.join(choices)}")
     return value.lower()
 
 
 def check(config: pytest.Config) -> None:
+    """Raise a usage error now for any setting that is wrong."""
     repeats(config)
     for name in _SECONDS:
         seconds(config, name)

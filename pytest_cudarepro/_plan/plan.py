@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeVar
 
 from packaging.utils import canonicalize_name
@@ -20,7 +20,8 @@ class RankSpec:
     """The processes to run a test in. Tests with equal specs can share processes."""
 
     envs: tuple[Env, ...] = ((),)
-    """One for each rank."""
+    """The variables of each rank."""
+    _: KW_ONLY
     backend: str | None = None
     """`None` where the test is isolated but not ranked."""
     timeout: float | None = None
@@ -48,13 +49,16 @@ class RankSpec:
         return len(self.envs)
 
     def with_variable(self, name: str, value: str) -> RankSpec:
-        envs = tuple(tuple(sorted({**dict(env), name: value}.items())) for env in self.envs)
+        envs = tuple(_joined(env, ((name, value),)) for env in self.envs)
         return replace(self, envs=envs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    """All that one test asks of the plugin."""
+
     rank_spec: RankSpec | None = None
+    """It is `None` where the test asks for no process of its own."""
     gpu: GpuNeeds | None = None
     min_gpus: int = 0
     """How few GPUs will do if ranks may share them."""
@@ -65,30 +69,44 @@ class Plan:
 
     @property
     def backend(self) -> str | None:
-        return self.rank_spec.backend if self.rank_spec else None
+        if self.rank_spec is None:
+            return None
+        return self.rank_spec.backend
 
     @property
     def hosts(self) -> int:
-        return self.rank_spec.hosts if self.rank_spec else 1
+        if self.rank_spec is None:
+            return 1
+        return self.rank_spec.hosts
 
     @property
     def libraries(self) -> list[str]:
         """The distributions besides torch whose versions matter to the test."""
-        names = [*dict(self.versions), *(self.bug.named_versions if self.bug else ())]
-        canonical = (canonicalize_name(each) for each in names if each not in markers.VERSION_KEYS)
-        return list(dict.fromkeys(canonical))
+        names = [name for name, _ in self.versions]
+        if self.bug:
+            names += self.bug.named_versions
+        libraries = [canonicalize_name(name) for name in names if name not in markers.VERSION_KEYS]
+        return list(dict.fromkeys(libraries))
 
     @property
     def automatic_markers(self) -> list[str]:
-        return [name for name in (self.backend, "gpu" if self.gpu else None) if name]
+        names = []
+        if self.backend:
+            names.append(self.backend)
+        if self.gpu:
+            names.append("gpu")
+        return names
 
     @property
     def needs_cuda_build(self) -> bool:
-        """A bare `gpu` marker does not: such a test may use the GPU without torch."""
+        """Whether torch must be built for CUDA.
+
+        A bare `gpu` marker does not say so, as such a test may use the GPU without torch.
+        """
+        if self.gpu is None:
+            return False
         in_catalogue = self.bug is not None or self.control
-        return self.gpu is not None and (
-            in_catalogue or self.backend == "nccl" or "cuda_device" in self.fixtures
-        )
+        return in_catalogue or self.backend == "nccl" or "cuda_device" in self.fixtures
 
 
 def make_plan(
@@ -100,23 +118,26 @@ def make_plan(
     sanitize_all: Sanitize | None = None,
     rank_all: Processes | None = None,
 ) -> Plan:
-    """`marks` has the marks of each name, the closest first.
+    """Plan a test. `marks` has its marks of each name, the closest first.
 
     `backend` and `size` are the test's parameters.
     `sanitize_all` and `rank_all` are what options ask of every test that has no such marker.
     """
 
-    def read(reader: Callable[..., _T]) -> _T | None:
+    def read(reader: Callable[..., _T], default: _T | None = None) -> _T | None:
         found = marks.get(reader.__name__)
-        return markers.read(found[0], reader) if found else None
+        if not found:
+            return default
+        return markers.read(found[0], reader)
 
-    ranked, isolated = read(markers.ranks) or rank_all, read(markers.cuda_isolated)
+    ranked = read(markers.ranks, default=rank_all)
     if ranked is None and "process_group" in fixtures:
-        ranked = Processes((2,), ("nccl",))
+        ranked = Processes(sizes=(2,), backends=("nccl",))
+    isolated = read(markers.cuda_isolated)
     asked = read(markers.gpu)
     if asked is None and ("gpus" in fixtures or "cuda_device" in fixtures):
         asked = GpuNeeds()
-    sanitize = read(markers.sanitize) or sanitize_all
+    sanitize = read(markers.sanitize, default=sanitize_all)
 
     spec = None
     if ranked or isolated or sanitize or "launch_blocking" in fixtures:
@@ -126,24 +147,40 @@ def make_plan(
     elif asked and asked.count > 1:
         spec = RankSpec()
 
-    gpu, min_gpus = asked, asked.count if asked else 0
-    if spec and spec.backend == "nccl":
-        gpu = replace(asked or GpuNeeds(), count=max(min_gpus, spec.ranks_per_host))
-        min_gpus = gpu.count if gpu.nvlink or gpu.p2p else max(min_gpus, 1)
+    bug = read(markers.repro)
+    control = bool(read(markers.control))
+    if control:
+        bug = None  # A module's `repro` mark does not make a bug of the control beside it.
+    if bug and bug.repeat > 1:
+        # Each repeat needs fresh ranks.
+        if spec is None:
+            spec = RankSpec()
+        spec = replace(spec, reuse=False)
 
-    bug, control = read(markers.repro), bool(read(markers.control))
-    if bug and bug.repeat > 1 and not control:
-        spec = replace(spec or RankSpec(), reuse=False)
+    gpu, min_gpus = _gpu_needs(asked, spec)
     return Plan(
-        spec,
-        gpu,
-        min_gpus,
-        _all_versions(marks.get("versions", ())),
-        # A module's `repro` mark does not make a bug of the control beside it.
-        None if control else bug,
-        control,
-        frozenset(fixtures),
+        rank_spec=spec,
+        gpu=gpu,
+        min_gpus=min_gpus,
+        versions=_all_versions(marks.get("versions", ())),
+        bug=bug,
+        control=control,
+        fixtures=frozenset(fixtures),
     )
+
+
+def _gpu_needs(asked: GpuNeeds | None, spec: RankSpec | None) -> tuple[GpuNeeds | None, int]:
+    """The GPUs that a test needs, and how few will do if its ranks may share them."""
+    if spec is None or spec.backend != "nccl":
+        if asked is None:
+            return None, 0
+        return asked, asked.count
+    if asked is None:
+        asked = GpuNeeds()
+    needs = replace(asked, count=max(asked.count, spec.ranks_per_host))
+    if needs.nvlink or needs.p2p:  # Ranks on one GPU would not use the link.
+        return needs, needs.count
+    return needs, asked.count
 
 
 def _all_versions(marks: Sequence[Mark]) -> tuple[tuple[str, str], ...]:
@@ -151,38 +188,52 @@ def _all_versions(marks: Sequence[Mark]) -> tuple[tuple[str, str], ...]:
     specifiers: dict[str, list[str]] = {}
     for mark in marks:
         for name, specifier in markers.read(mark, markers.versions):
-            if specifier not in specifiers.setdefault(name, []):
-                specifiers[name].append(specifier)
+            parts = specifiers.setdefault(name, [])
+            if specifier not in parts:
+                parts.append(specifier)
     return tuple((name, ",".join(parts)) for name, parts in specifiers.items())
 
 
 def _rank_spec(
     ranked: Processes,
     isolated: Processes,
-    backend: str | None,
-    size: int | None,
+    backend_parameter: str | None,
+    size_parameter: int | None,
     sanitize: Sanitize | None,
 ) -> RankSpec:
-    backend = _one_of(ranked.backends, backend, "backend", "backend") if ranked.backends else None
-    common, own = dict(isolated.env) | dict(ranked.env), dict(ranked.rank_env)
+    backend = None
+    if ranked.backends:
+        backend = _one_of(ranked.backends, backend_parameter, "backend", "backend")
+    size = _one_of(ranked.sizes, size_parameter, "n", "size")
+    own_env = dict(ranked.rank_env)
+    envs = [_joined(isolated.env, ranked.env, own_env.get(rank, ())) for rank in range(size)]
+    timeout = ranked.timeout
+    if timeout is None:
+        timeout = isolated.timeout
     # The sanitizer gives its verdict only when the process ends.
-    must_be_fresh = sanitize or ranked.may_die or ranked.hosts > 1
+    must_be_fresh = sanitize is not None or bool(ranked.may_die) or ranked.hosts > 1
     return RankSpec(
-        tuple(
-            tuple(sorted((common | dict(own.get(rank, ()))).items()))
-            for rank in range(_one_of(ranked.sizes, size, "n", "size"))
-        ),
-        backend,
-        ranked.timeout or isolated.timeout,
-        (ranked.reuse or isolated.reuse) and not must_be_fresh,
-        sanitize,
-        ranked.eager and backend == "nccl",
-        ranked.may_die,
-        ranked.hosts,
+        envs=tuple(envs),
+        backend=backend,
+        timeout=timeout,
+        reuse=(ranked.reuse or isolated.reuse) and not must_be_fresh,
+        sanitize=sanitize,
+        eager=ranked.eager and backend == "nccl",
+        may_die=ranked.may_die,
+        hosts=ranked.hosts,
     )
 
 
+def _joined(*envs: Env) -> Env:
+    """The variables of them all. A later value overrides an earlier one."""
+    variables: dict[str, str | None] = {}
+    for env in envs:
+        variables.update(env)
+    return tuple(sorted(variables.items()))
+
+
 def _one_of(choices: tuple[_T, ...], parameter: _T | None, argument: str, noun: str) -> _T:
+    """The choice that the test's parameter names, or else the only one."""
     if parameter is not None and parameter in choices:
         return parameter
     if len(choices) > 1:

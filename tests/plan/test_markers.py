@@ -85,14 +85,30 @@ def test_each_argument_reaches_its_field():
         timeout=0.5,
         reuse=True,
     ) == markers.Processes(
-        (2, 64), ("gloo",), (("A", ""), ("B", None)), ((0, ()), (63, (("C", "1"),))), 0.5, True
+        sizes=(2, 64),
+        backends=("gloo",),
+        env=(("A", ""), ("B", None)),
+        rank_env=((0, ()), (63, (("C", "1"),))),
+        timeout=0.5,
+        reuse=True,
     )
     assert markers.gpu(
         2, capability=">=8", name="a", nvlink=True, compute_mode="default", alone=True
-    ) == markers.GpuNeeds(2, ">=8", None, "a", True, False, "default", True)
+    ) == markers.GpuNeeds(
+        count=2,
+        capability=">=8",
+        memory=None,
+        name="a",
+        nvlink=True,
+        p2p=False,
+        compute_mode="default",
+        alone=True,
+    )
     assert markers.sanitize(
         "racecheck", kernels="a", exclude_kernels=["b"], suppressions=Path("c"), caching=True
-    ) == markers.Sanitize("racecheck", ("a",), ("b",), "c", True)
+    ) == markers.Sanitize(
+        tool="racecheck", kernels=("a",), exclude_kernels=("b",), suppressions="c", caching=True
+    )
     assert markers.repro(
         "u",
         expect=["hang", "crash"],
@@ -100,17 +116,37 @@ def test_each_argument_reaches_its_field():
         fixed_in={"torch": "2"},
         cause="induced",
         hazard="h",
-    ) == markers.Bug("u", (Kind.HANG, Kind.CRASH), "m", (("torch", "2"),), "induced", "h")
+    ) == markers.Bug(
+        url="u",
+        expect=(Kind.HANG, Kind.CRASH),
+        match="m",
+        fixed_in=(("torch", "2"),),
+        cause="induced",
+        hazard="h",
+    )
     assert markers.versions(linux="<7", torch=">=2") == (("torch", ">=2"), ("linux", "<7"))
 
 
 def test_the_defaults():
-    assert markers.ranks(1) == markers.Processes((1,), ("nccl",))
-    assert markers.cuda_isolated() == markers.Processes((1,), (), (), (), None, False, False)
-    assert markers.gpu() == markers.GpuNeeds(1, None, None, None, False, False, None, False)
-    assert markers.sanitize() == markers.Sanitize("memcheck", (), (), None, False)
+    assert markers.ranks(1) == markers.Processes(sizes=(1,), backends=("nccl",))
+    assert markers.cuda_isolated() == markers.Processes(
+        sizes=(1,), backends=(), env=(), rank_env=(), timeout=None, reuse=False, eager=False
+    )
+    assert markers.gpu() == markers.GpuNeeds(
+        count=1,
+        capability=None,
+        memory=None,
+        name=None,
+        nvlink=False,
+        p2p=False,
+        compute_mode=None,
+        alone=False,
+    )
+    assert markers.sanitize() == markers.Sanitize(
+        tool="memcheck", kernels=(), exclude_kernels=(), suppressions=None, caching=False
+    )
     assert markers.repro("u", expect="hang") == markers.Bug(
-        "u", (Kind.HANG,), None, False, "confirmed"
+        url="u", expect=(Kind.HANG,), match=None, fixed_in=False, cause="confirmed"
     )
 
 
