@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import TypeAlias
 
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan.names import VERSION
@@ -16,15 +17,20 @@ from pytest_cudarepro._util.errors import BadInput
 
 __all__ = ["main"]
 
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+
+_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        status: int = import_module(f"pytest_cudarepro._commands.{options.module}").run(options)
+        command = import_module(f"pytest_cudarepro._commands.{options.module}")
+        status: int = command.run(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # as with `| head`; Python would complain again on its way out
+    except BrokenPipeError:
+        # The reader has had enough, as with `| head`. Python would complain again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (BadInput, OSError) as error:
@@ -44,17 +50,34 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"cudarepro {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
+    _add_doctor(commands)
+    _add_capture(commands)
+    _add_triage(commands)
+    _add_new(commands)
+    _add_bisect(commands)
+    _add_list(commands)
+    _add_export(commands)
+    return parser
 
-    def command(name: str, module: str, text: str) -> argparse.ArgumentParser:
-        """`module` is the one in `_commands` whose `run` does the work."""
-        subparser = commands.add_parser(name, help=text, description=text)
-        subparser.set_defaults(module=module)
-        return subparser
 
-    doctor = command("doctor", "doctor", "describe this machine, and warn of known traps")
+def _add_command(commands: _Commands, name: str, text: str) -> argparse.ArgumentParser:
+    """Add a subcommand, whose work `run` does in the module of that name in `_commands`."""
+    parser = commands.add_parser(name, help=text, description=text)
+    parser.set_defaults(module=name)
+    return parser
+
+
+def _add_catalogue_option(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--catalogue", type=Path, metavar="DIR", help=f"default: {default}")
+
+
+def _add_doctor(commands: _Commands) -> None:
+    doctor = _add_command(commands, "doctor", "describe this machine, and warn of known traps")
     doctor.add_argument("--json", action="store_true", help="print the inventory file")
 
-    capture = command("capture", "capture", "run a job, and record it to find its fault")
+
+def _add_capture(commands: _Commands) -> None:
+    capture = _add_command(commands, "capture", "run a job, and record it to find its fault")
     capture.usage = "%(prog)s [-o DIR] [--ops] [--stall SECONDS] -- COMMAND..."
     capture.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="default: cudarepro-capture-DATE-TIME"
@@ -65,14 +88,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     capture.add_argument("job", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job")
 
-    triage = command("triage", "triage", "find the cause in logs, a pasted issue or a capture")
+
+def _add_triage(commands: _Commands) -> None:
+    triage = _add_command(commands, "triage", "find the cause in logs, a pasted issue or a capture")
     triage.add_argument(
         "files", nargs="*", metavar="FILE", help="or a folder; default: standard input"
     )
     triage.add_argument("--json", action="store_true", help="print JSON")
     triage.add_argument("--html", type=Path, metavar="FILE", help="draw a capture's last calls")
+    _add_catalogue_option(triage, "./repros and the package's own")
 
-    new = command("new", "new", "start a repro for an issue, or make one of a capture")
+
+def _add_new(commands: _Commands) -> None:
+    new = _add_command(commands, "new", "start a repro for an issue, or make one of a capture")
     new.add_argument("url", nargs="?", metavar="URL", help="with --capture, any text or none")
     new.add_argument(
         "--capture", action="append", type=Path, metavar="DIR", help="replay this capture's failure"
@@ -82,8 +110,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     new.add_argument("--log", action="append", metavar="FILE", help="fill in markers from this")
     new.add_argument("--name", metavar="WHAT", help="the end of the file's name")
+    _add_catalogue_option(new, "./repros")
 
-    bisect = command("bisect", "bisect", "find the variables or release that flip a test")
+
+def _add_bisect(commands: _Commands) -> None:
+    bisect = _add_command(commands, "bisect", "find the variables or release that flip a test")
     bisect.add_argument("nodeid", metavar="NODEID")
     over = bisect.add_mutually_exclusive_group(required=True)
     over.add_argument(
@@ -98,7 +129,10 @@ def _parser() -> argparse.ArgumentParser:
     bisect.add_argument("--repeat", type=int, metavar="N", help="runs for each trial")
     bisect.add_argument("--json", action="store_true", help="print JSON")
 
-    listing = command("list", "listing", "show the catalogue, with the verdicts on record")
+
+def _add_list(commands: _Commands) -> None:
+    listing = _add_command(commands, "list", "show the catalogue, with the verdicts on record")
+    listing.set_defaults(module="listing")
     listing.add_argument("--project", help="only this project, such as pytorch")
     kinds = [kind.value for kind in Kind]
     listing.add_argument("--kind", choices=kinds, metavar="KIND", help="only this kind of failure")
@@ -107,15 +141,10 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="print one entry for each bug")
     form.add_argument("--markdown", action="store_true", help="print the manual's page")
     form.add_argument("--html", type=Path, metavar="FILE", help="write a page of the verdicts")
+    _add_catalogue_option(listing, "./repros if it exists, else the package's own")
 
-    export = command("export", "export", "write a test as a script for upstream")
+
+def _add_export(commands: _Commands) -> None:
+    export = _add_command(commands, "export", "write a test as a script for upstream")
     export.add_argument("nodeid", metavar="NODEID")
     export.add_argument("-o", "--output", required=True, type=Path, metavar="FILE")
-
-    for each, default in (
-        (triage, "./repros and the package's own"),
-        (new, "./repros"),
-        (listing, "./repros if it exists, else the package's own"),
-    ):
-        each.add_argument("--catalogue", type=Path, metavar="DIR", help=f"default: {default}")
-    return parser

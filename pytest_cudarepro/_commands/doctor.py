@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from dataclasses import asdict
 
 from pytest_cudarepro._hardware.description import describe
 from pytest_cudarepro._hardware.inventory import to_json
@@ -14,10 +15,11 @@ from pytest_cudarepro._util.console import print_json, print_lines
 
 def run(options: Namespace) -> int:
     machine = Machine(os.environ)
-    if options.json:
-        warnings = [vars(trap) for trap in traps(machine, free_shared_memory())]
-        extras = {"versions": machine.public_versions(), "warnings": warnings}
-        print_json(to_json(machine.inventory) | extras)
-    else:
+    if not options.json:
         print_lines(describe(machine))
+        return 0
+    document = to_json(machine.inventory)
+    document["versions"] = machine.public_versions()
+    document["warnings"] = [asdict(trap) for trap in traps(machine, free_shared_memory())]
+    print_json(document)
     return 0

@@ -15,6 +15,8 @@ def draws_for(runs: int) -> int:
 
 
 class Rate(NamedTuple):
+    """How many of a test's runs have failed."""
+
     failed: int
     runs: int
 
@@ -23,7 +25,8 @@ class Rate(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Rate:
-        return cls(*map(int, text.split("/")))
+        failed, runs = text.split("/")
+        return cls(failed=int(failed), runs=int(runs))
 
     @property
     def in_words(self) -> str:
@@ -43,6 +46,8 @@ class Rate(NamedTuple):
 
 
 def _highest_rate(samples: int) -> str:
-    """That at which so many clean, independent samples in a row are still likelier than 5%."""
+    """The highest rate at which so many independent runs all pass with a chance of 5%."""
     highest = 1 - _DOUBT ** (1 / samples)
-    return f"{float(f'{100 * highest:.2g}'):g}%"
+    # Two significant digits, but 100 and not 1e+02.
+    percent = float(f"{100 * highest:.2g}")
+    return f"{percent:g}%"

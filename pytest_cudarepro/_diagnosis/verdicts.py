@@ -17,6 +17,8 @@ UNFINISHED = "unfinished scaffold"
 
 
 class Verdict(Enum):
+    """What a run of a repro says about its bug."""
+
     REGRESSED = "regressed"
     DIFFERENT_FAILURE = "different-failure"
     REPRODUCED = "reproduced"
@@ -27,6 +29,7 @@ class Verdict(Enum):
 
 
 EXPECTED_FAILURES = (Verdict.REPRODUCED, Verdict.DEMONSTRATED)
+_FAILURES_BY_WEIGHT = (*EXPECTED_FAILURES, Verdict.REGRESSED, Verdict.DIFFERENT_FAILURE)
 
 
 def is_expected(bug: Bug, failure: Failure) -> bool:
@@ -34,8 +37,14 @@ def is_expected(bug: Bug, failure: Failure) -> bool:
 
 
 def first_unexpected(bug: Bug, failure: Failure) -> Failure | None:
-    """The bug is reproduced only if every failure of the test, echoes aside, is the bug."""
-    return next((each for each in failure.with_others() if not _fits(bug, each, failure)), None)
+    """The first of a test's failures that is not the bug.
+
+    The bug is reproduced only if every failure of the test, echoes aside, is the bug.
+    """
+    for candidate in failure.with_others():
+        if not _fits(bug, candidate, cause=failure):
+            return candidate
+    return None
 
 
 def _fits(bug: Bug, failure: Failure, cause: Failure) -> bool:
@@ -43,20 +52,21 @@ def _fits(bug: Bug, failure: Failure, cause: Failure) -> bool:
         return False
     if failure.kind not in bug.expect:
         return False
-    if failure.missing_name:  # the repro's own fault, unless it asks for just that
-        return bool(bug.match and re.search(bug.match, failure.missing_name))
+    # A missing name is the repro's own fault, unless its `match` asks for just that.
+    if bug.match is None:
+        return not failure.missing_name
+    if failure.missing_name:
+        return re.search(bug.match, failure.missing_name) is not None
     # A `match` that names the cause's rank, or all ranks, holds for the same failure on the others.
     # Of all ranks the cause is rank 0, which is the headline if the others are ended too early.
     headlines = [failure.headline, replace(failure, rank=cause.rank, on_all_ranks=False).headline]
     if cause.on_all_ranks:
         headlines.append(replace(failure, on_all_ranks=True).headline)
-    return bug.match is None or any(
-        re.search(bug.match, f"{headline}\n{failure.text}") for headline in headlines
-    )
+    return any(re.search(bug.match, f"{headline}\n{failure.text}") for headline in headlines)
 
 
 def is_fixed_here(bug: Bug, version_of: Callable[[str], str | None]) -> bool:
-    """Each entry of `fixed_in` names a version that has the fix, so one is enough."""
+    """Whether the fix is installed. Each entry of `fixed_in` has it, so one is enough."""
     if isinstance(bug.fixed_in, bool):
         return bug.fixed_in
     return any(is_at_least(version_of(name), first) for name, first in bug.fixed_in)
@@ -64,8 +74,15 @@ def is_fixed_here(bug: Bug, version_of: Callable[[str], str | None]) -> bool:
 
 def is_too_old(bug: Bug, version_of: Callable[[str], str | None]) -> bool:
     """Whether all that `introduced_in` names, and that is installed, is from before the bug."""
-    known = [(version_of(name), first) for name, first in bug.introduced_in if version_of(name)]
-    return bool(known) and not any(is_at_least(version, first) for version, first in known)
+    any_is_installed = False
+    for name, first in bug.introduced_in:
+        version = version_of(name)
+        if not version:
+            continue
+        if is_at_least(version, first):
+            return False
+        any_is_installed = True
+    return any_is_installed
 
 
 def judge(
@@ -73,24 +90,38 @@ def judge(
 ) -> Verdict | None:
     """The verdict that one phase gives, if it gives one."""
     if outcome == "skipped":
-        return None if when == "teardown" else Verdict.NOT_RUN
+        if when == "teardown":
+            return None
+        return Verdict.NOT_RUN
     if outcome == "passed":
-        return (Verdict.FIXED if fixed else Verdict.NOT_REPRODUCED) if when == "call" else None
-    if when == "call" and failure and is_expected(bug, failure):
-        if bug.rebuilt:
-            return Verdict.DEMONSTRATED
-        return Verdict.REGRESSED if fixed else Verdict.REPRODUCED
-    return Verdict.DIFFERENT_FAILURE
+        if when != "call":
+            return None
+        if fixed:
+            return Verdict.FIXED
+        return Verdict.NOT_REPRODUCED
+    if when != "call" or failure is None or not is_expected(bug, failure):
+        return Verdict.DIFFERENT_FAILURE
+    if bug.rebuilt:
+        return Verdict.DEMONSTRATED
+    if fixed:
+        return Verdict.REGRESSED
+    return Verdict.REPRODUCED
 
 
 def outweighs(later: Verdict, earlier: Verdict | None) -> bool:
-    """No later report of a test takes back one of its failures."""
-    failures = [*EXPECTED_FAILURES, Verdict.REGRESSED, Verdict.DIFFERENT_FAILURE]
-    return earlier not in failures or later in failures[failures.index(earlier) :]
+    """Whether a later verdict replaces an earlier one. None takes back a test's failure."""
+    if earlier not in _FAILURES_BY_WEIGHT:
+        return True
+    if later not in _FAILURES_BY_WEIGHT:
+        return False
+    return _FAILURES_BY_WEIGHT.index(later) >= _FAILURES_BY_WEIGHT.index(earlier)
 
 
 def describe_expectation(bug: Bug) -> str:
-    return " or ".join(map(str, bug.expect)) + (f" matching {bug.match!r}" if bug.match else "")
+    kinds = " or ".join(map(str, bug.expect))
+    if bug.match:
+        return f"{kinds} matching {bug.match!r}"
+    return kinds
 
 
 def describe_difference(bug: Bug, failure: Failure, when: str) -> str:
@@ -103,7 +134,7 @@ def describe_difference(bug: Bug, failure: Failure, when: str) -> str:
     if not failure.missing_name:
         return failure.headline
     seen = f"{failure.headline}: {one_line(failure.missing_name)}"
-    if when != "call":  # no `expect` makes a bug of an error in a fixture
+    if when != "call":  # No `expect` makes a bug of an error in a fixture.
         return seen
     return (
         f"{seen}. A missing name may be a slip in the repro; if this error is the bug, set"
@@ -112,6 +143,9 @@ def describe_difference(bug: Bug, failure: Failure, when: str) -> str:
 
 
 def short_name(url: str) -> str:
-    """`pytorch#192920` for a GitHub address."""
+    """A name such as `pytorch#192920` for a GitHub address. Any other address is its own name."""
     parts = re.search(r"github\.com/[^/]+/([^/]+)/(?:issues|pull)/(\d+)", url)
-    return f"{parts[1]}#{parts[2]}" if parts else url
+    if not parts:
+        return url
+    project, number = parts.groups()
+    return f"{project}#{number}"

@@ -19,7 +19,7 @@ from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.parent.spawn import python_command, run_guarded
 from pytest_cudarepro._plan.markers import Sanitize
 from pytest_cudarepro._tools import sanitizer_log
-from pytest_cudarepro._tools.sanitizer_log import Finding, SanitizerLog
+from pytest_cudarepro._tools.sanitizer_log import SanitizerFinding, SanitizerLog
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import name_ranks
 
@@ -30,7 +30,7 @@ _MOST_FINDINGS = 50
 class SanitizerResult:
     """What came of running a program under compute-sanitizer."""
 
-    findings: tuple[Finding, ...]
+    findings: tuple[SanitizerFinding, ...]
     unchecked: str | None
     """Why the tool's silence proves nothing, if it does not."""
     returncode: int
@@ -170,7 +170,7 @@ def _log_of(rank: int, folder: Path) -> Path:
 
 def _first_finding(logs: Sequence[SanitizerLog], folder: Path, test_file: Path) -> Failure | None:
     """The first finding of the lowest rank as a failure, with a list of all findings under it."""
-    findings: list[tuple[int, Finding]] = []
+    findings: list[tuple[int, SanitizerFinding]] = []
     ranks_by_finding: dict[str, list[int]] = {}
     for rank, log in enumerate(logs):
         for finding in log.findings:

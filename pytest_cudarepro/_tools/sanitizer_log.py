@@ -38,12 +38,15 @@ _THREAD = re.compile(r"thread \([\d,]+\) in block \([\d,]+\)", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?:Address|Access at|Access to|bytes at|__shared__) (0x[0-9a-f]+)")
 _PYTHON_FRAME = re.compile(r"Host Frame: \S+ in (.+\.py):(\d+)$", re.MULTILINE)
 _MAX_FINDINGS = 1000
-_MOST_LINES, _MOST_WITH_PYTHON_FRAMES = 40, 80
-"""Of one record. Python's frames come last, after dozens of torch's own."""
+# The lines that are kept of one record. Python's frames come last, after dozens of torch's own.
+_MOST_LINES = 40
+_MOST_WITH_PYTHON_FRAMES = 80
 
 
-@dataclass(frozen=True)
-class Finding:
+@dataclass(frozen=True, kw_only=True)
+class SanitizerFinding:
+    """One error that compute-sanitizer has reported. `sanitizer.run` gives these to users."""
+
     kind: str
     message: str
     kernel: str | None = None
@@ -51,33 +54,45 @@ class Finding:
     thread: str | None = None
     address: str | None = None
     text: str = ""
+    """Its whole record in the log."""
     count: int = 1
+    """How often it was reported, for any thread or address."""
 
     def launch_in(self, file: Path) -> str | None:
         """The innermost line of this file on the way to the launch. The log gives no folders."""
-        frames = _PYTHON_FRAME.findall(self.text)
-        return next((f"{name}:{line}" for name, line in frames if name == file.name), None)
+        for name, line in _PYTHON_FRAME.findall(self.text):
+            if name == file.name:
+                return f"{name}:{line}"
+        return None
 
     def __str__(self) -> str:
-        return (
-            self.message
-            + (f" in {self.kernel}" if self.kernel and self.kernel not in self.message else "")
-            + (f" at {self.source}" if self.source and self.source not in self.message else "")
-            + (f" by {self.thread}" if self.thread else "")
-            + (f", address {self.address}" if self.address else "")
-            + (f" ({self.count} times)" if self.count > 1 else "")
-        )
+        text = self.message
+        if self.kernel and self.kernel not in self.message:
+            text += f" in {self.kernel}"
+        if self.source and self.source not in self.message:
+            text += f" at {self.source}"
+        if self.thread:
+            text += f" by {self.thread}"
+        if self.address:
+            text += f", address {self.address}"
+        if self.count > 1:
+            text += f" ({self.count} times)"
+        return text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SanitizerLog:
-    findings: tuple[Finding, ...] = ()
+    """What the log of one process says."""
+
+    findings: tuple[SanitizerFinding, ...] = ()
     unchecked: str | None = None
     """Why the lack of findings proves nothing."""
 
     @property
     def refused_the_device(self) -> bool:
-        return bool(_DEVICE_REFUSED.search(self.unchecked or ""))
+        if self.unchecked is None:
+            return False
+        return _DEVICE_REFUSED.search(self.unchecked) is not None
 
 
 def read(path: Path) -> SanitizerLog:
@@ -89,39 +104,53 @@ def read(path: Path) -> SanitizerLog:
 
 
 def parse(lines: Iterable[str]) -> SanitizerLog:
-    findings: dict[object, Finding] = {}
-    counts, refusals, unknown = [], Counter[str](), None
+    findings: dict[object, SanitizerFinding] = {}
+    error_counts = []
+    refusals: Counter[str] = Counter()
+    first_unknown = None
     for record in _records(lines):
-        if summary := _SUMMARY.match(record[0]):
-            counts.append(int((summary[1] or summary[2]).replace(",", "")))
-        elif finding := _finding(record):
-            key = (
-                finding.kind,
-                re.sub(r"0x\w+", "", finding.message),
-                finding.kernel,
-                finding.source,
-            )
-            if first := findings.get(key):
-                findings[key] = replace(first, count=first.count + 1)
-            elif len(findings) < _MAX_FINDINGS:
-                findings[key] = finding
-        elif _NOT_CHECKED.search(record[0]):
-            refusals[one_line(record[0])] += 1
-        elif record[0] != "COMPUTE-SANITIZER":
-            unknown = unknown or record
+        heading = record[0]
+        if summary := _SUMMARY.match(heading):
+            count = summary[1] or summary[2]
+            error_counts.append(int(count.replace(",", "")))
+        elif kind := _kind_of(heading):
+            _add(findings, _finding(kind, record))
+        elif _NOT_CHECKED.search(heading):
+            refusals[one_line(heading)] += 1
+        elif first_unknown is None and heading != "COMPUTE-SANITIZER":
+            first_unknown = record
+
     # The tool counts each of its refusals as an error.
-    undescribed = sum(counts) - refusals.total()
-    if undescribed > 0 and not findings:  # a sort of finding that is newer than this code
-        record = unknown or [f"{undescribed} errors that the log does not describe"]
-        findings["other"] = Finding("other", one_line(record[0]), text="\n".join(record))
-    unchecked = f"it says: {'; '.join(list(refusals)[:3])}" if refusals else None
-    if not counts:
-        unchecked = unchecked or "its log has no summary line"
-    return SanitizerLog(tuple(findings.values()), unchecked)
+    undescribed = sum(error_counts) - refusals.total()
+    if undescribed > 0 and not findings:
+        # It has found a sort of error that is newer than this code.
+        if first_unknown is None:
+            first_unknown = [f"{undescribed} errors that the log does not describe"]
+        findings["other"] = SanitizerFinding(
+            kind="other", message=one_line(first_unknown[0]), text="\n".join(first_unknown)
+        )
+
+    unchecked = None
+    if refusals:
+        unchecked = f"it says: {'; '.join(list(refusals)[:3])}"
+    elif not error_counts:
+        unchecked = "its log has no summary line"
+    return SanitizerLog(findings=tuple(findings.values()), unchecked=unchecked)
+
+
+def _add(findings: dict[object, SanitizerFinding], finding: SanitizerFinding) -> None:
+    """Count a finding with an earlier one, if they differ only in threads and addresses."""
+    without_addresses = re.sub(r"0x\w+", "", finding.message)
+    key = (finding.kind, without_addresses, finding.kernel, finding.source)
+    if key in findings:
+        first = findings[key]
+        findings[key] = replace(first, count=first.count + 1)
+    elif len(findings) < _MAX_FINDINGS:
+        findings[key] = finding
 
 
 def _records(lines: Iterable[str]) -> Iterator[list[str]]:
-    """A record is a line, with the indented lines that follow it."""
+    """The records of a log. A record is a line, with the indented lines that follow it."""
     record: list[str] = []
     for line in lines:
         if not line.startswith(_PREFIX):
@@ -130,31 +159,42 @@ def _records(lines: Iterable[str]) -> Iterator[list[str]]:
         if not body.startswith("  ") and record:
             yield record
             record = []
-        room = _MOST_WITH_PYTHON_FRAMES if _PYTHON_FRAME.search(body) else _MOST_LINES
+        room = _MOST_LINES
+        if _PYTHON_FRAME.search(body):
+            room = _MOST_WITH_PYTHON_FRAMES
         if body and len(record) < room:
             record.append(body.strip())
     if record:
         yield record
 
 
-def _finding(record: list[str]) -> Finding | None:
-    kind = next((kind for start, kind in _KINDS.items() if re.match(start, record[0], re.I)), None)
-    if kind is None:
-        return None
+def _kind_of(heading: str) -> str | None:
+    for start, kind in _KINDS.items():
+        if re.match(start, heading, re.IGNORECASE):
+            return kind
+    return None
+
+
+def _finding(kind: str, record: list[str]) -> SanitizerFinding:
     text = "\n".join(record)
     on_device = text.partition("Saved host backtrace")[0]
-    kernel = source = None
+    if "is misaligned" in on_device:
+        kind = "misaligned-access"
+    kernel = source = thread = address = None
     if place := _KERNEL.search(on_device):
         kernel, source = place.groups()
     elif place := _OLD_KERNEL.search(on_device):
         source, kernel = place.groups()
-    thread, address = _THREAD.search(on_device), _ADDRESS.search(on_device)
-    return Finding(
-        "misaligned-access" if "is misaligned" in on_device else kind,
-        one_line(record[0], 400),
-        kernel,
-        source,
-        thread[0] if thread else None,
-        address[1] if address else None,
-        text,
+    if found := _THREAD.search(on_device):
+        thread = found[0]
+    if found := _ADDRESS.search(on_device):
+        address = found[1]
+    return SanitizerFinding(
+        kind=kind,
+        message=one_line(record[0], 400),
+        kernel=kernel,
+        source=source,
+        thread=thread,
+        address=address,
+        text=text,
     )
