@@ -134,7 +134,7 @@ def _add_list(commands: _Commands) -> None:
     listing = _add_command(commands, "list", "show the catalogue, with the verdicts on record")
     listing.set_defaults(module="listing")
     listing.add_argument("--project", help="only this project, such as pytorch")
-    kinds = [kind.value for kind in Kind]
+    kinds = sorted(kind.value for kind in Kind)
     listing.add_argument("--kind", choices=kinds, metavar="KIND", help="only this kind of failure")
     listing.add_argument("--runs-here", action="store_true", help="only what can run here")
     form = listing.add_mutually_exclusive_group()

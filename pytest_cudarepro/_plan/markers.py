@@ -309,7 +309,7 @@ def repro(
 
 
 def _kinds(value: object) -> tuple[Kind, ...]:
-    known = [kind.value for kind in Kind]
+    known = sorted(kind.value for kind in Kind)
     names = arguments.several("expect", value)
     return tuple(Kind(arguments.choice("expect", name, known)) for name in names)
 

@@ -51,7 +51,7 @@ BAD = {
     "repro('a', expect='hang', introduced_in=True)": "expected a dict such as",
     "sanitize('valgrind')": "one of memcheck, racecheck, initcheck, synccheck",
     "repro('u')": "'expect'",
-    "repro('u', expect='boom')": "expect='boom'): expected one of crash, hang,",
+    "repro('u', expect='boom')": "expect='boom'): expected one of collective-timeout, context-lost,",
     "repro('u', expect='hang', match='[')": "a regular expression",
     "repro('u', expect='hang', fixed_in='2.13')": 'a dict such as {"torch": "2.13"}',
     "repro('u', expect='hang', rebuilt=True, fixed_in=True)": "none with rebuilt=True",
