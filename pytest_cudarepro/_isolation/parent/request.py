@@ -14,7 +14,7 @@ from pytest_cudarepro._plan.plan import RankSpec
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PickledHarnessCall:
     """A function of another harness, which the ranks call in place of the test's phases."""
 
@@ -28,7 +28,7 @@ class PickledHarnessCall:
     reset: Callable[[], object] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PytestTest:
     """A test that each rank collects for itself, and finds by its key."""
 
@@ -56,7 +56,7 @@ class PytestTest:
         return self.swept_function is not None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Devices:
     """The GPUs that a test has been given, and the variables that tell its ranks of them."""
 
@@ -67,7 +67,7 @@ class Devices:
     """Set after the fork, as the imports do not depend on it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Interpreter:
     """What is installed beside the Python that the ranks run in."""
 
@@ -75,7 +75,7 @@ class Interpreter:
     sanitizer: Path | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """The limits and switches that the options and markers have set for a test."""
 
@@ -91,7 +91,7 @@ class RunSettings:
     set_up_only: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Share:
     """This host's part in a test that runs on several."""
 
@@ -104,7 +104,7 @@ class Share:
     """Whether every host reaches that store over loopback."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunRequest:
     """An order for one run of one test. Reruns, repeats and sweeps make altered copies of it."""
 
