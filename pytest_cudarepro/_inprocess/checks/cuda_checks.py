@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ast
 import linecache
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from types import CodeType, FunctionType
-from typing import NoReturn, Protocol
-
-import pytest
+from typing import Any, NoReturn, Protocol
 
 from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._inprocess.checks import cuda_driver
@@ -31,7 +30,11 @@ class Defined(Protocol):
 
 
 class GpuWork:
-    """Makes each phase of a test answer for the kernels that it has launched."""
+    """The check that makes each phase of a test answer for the kernels that it has launched.
+
+    One lasts as long as the process, whose forks it leaves alone. Its owner empties `failures`
+    before each test. At most one thread probes the context at a time, since it may never return.
+    """
 
     def __init__(self) -> None:
         self.failures: list[BaseException] = []
@@ -46,64 +49,76 @@ class GpuWork:
         __tracebackhide__ = True
         try:
             yield
-        except (KeyboardInterrupt, pytest.exit.Exception):
+        except (KeyboardInterrupt, _pytest().exit.Exception):
             raise
         except BaseException as error:
-            self._raise_if_news(test, self.context_error(), error)
+            self._raise_if_new(test, self.context_error(), error)
             raise
-        # After a failure, a collective may be under way that will never end.
-        self._raise_if_news(test, self.context_error() if self.failures else self._late_error())
+        if self.failures:
+            # A collective may be under way that will never end, so the wait must be short.
+            self._raise_if_new(test, self.context_error())
+        else:
+            self._raise_if_new(test, self._late_error())
 
     def context_error(self) -> Exception | None:
         """The error that CUDA's context is stuck with, if that shows within a short time."""
-        found = self._probe()
-        return found[0] if found else None
+        answers = self._probe()
+        if not answers:
+            return None
+        return answers[0]
 
     def is_lost_or_stuck(self) -> bool:
         return self._is_in_use() and self._probe() != [None]
 
     def _probe(self) -> list[Exception | None]:
-        """Empty if CUDA is not in use, or has not answered."""
+        """The context's one answer, or none if CUDA is not in use or has not answered in time."""
         if not (self._is_in_use() and self._probing.acquire(blocking=False)):
             return []
-        found: list[Exception | None] = []
+        answers: list[Exception | None] = []
 
         def probe() -> None:
             try:
-                # An error that does not cost the context is cleared by being reported.
-                found.append(self._late_error() and self._late_error())
+                error = self._late_error()
+                if error is not None:
+                    # An error that does not cost the context is cleared by being reported.
+                    error = self._late_error()
+                answers.append(error)
             finally:
                 self._probing.release()
 
         thread.start_new_thread(probe, ())
         if self._probing.acquire(timeout=_PROBE_SECONDS):
             self._probing.release()
-        return found
+        return answers
 
     def _is_in_use(self) -> bool:
-        return os.getpid() == self._pid and (torch_api.cuda_in_use() or cuda_driver.has_context())
+        if os.getpid() != self._pid:
+            return False
+        return torch_api.cuda_in_use() or cuda_driver.has_context()
 
     def _late_error(self) -> Exception | None:
         try:
-            if self._is_in_use():
-                (torch_api if torch_api.cuda_in_use() else cuda_driver).synchronize()
+            if not self._is_in_use():
+                return None
+            if torch_api.cuda_in_use():
+                torch_api.synchronize()
+            else:
+                cuda_driver.synchronize()
         except Exception as error:
             return error
         return None
 
-    def _raise_if_news(self, test: Defined, error: Exception | None, *known: BaseException) -> None:
+    def _raise_if_new(self, test: Defined, error: Exception | None, *known: BaseException) -> None:
         __tracebackhide__ = True
         if error is None:
             return
         message = str(error).partition("\n")[0]
-        reported = (
-            exceptions.message_of(each)
-            for chain in exceptions.chains([*self.failures, *known])
-            for each, _ in chain
-            if not isinstance(each, AssertionError | pytest.fail.Exception)
-        )
-        if not any(message in each for each in reported):
-            _raise_in(test, error)
+        for chain in exceptions.chains([*self.failures, *known]):
+            for reported, _ in chain:
+                is_a_check = isinstance(reported, AssertionError | _pytest().fail.Exception)
+                if not is_a_check and message in exceptions.message_of(reported):
+                    return
+        _raise_in(test, error)
 
 
 @contextmanager
@@ -122,12 +137,17 @@ def no_leak(test: Defined) -> Iterator[None]:
         return
     message = f"the test left {tensors - tensors_before:,} bytes of GPU memory allocated"
     if reserved > reserved_before:
-        _raise_in(test, pytest.fail.Exception(f"{message} (--cuda-leaks)", pytrace=False))
+        _raise_in(test, _pytest().fail.Exception(f"{message} (--cuda-leaks)", pytrace=False))
     _warn(f"{message}, but took no more from the driver")
 
 
+def _pytest() -> Any:
+    """Only pytest runs these checks, so it is loaded. Nothing in this package may import it."""
+    return sys.modules["pytest"]
+
+
 def _warn(message: str) -> None:
-    warnings.warn(pytest.PytestWarning(message), stacklevel=1)
+    warnings.warn(_pytest().PytestWarning(message), stacklevel=1)
 
 
 def _memory_held() -> tuple[int, int]:
@@ -139,12 +159,22 @@ def _memory_held() -> tuple[int, int]:
 def _raise_in(test: Defined, error: BaseException) -> NoReturn:
     """Raise an error that no single line has caused, as if from the test's `def` line."""
     __tracebackhide__ = True
-    path, first, _ = test.reportinfo()
-    lines = enumerate(linecache.getlines(str(path))[first or 0 :], start=(first or 0) + 1)
-    number = next((n for n, line in lines if line.lstrip().startswith(("def ", "async def "))), 1)
+    path, lines_before, _ = test.reportinfo()
+    number = _line_of_def(str(path), lines_before or 0)
     module = ast.parse("def _(): raise error")
     for node in ast.walk(module):
         vars(node).update(lineno=number, end_lineno=number, col_offset=0, end_col_offset=0)
-    [code] = [each for each in compile(module, path, "exec").co_consts if type(each) is CodeType]
-    FunctionType(code.replace(co_name=test.name), {"error": error.with_traceback(None)})()
+    constants = compile(module, path, "exec").co_consts
+    [code] = [constant for constant in constants if type(constant) is CodeType]
+    raiser = FunctionType(code.replace(co_name=test.name), {"error": error.with_traceback(None)})
+    raiser()
     raise error
+
+
+def _line_of_def(path: str, lines_before: int) -> int:
+    """pytest gives the place of a test's first decorator."""
+    lines = linecache.getlines(path)[lines_before:]
+    for number, line in enumerate(lines, start=lines_before + 1):
+        if line.lstrip().startswith(("def ", "async def ")):
+            return number
+    return 1

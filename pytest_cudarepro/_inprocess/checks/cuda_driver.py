@@ -8,8 +8,8 @@ from typing import Any
 from pytest_cudarepro._util.unpatched import ctypes
 
 _SUCCESS = 0
-# For a driver that cannot put an error into words.
-_ILLEGAL_ADDRESS = 700, b"an illegal memory access was encountered"
+_KNOWN_ERRORS = {700: b"an illegal memory access was encountered"}
+"""For a driver that cannot put an error into words."""
 
 
 @cache
@@ -19,7 +19,9 @@ def load() -> Any:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    return driver if hasattr(driver, "cuDeviceGetCount") else None
+    if not hasattr(driver, "cuDeviceGetCount"):
+        return None
+    return driver
 
 
 def is_started() -> bool:
@@ -46,9 +48,11 @@ def synchronize() -> None:
 
 
 def _device_count() -> int | None:
-    count = ctypes.c_int()
-    started = load() is not None and load().cuDeviceGetCount(ctypes.byref(count)) == _SUCCESS
-    return count.value if started else None
+    """None until something has started the driver."""
+    driver, count = load(), ctypes.c_int()
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)) != _SUCCESS:
+        return None
+    return count.value
 
 
 def _active_devices() -> list[int]:
@@ -57,15 +61,18 @@ def _active_devices() -> list[int]:
         device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
         _check(load().cuDeviceGet(ctypes.byref(device), ordinal))
         _check(load().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active)))
-        devices += [device.value] if active.value else []
+        if active.value:
+            devices.append(device.value)
     return devices
 
 
 def _check(result: int) -> None:
-    if result != _SUCCESS:
-        text = ctypes.c_char_p(_ILLEGAL_ADDRESS[1] if result == _ILLEGAL_ADDRESS[0] else None)
-        if hasattr(load(), "cuGetErrorString"):
-            load().cuGetErrorString(result, ctypes.byref(text))
-        raise RuntimeError(
-            f"CUDA driver error: {(text.value or b'unknown error').decode()} ({result})"
-        )
+    if result == _SUCCESS:
+        return
+    text = ctypes.c_char_p(_KNOWN_ERRORS.get(result))
+    if hasattr(load(), "cuGetErrorString"):
+        load().cuGetErrorString(result, ctypes.byref(text))
+    message = "unknown error"
+    if text.value:
+        message = text.value.decode()
+    raise RuntimeError(f"CUDA driver error: {message} ({result})")
