@@ -5,12 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from threading import local
 from types import TracebackType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
+from pytest_cudarepro._compat import under_a_mode
 from pytest_cudarepro._util.unpatched import BUILTINS
 
 # A test may patch the builtins too.
@@ -24,12 +26,17 @@ GoOn = Callable[[], Any]
 _native: Any = torch._C
 _KEY = _native.DispatchKey
 _CONJUGATE, _NEGATIVE = _KEY.Conjugate, _KEY.Negative
+_TRACER = _native._dispatch_key_parse("Tracer")
 _META = _KEY.Meta
 _OUR_PACKAGE = __name__.partition(".")[0] + "._"
 _PLAIN = torch.Tensor.__torch_dispatch__
 _frames = _native._dynamo.eval_frame
 _stack_size = _native._len_torch_dispatch_stack
 _exclude = _native._SetExcludeDispatchKeyGuard
+_set_excluded = _native._dispatch_tls_set_dispatch_key_excluded
+_get_tracing_state = _native._get_tracing_state
+_OpOverload = torch._ops.OpOverload
+_OF_COMPILERS = {"FakeTensor", "FunctionalTensor"}
 Unobserved = _native.DisableTorchFunction
 """Outside it, even reading a tensor's shape would call the job's own `__torch_function__`."""
 
@@ -80,10 +87,10 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
 
 def schema_of(op: Any) -> tuple[str, str, list[str]] | None:
     """Its name, its overload and its arguments' names. `torch.cond` and its like have none."""
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, _OpOverload):
         return None
     schema = op._schema
-    arguments = [each.name for each in schema.arguments]
+    arguments = [argument.name for argument in schema.arguments]
     return schema.name.replace("::", "."), schema.overload_name or "default", arguments
 
 
@@ -169,13 +176,18 @@ def on_default_group(tell: Callable[[], object]) -> None:
 
 
 class Mode(TorchDispatchMode):
-    """Calls `around` in place of each op on real tensors, and changes no result."""
+    """The dispatch mode, which calls `around` in place of each op on real tensors.
+
+    It lies at the bottom of a thread's stack, so the job's own modes and subclasses come first, and
+    it sees what they pass on. `under_a_mode.py` undoes what any mode would change about an op.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self, around: Callable[[Any, tuple[Any, ...], dict[str, Any], GoOn], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._around = around
+        self._thread = _ThreadState()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -186,7 +198,7 @@ class Mode(TorchDispatchMode):
         return True
 
     def enter(self) -> None:
-        """In this thread. Not above a mode of the job's, which would take this off in its place."""
+        """Push it in this thread, unless the job has a mode, whose exit would pop this instead."""
         if not _stack_size():
             _native._push_on_torch_dispatch_stack(self)
 
@@ -196,18 +208,70 @@ class Mode(TorchDispatchMode):
 
     @_hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if _stack_size():
+        if kwargs is None:
+            kwargs = {}
+        if _stack_size():  # a compiler's modes lie even lower, and it is tracing
             return op(*args, **kwargs)
-        if types and (subclasses := _subclasses(types)):
-            if subclasses & {"FakeTensor", "FunctionalTensor"}:
+        needs = under_a_mode.needs_of(op)
+        if types:
+            subclasses = {kind.__name__ for kind in types if kind.__torch_dispatch__ is not _PLAIN}
+            if subclasses & _OF_COMPILERS:
                 return op(*args, **kwargs)
-            if isinstance(op, torch._ops.OpOverload):
-                return NotImplemented  # DTensor goes first, and its local ops then come here
-        # torch turns these off under any mode, which makes a complex `linalg.pinv` wrong.
-        with _exclude(_CONJUGATE, False), _exclude(_NEGATIVE, False):
-            return self._around(op, args, kwargs, partial(op, *args, **kwargs))
+            if subclasses and isinstance(op, _OpOverload):
+                return self._let_subclass_go_first(op, args, kwargs, needs)
+
+        given = args
+        if needs.tensor_places:
+            given = under_a_mode.with_tensors_for_numbers(args, needs.tensor_places)
+        # A mode or a subclass of the job's has the same effect on its ops with or without ours.
+        if needs.keys and not (is_in_torch_dispatch_mode() or self._thread.is_in_a_subclass):
+            go_on = partial(_run_with_keys, needs.keys, op, given, kwargs)
+        else:
+            go_on = partial(op, *given, **kwargs)
+
+        # Under `torch.jit.trace`, asking for a tensor's size would add a node to the graph.
+        trace = _get_tracing_state()
+        if trace is not None:
+            _set_tracing_state(None)
+        try:
+            # torch turns these off under any mode, which makes a complex `linalg.pinv` wrong.
+            with _exclude(_CONJUGATE, False), _exclude(_NEGATIVE, False):
+                return self._around(op, args, kwargs, go_on)
+        finally:
+            if trace is not None:
+                _set_tracing_state(trace)
+
+    def _let_subclass_go_first(
+        self, op: Any, args: Any, kwargs: dict[str, Any], needs: under_a_mode.Needs
+    ) -> Any:
+        """A DTensor, for example, then runs ops on its local tensor, which come to this mode."""
+        if not needs.keys or self._thread.is_in_a_subclass:
+            return NotImplemented
+        # Dispatch it once more, so as to know when the subclass has finished.
+        self._thread.is_in_a_subclass = True
+        _native._push_on_torch_dispatch_stack(self)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            _native._pop_torch_dispatch_stack(None)
+            self._thread.is_in_a_subclass = False
 
 
-def _subclasses(types: Iterable[Any]) -> set[str]:
-    return {each.__name__ for each in types if each.__torch_dispatch__ is not _PLAIN}
+class _ThreadState(local):
+    is_in_a_subclass = False
+
+
+def _set_tracing_state(trace: object) -> None:
+    with _exclude(_TRACER, False):  # torch asserts that
+        _native._set_tracing_state(trace)
+
+
+def _run_with_keys(keys: tuple[Any, ...], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    lost_keys = under_a_mode.active_at_the_call(keys)
+    for key in lost_keys:
+        _set_excluded(key, False)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        for key in lost_keys:
+            _set_excluded(key, True)
