@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from pytest_cudarepro._util import processes
+
 FORMAT = 1
 FOLDER_VARIABLE = "CUDAREPRO_CAPTURE"
 OPS_VARIABLE = "CUDAREPRO_CAPTURE_OPS"
@@ -28,19 +30,24 @@ EXIT = ".exit"
 RING_BYTES = {NOTES: 256 << 10, CALLS: 256 << 10, STOPPED: 256 << 10, OPS: 2 << 20}
 
 
+_START_TIME = 19
+"""Its place among the fields of `processes.status_fields`."""
+
+
 def name_of_process(pid: int) -> str | None:
-    """It is unique across hosts and time. None once the process has died."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
+    """A name that is unique across hosts and time. It is None once the process has died."""
+    fields = processes.status_fields(pid)
+    if not fields or fields[0] in (b"Z", b"X"):
         return None
-    return None if state in b"ZX" else f"{pid}-{int(fields[18])}-{_machine()}"
+    return f"{pid}-{int(fields[_START_TIME])}-{_machine()}"
 
 
 def local_pid(name: str) -> int | None:
-    """None if the process is of another machine, container or boot."""
+    """The pid in a name, or None if the process is of another machine, container or boot."""
     pid, _, rest = name.partition("-")
-    return int(pid) if pid.isdecimal() and rest.endswith(f"-{_machine()}") else None
+    if pid.isdecimal() and rest.endswith(f"-{_machine()}"):
+        return int(pid)
+    return None
 
 
 def has_died(name: str) -> bool:
@@ -48,8 +55,18 @@ def has_died(name: str) -> bool:
     return pid is not None and name_of_process(pid) != name
 
 
+def remove_helper(path: Path) -> None:
+    """Remove the files of a process that has never been a rank. `path` is any one of them."""
+    for ending in (NOTES, OPS, STACKS, EXIT):
+        path.with_suffix(ending).unlink(missing_ok=True)
+
+
+def warn_that_recording_is_off(folder: Path, reason: str) -> None:
+    warn_once(folder, f"recording is off, and the job goes on ({reason})")
+
+
 def warn_once(folder: Path, text: str) -> None:
-    """Once among all processes of the host. Renaming works on a full disk too."""
+    """Warn once among all processes of the host. Renaming works on a full disk too."""
     try:
         os.rename(folder / MAY_WARN, folder / HAS_WARNED)
     except OSError:

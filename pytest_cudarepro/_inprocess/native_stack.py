@@ -21,6 +21,11 @@ _SIGACTION = ctypes.c_void_p * 32
 
 
 class _Handler:
+    """The handler of fatal signals that writes the native frames, and then raises the signal again.
+
+    Making it installs it beneath `faulthandler`. It stays until `withdraw`, and forks inherit it.
+    """
+
     def __init__(self, libc: Any) -> None:
         self.descriptor = 2
         self._libc = libc
@@ -49,7 +54,8 @@ class _Handler:
                 self._libc.sigaction(number, action, None)
 
     def _action(self, number: int) -> Any:
-        self._libc.sigaction(number, None, action := _SIGACTION())
+        action = _SIGACTION()
+        self._libc.sigaction(number, None, action)
         return action
 
     def _write(self, number: int) -> None:
@@ -82,7 +88,7 @@ def write_to(descriptor: int) -> None:
 
 
 def withdraw() -> None:
-    """For a test's own fork. Our handler can block, and nobody would then end that process."""
+    """Remove it from a test's own fork. It can block, and nobody would then end that process."""
     if _handler:
         _handler.withdraw(2)
     else:
@@ -90,6 +96,6 @@ def withdraw() -> None:
 
 
 def withdraw_for_shutdown() -> None:
-    """Our handler is Python code, which the interpreter's shutdown takes away."""
+    """Remove it before the interpreter's shutdown, which takes its Python code away."""
     if _handler:
         _handler.withdraw(_handler.descriptor)

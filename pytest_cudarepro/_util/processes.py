@@ -97,14 +97,21 @@ def _is_process(pid: int) -> bool:
     return False
 
 
+def status_fields(pid: int) -> list[bytes]:
+    """The fields of `/proc/PID/stat` from the state on, or none if there is no such process."""
+    try:
+        # The program's name comes before them, in brackets, and may hold anything.
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
 def _parent_of(pid: int) -> int:
     """The parent's pid, or 0 if the process has none or is gone."""
-    try:
-        # The program's name is in brackets and may hold anything. The state and the parent follow.
-        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
-        return int(after_name.split()[1])
-    except (OSError, IndexError):
+    fields = status_fields(pid)
+    if len(fields) < 2:
         return 0
+    return int(fields[1])
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,9 +1,14 @@
+import _thread
+import itertools
 import json
+import sys
+import traceback
 
 import pytest
 import torch
 
 from pytest_cudarepro._inprocess import describing
+from pytest_cudarepro._util import places
 
 
 def freed():
@@ -38,3 +43,26 @@ def test_shapes_that_never_repeat_take_bounded_memory():
     for size in range(5000):
         describing.as_json(torch.empty(size, 0))
     assert len(describing._known_layouts) < 5000
+
+
+FILES = ["/project/model.py", "/env/site-packages/library/a.py", "/env/site-packages/torch/b.py"]
+
+
+@pytest.mark.parametrize("outer, inner", list(itertools.product(FILES, repeat=2)))
+def test_the_users_line_is_that_of_the_general_rule(outer, inner):
+    # In a bare thread, so that no frame of this file lies beneath those two.
+    namespace = {"look": look_at_the_caller}
+    exec(compile("\n\ndef inner(): return look()", inner, "exec"), namespace)
+    exec(compile("def outer(): found.append(inner()); done.release()", outer, "exec"), namespace)
+    namespace.update(found=[], done=_thread.allocate_lock())
+    namespace["done"].acquire()
+    _thread.start_new_thread(namespace["outer"], ())
+    assert namespace["done"].acquire(timeout=60)
+    [(fast, general)] = namespace["found"]
+    assert fast == general
+
+
+def look_at_the_caller():
+    caller = sys._getframe(1)
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(caller)]
+    return describing.users_line(caller), places.location(lines)

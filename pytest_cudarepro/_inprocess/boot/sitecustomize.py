@@ -1,4 +1,4 @@
-"""Starts the recorder once the job has imported torch.
+"""Starts the watcher once the job has imported torch.
 
 `cudarepro capture` puts this folder first on PYTHONPATH. Any Python of the job may load it, however
 old, and whether or not it has this package installed.
@@ -19,7 +19,7 @@ def _load(spec: "ModuleSpec | None") -> None:
         spec.loader.exec_module(sys.modules[spec.name])
 
 
-def _start_recorder() -> None:
+def _start_watcher() -> None:
     try:
         if _PACKAGE not in sys.modules:
             from importlib.machinery import PathFinder
@@ -33,28 +33,35 @@ def _start_recorder() -> None:
 
 
 class _AfterTorch:
-    """It stays until torch has really run, as `find_spec("torch")` asks it too."""
+    """A finder that lets the others find torch, and starts the watcher when torch has run.
+
+    It stays on `sys.meta_path` until then, because a mere `find_spec("torch")` asks it too.
+    """
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name != "torch":
             return None
-        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (
-            each.find_spec(name, path, target) for each in finders if hasattr(each, "find_spec")
-        )
-        spec = next(filter(None, specs), None)
-        loader: Any = spec and spec.loader
-        if spec and spec.origin and hasattr(loader, "__dict__"):
-            execute = loader.exec_module
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if not hasattr(finder, "find_spec"):
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                if spec.origin and hasattr(spec.loader, "__dict__"):
+                    self._follow(spec.loader)
+                return spec
+        return None
 
-            def execute_and_record(module: "Any") -> None:
-                execute(module)
-                if module.__name__ == name and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    _start_recorder()
+    def _follow(self, loader: "Any") -> None:
+        execute = loader.exec_module
 
-            loader.exec_module = execute_and_record
-        return spec
+        def execute_and_watch(module: "Any") -> None:
+            execute(module)
+            # One loader may serve many modules.
+            if module.__name__ == "torch" and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _start_watcher()
+
+        loader.exec_module = execute_and_watch
 
 
 def _run_the_sitecustomize_that_this_one_hides() -> None:

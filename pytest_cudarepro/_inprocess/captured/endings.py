@@ -1,101 +1,138 @@
-"""Recording how a process ends, unless a signal ends it."""
+"""Noting how a process ends, as far as Python knows it. `exit_code.py` adds the true code."""
 
 from __future__ import annotations
 
-import atexit
-import os
+import dis
 import sys
-import time
-import traceback
 from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
 from functools import wraps
 from types import FrameType
 from typing import Any
 
 from pytest_cudarepro._compat import python_api
-from pytest_cudarepro._inprocess import origins
+from pytest_cudarepro._inprocess import raised
 from pytest_cudarepro._inprocess.ring import Record
-from pytest_cudarepro._util import exceptions, places, privacy
+from pytest_cudarepro._util import places, privacy
 from pytest_cudarepro._util.text import cut
+from pytest_cudarepro._util.unpatched import atexit, os, time, traceback
 
 _MOST_LINKS = 4
+_LONGEST_MESSAGE = 2000
 
 
 class Endings:
-    def __init__(self, guarded: Callable[..., Any], after: Callable[[Record, bool], None]) -> None:
-        """`after` is told whether the process has ended well."""
-        self._after = after
+    """The hooks that learn how the process ends, and make an `ending` note of the first to tell.
+
+    `sys.excepthook` and the end of a child of multiprocessing are sure of what they tell. A call of
+    `sys.exit` may yet be caught, so it is only remembered, for the exit handler to note if nothing
+    surer has come. The hooks last as long as the process, and a fork calls `begin_again`.
+    """
+
+    def __init__(
+        self, guarded: Callable[..., Callable[..., object]], tell: Callable[[Record, bool], None]
+    ) -> None:
+        """`guarded` wraps a function so that its faults do not reach the job.
+
+        `tell` gets the note, and whether the process has surely ended well.
+        """
         self.has_ended = False
-        self._exit: Record = {}
-        self._end = guarded(self._note_end)
-        note_exit = guarded(self._note_exit)
+        self._tell = tell
+        self._last_exit: Record = {}
+        """The fields of the last call of `sys.exit`, unless its code was 0."""
+        self._main = _frame_of_the_main_module()
+        end_with = guarded(self._end_with)
+        remember_exit = guarded(self._remember_exit)
         old_hook, old_exit = sys.excepthook, sys.exit
 
         def hook(kind: Any, error: Any, trace: Any) -> None:
-            self._end(error, True)
+            end_with(error)
             old_hook(kind, error, trace)
 
         @wraps(old_exit)
         def exit_(*status: Any) -> Any:
-            note_exit(*status[:1])
+            remember_exit(*status[:1])
             old_exit(*status)
 
         sys.excepthook, sys.exit = hook, exit_
-        # The job may replace the hook. Python keeps an uncaught exception all the same.
-        atexit.register(lambda: self._end(getattr(sys, "last_value", None), False))
-        python_api.after_a_process_has_run(lambda error: self._end(error, True))
+        atexit.register(guarded(self._end_at_exit))
+        python_api.after_a_process_has_run(end_with)
 
     def begin_again(self) -> None:
-        self.has_ended, self._exit = False, {}
+        self.has_ended = False
+        self._last_exit = {}
 
-    def _note_exit(self, status: object = None) -> None:
-        """Hydra and torch.multiprocessing catch an exception, and exit while they handle it."""
-        self._exit = {}
-        if status is not None and status != 0:
-            self._exit = {
-                "at": time.time(),
-                "code": status if type(status) is int else 1,
-                "where": _line_of(traceback.walk_stack(None)),
-                "errors": _chain(sys.exc_info()[1]),
-            }
+    def _remember_exit(self, status: object = None) -> None:
+        self._last_exit = _exit_fields(status, _line_of(traceback.walk_stack(None)))
 
-    def _note_end(self, error: BaseException | None, is_sure: bool) -> None:
-        if self.has_ended:
-            return
-        self.has_ended = True
+    def _end_with(self, error: BaseException | None) -> None:
+        fields: Record = {}
         if isinstance(error, SystemExit):
-            if not (self._exit and error.code):
-                self._note_exit(error.code)
-                self._exit |= {"where": _line_of(_frames_of(error))} if self._exit else {}
-            ending = self._exit
+            if error.code and self._last_exit:
+                fields = self._last_exit
+            else:
+                innermost_first = list(traceback.walk_tb(error.__traceback__))[::-1]
+                fields = _exit_fields(error.code, _line_of(innermost_first))
+        elif error is not None:
+            fields = {"code": 1, "errors": _chain(error)}
+        self._end(fields, is_sure=True, has_ended_well=not fields)
+
+    def _end_at_exit(self) -> None:
+        main, self._main = self._main, None
+        # The job may replace the hook. Python keeps an uncaught exception all the same.
+        error = getattr(sys, "last_value", None)
+        if error is not None:
+            self._end({"code": 1, "errors": _chain(error)}, is_sure=False, has_ended_well=False)
+            return
+        last_step = ""
+        if main is not None:
+            last_step = dis.opname[main.f_code.co_code[main.f_lasti]]
+        if last_step.startswith("RETURN"):  # so any `SystemExit` has been caught
+            self._end({}, is_sure=False, has_ended_well=True)
+        elif main is not None and last_step == "RAISE_VARARGS":
+            # Python keeps no trace of a `raise SystemExit` that lies deeper than this.
+            where = _line_of([(main, main.f_lineno)])
+            self._end({"where": where}, is_sure=False, has_ended_well=False)
         else:
-            ending = {"code": 1, "errors": _chain(error)} if error else self._exit
-        self._after({"is": "ending", "at": time.time(), "is_sure": is_sure, **ending}, not ending)
+            self._end(self._last_exit, is_sure=False, has_ended_well=False)
+
+    def _end(self, fields: Record, *, is_sure: bool, has_ended_well: bool) -> None:
+        if not self.has_ended:
+            self.has_ended = True
+            note = {"is": "ending", "at": time.time(), "is_sure": is_sure, **fields}
+            self._tell(note, has_ended_well)
+
+
+def _frame_of_the_main_module() -> FrameType | None:
+    """Once it has finished, it still shows its last instruction. It holds only the globals."""
+    outermost = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            outermost = frame
+    return outermost
+
+
+def _exit_fields(status: object, where: str | None) -> Record:
+    if status is None or status == 0:
+        return {}
+    code = 1  # Python prints anything else, such as a text
+    if type(status) is int:
+        code = status
+    # Hydra and torch.multiprocessing catch an exception, and exit while they handle it.
+    return {"at": time.time(), "code": code, "where": where, "errors": _chain(sys.exc_info()[1])}
 
 
 def _chain(error: BaseException | None) -> list[Record]:
-    links = next(exceptions.chains([error]), [])
+    chains = raised.describe([error])
+    if not chains:
+        return []
     secrets = privacy.credentials_in(os.environ)  # the job may not print what it has handled
-    return [
-        {
-            "type": type(each).__name__,
-            "message": cut(secrets.hide_known(exceptions.message_of(each)), 2000),
-            "where": _line_of(_frames_of(each)),
-            "in_distributed": any(
-                "/torch/distributed/" in frame.f_code.co_filename
-                for frame, _ in _frames_of(each)[:1]
-            ),
-            "is_assertion": isinstance(each, AssertionError),
-            "was_handled": was_handled,
-            **origins.of(each),
-        }
-        for each, was_handled in links[-_MOST_LINKS:]
-        if not isinstance(each, SystemExit)
-    ]
-
-
-def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
-    return list(traceback.walk_tb(error.__traceback__))[::-1]
+    records = []
+    for link in chains[0][-_MOST_LINKS:]:
+        if not link.is_exit:
+            message = cut(secrets.hide_known(link.message), _LONGEST_MESSAGE)
+            records.append(asdict(replace(link, message=message)))
+    return records
 
 
 def _line_of(frames: Iterable[tuple[FrameType, int]]) -> str | None:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_cudarepro._inprocess import names, ring, stack_dumps
+from pytest_cudarepro._inprocess.captured.exit_code import ExitCodeFile
 from pytest_cudarepro._util.unpatched import faulthandler, os
 
 
 class Journal:
-    """The files in which one process leaves its notes, stacks, calls and ops.
+    """The files in which one process leaves its notes, stacks, calls, ops and exit code.
 
     It has no files until `open`, and notes that come earlier are dropped. The files then belong to
     this process until it removes them. A fork calls `leave_to_parent`, and makes a new journal.
@@ -23,6 +24,7 @@ class Journal:
         """By the ending of the file."""
         self._notes: ring.Ring | None = None
         self._last_notes: dict[str, bytes] = {}
+        self._exit_code: ExitCodeFile | None = None
         self._takes_dumps = False
         self._takes_crashes = False
 
@@ -33,6 +35,7 @@ class Journal:
     def open(self) -> None:
         self._path = self._folder / f"{names.name_of_process(os.getpid())}{names.NOTES}"
         self._open_stacks()
+        self._exit_code = ExitCodeFile(self._path.with_suffix(names.EXIT))
         self._notes = ring.Ring(
             self.create_ring(names.NOTES),
             names.RING_BYTES[names.NOTES],
@@ -67,10 +70,11 @@ class Journal:
 
     def remove(self) -> None:
         self._notes = None
-        for ending in self._descriptors:
-            self._path.with_suffix(ending).unlink(missing_ok=True)
+        names.remove_helper(self._path)
 
     def leave_to_parent(self) -> None:
+        if self._exit_code is not None:
+            self._exit_code.leave_to_parent()
         if self._takes_dumps:
             stack_dumps.withdraw(with_crashes=self._takes_crashes)
         self._notes = None
@@ -89,5 +93,4 @@ class Journal:
         stack_dumps.send_to(descriptor, with_crashes=self._takes_crashes)
 
     def _warn(self, error: Exception) -> None:
-        reason = f"{type(error).__name__}: {error}"
-        names.warn_once(self._folder, f"recording is off, and the job goes on ({reason})")
+        names.warn_that_recording_is_off(self._folder, f"{type(error).__name__}: {error}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import multiprocessing
 import platform
 import re
@@ -16,6 +15,7 @@ import torch
 
 from pytest_cudarepro._compat import nccl_version, python_api
 from pytest_cudarepro._facts.settings import settings_in
+from pytest_cudarepro._facts.stacks import Stacks, Thread, frames_from
 from pytest_cudarepro._inprocess import names
 from pytest_cudarepro._inprocess.captured.endings import Endings
 from pytest_cudarepro._inprocess.captured.journal import Journal
@@ -24,8 +24,8 @@ from pytest_cudarepro._inprocess.listeners.call_log import CallLog
 from pytest_cudarepro._inprocess.listeners.op_log import OpLog
 from pytest_cudarepro._inprocess.ring import Record
 from pytest_cudarepro._inprocess.watcher import Watcher
-from pytest_cudarepro._util import places, privacy
-from pytest_cudarepro._util.unpatched import os, thread, threading, time, traceback
+from pytest_cudarepro._util import privacy
+from pytest_cudarepro._util.unpatched import os, thread, threading, time
 
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|deepspeed|accelerate")
 _LOOK_SECONDS = 0.5
@@ -41,7 +41,8 @@ class CapturedProcess(Listener):
     a default group first, or else each epoch's loader workers would add to the folder. The first
     default group makes the process a rank. From then on its calls are logged, and a thread notes
     where it is while it makes none. A process that ends well, and is neither a rank nor the job's
-    first, was only a helper, and removes its files.
+    first, was only a helper, and removes its files. Where only its exit code can show that, the
+    supervisor removes them.
 
     A fault of its own ends all recording in this process and its forks.
     """
@@ -130,9 +131,10 @@ class CapturedProcess(Listener):
 
     def _sample_stacks(self, call_log: CallLog, thread_id: int) -> None:
         """Note where the rank is while it makes no call. A signal could disturb a healthy job."""
+        time.sleep(_LOOK_SECONDS)
         while not (self._is_off or self._endings.has_ended):
             if time.time() - call_log.last_call_at > _LOOK_SECONDS:
-                self._journal.note(_stack(thread_id))
+                self._journal.note(_stack_note(thread_id))
             time.sleep(_LOOK_SECONDS)
 
     def _end(self, ending: Record, has_ended_well: bool) -> None:
@@ -140,26 +142,34 @@ class CapturedProcess(Listener):
         if self._op_log is not None:
             self._watcher.remove(self._op_log)
         is_a_helper = self._call_log is None and not self._is_first_of_the_job
-        if has_ended_well and is_a_helper:
+        if has_ended_well and is_a_helper and self._journal.is_open:
             self._journal.remove()
 
 
-def _stack(thread: int) -> Record:
-    top = sys._current_frames()
-    innermost = top.get(thread) or top.get(threading.main_thread().ident or 0)
-    walk = traceback.walk_stack(innermost) if innermost else ()
-    frames = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk]
-    file, line, _ = frames[0] if frames else ("", 0, "")
+def _frames_of(thread_id: int) -> Thread:
+    """The stack of that thread, or of the main thread once that one has ended.
+
+    A live frame keeps the job's tensors and groups alive, so none is held while files are read.
+    """
+    main_id = threading.main_thread().ident or 0
+    innermost = sys._current_frames()
+    return frames_from(innermost.get(thread_id) or innermost.get(main_id))
+
+
+def _stack_note(thread_id: int) -> Record:
+    stacks = Stacks.of_threads([_frames_of(thread_id)])
+    lines = []
+    for frame in stacks.threads[0][:_MOST_FRAMES]:
+        folder_and_file = "/".join(frame.file.split("/")[-2:])
+        lines.append(f"{folder_and_file}:{frame.line} in {frame.function}")
     return {
         "is": "stack",
         "at": time.time(),
-        "where": places.location((file, line) for file, line, _ in frames),
-        "frames": [
-            f"{'/'.join(file.split('/')[-2:])}:{line} in {function}"
-            for file, line, function in frames[:_MOST_FRAMES]
-        ],
-        "is_idle": places.is_standard_library(file)
-        or bool(re.search(r"\bsleep\(", linecache.getline(file, line))),
+        "where": stacks.where,
+        "frames": lines,
+        "is_idle": stacks.is_idle,
+        "may_wait": stacks.may_wait,
+        "collective": stacks.collective,
     }
 
 

@@ -12,7 +12,7 @@ from sys import exc_info
 from typing import Any, NamedTuple
 
 from pytest_cudarepro._compat import dispatch_api
-from pytest_cudarepro._inprocess import describing, names, origins, ring
+from pytest_cudarepro._inprocess import describing, names, raised, ring
 from pytest_cudarepro._inprocess.listeners.base import CollectiveCall, Listener, World
 from pytest_cudarepro._util.exceptions import message_of
 from pytest_cudarepro._util.unpatched import BUILTINS, time
@@ -128,7 +128,7 @@ class CallLog(Listener):
         self, call: CollectiveCall, note: int | None, error: BaseException
     ) -> None:
         if note is not None:
-            origins.mark(error, call=note)
+            raised.tag(error, call=note)
 
     def after_fault(self, error: Exception) -> None:
         self._on_fault(error)

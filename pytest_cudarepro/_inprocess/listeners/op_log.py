@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_cudarepro._compat import dispatch_api
-from pytest_cudarepro._inprocess import describing, names, origins, ring
+from pytest_cudarepro._inprocess import describing, names, raised, ring
 from pytest_cudarepro._inprocess.listeners.base import Listener, OpCall
 from pytest_cudarepro._inprocess.ring import Record
 from pytest_cudarepro._util.unpatched import os
@@ -100,7 +100,7 @@ class OpLog(Listener):
         position, text = note
         if is_an_error:
             record = _with_all_values(loads(text), [*call.args, *call.kwargs.values()])
-            origins.mark(error, op=self._ring.write(record, ring.RAISED))
+            raised.tag(error, op=self._ring.write(record, ring.RAISED))
         self._ring.mark(position, ring.RAISED)
 
     def after_fault(self, error: Exception) -> None:
