@@ -28,7 +28,9 @@ def train(rank, folder, lines):
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters())
     while True:
-        go_on = torch.tensor([int(rank or bool(lines.readline()))])
+        go_on = torch.tensor([1])
+        if rank == 0 and not lines.readline():
+            go_on.zero_()
         dist.broadcast(go_on, 0)
         if not go_on:
             return
@@ -52,6 +54,8 @@ WAYS = {"alone": [], "default": [*CAPTURE, "--"], "--ops": [*CAPTURE, "--ops", "
 
 
 class Job:
+    """A job that takes one step for each line of its input, and ends when that is closed."""
+
     def __init__(self, prefix: list[str], stack: ExitStack) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (self.folder / "job.py").write_text(JOB)
@@ -66,7 +70,7 @@ class Job:
                 bufsize=0,
             )
         )
-        stack.callback(lambda: self.process.stdin.closed or self.process.communicate())
+        stack.callback(self.process.communicate)
 
     def step(self) -> float:
         self.process.stdin.write(b"\n")
@@ -79,9 +83,8 @@ class Job:
         return f"{disk:.2f} MiB of disk, {self.peak_mib:.0f} MiB of memory"
 
 
-if __name__ == "__main__":
+def main(steps: int = 200) -> None:
     print_machine()
-    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200
     with ExitStack() as stack:
         jobs = {name: Job(prefix, stack) for name, prefix in WAYS.items()}
         measures = {name: partial(Job.step, job) for name, job in jobs.items()}
@@ -96,3 +99,7 @@ if __name__ == "__main__":
                 f" (quartiles {low:.2f} and {high:.2f}); for each rank {early[name]} after"
                 f" {steps // 10} steps, and {job.footprint()} after {steps}"
             )
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

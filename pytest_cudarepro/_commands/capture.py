@@ -10,7 +10,9 @@ from pytest_cudarepro._util.errors import BadInput
 
 
 def run(options: Namespace) -> int:
-    command = options.job[1:] if options.job[:1] == ["--"] else options.job
+    command = options.job
+    if command[:1] == ["--"]:
+        command = command[1:]
     if not command:
         raise BadInput("give the job's command after --, as in: capture -- torchrun train.py")
     if options.stall is not None and not 0 < options.stall < math.inf:

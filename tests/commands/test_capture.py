@@ -104,6 +104,34 @@ def test_much_output_passes_whole_and_is_kept_in_part(project):
     assert logs[0].read_text().startswith("1\n") and logs[-1].read_text().endswith("\n4000000\n")
 
 
+def test_a_closed_standard_output_stays_closed(project):
+    job = "sh", "-c", "test -e /proc/self/fd/1 || exit 7"
+    result = capture(project, "-o", "run", "--", *job, preexec_fn=lambda: os.close(1))
+    assert result.returncode == 7
+    assert result.stderr.startswith("cudarepro: the capture is in run\n")
+    assert "Traceback" not in result.stderr
+
+
+def test_a_script_without_an_interpreter_line_is_a_shell_script(project):
+    project.write('echo "got $1"', "plain.sh", "")
+    (project.folder / "plain.sh").chmod(0o700)
+    result = capture(project, "--", "./plain.sh", "a word")
+    assert (result.returncode, result.stdout) == (0, "got a word\n")
+
+
+def test_output_that_cannot_be_passed_on_is_a_failure_and_is_kept(project):
+    with open("/dev/full", "w") as full:
+        result = capture(project, "-o", "run", "--", "seq", 100_000, stdout=full)
+    assert result.returncode == 1
+    assert result.stderr.count("could not pass the job's output on (No space left") == 1
+    assert (project.folder / "run/host-0/output-0.log").read_text().endswith("\n100000\n")
+
+
+def test_a_report_that_cannot_be_written_changes_no_exit_code(project):
+    with open("/dev/full", "w") as full:
+        assert capture(project, "--", "true", stderr=full).returncode == 0
+
+
 def test_the_jobs_own_sitecustomize_still_runs(project):
     project.write("import sys; sys.theirs = 1", "site/sitecustomize.py", "")
     job = sys.executable, "-c", "import sys; print(sys.theirs)"

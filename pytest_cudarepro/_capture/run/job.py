@@ -20,6 +20,7 @@ from pytest_cudarepro._capture import folder as folders
 from pytest_cudarepro._capture import report
 from pytest_cudarepro._capture.examination import examine_capture
 from pytest_cudarepro._capture.records import Job, State
+from pytest_cudarepro._capture.run.output import fill_closed_descriptors
 from pytest_cudarepro._capture.run.supervisor import Supervisor
 from pytest_cudarepro._capture.world import world_of
 from pytest_cudarepro._inprocess import names
@@ -29,15 +30,19 @@ from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import printable
 
 _STALLED = 124
+_LOST_OUTPUT = 1
+"""Without us in between, the job would have met that error itself."""
 _BOOT = Path(names.__file__).with_name("boot")
 
 
 def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: float | None) -> int:
-    if not shutil.which(command[0]):
-        hint = "; set variables before cudarepro" if "=" in command[0] else ""
-        raise BadInput(f"{privacy.shown_command(command)[0]} is not a program that can run{hint}")
-    folder = output or _new_name()
-    host = _claim(folder, privacy.shown_command(command))
+    """Run the job to its end, and give the code with which to exit."""
+    fill_closed_descriptors()
+    _check_program(command)
+    folder = output
+    if folder is None:
+        folder = _new_name()
+    host = _make_host_folder(folder, privacy.shown_command(command))
     try:
         _describe(host, command, ops)
         supervisor = Supervisor(host, command, _environ(host, ops), stall)
@@ -52,35 +57,63 @@ def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: fl
     except Exception as error:  # the job's exit code matters more than our report
         with suppress(OSError):
             warn(f"cudarepro capture: could not read the capture: {error}")
-    return _STALLED if state.cut and state.cut.signal is None else _end_like(state.status or 0)
+    _flush_or_drop_our_report()
+    if state.cut and state.cut.signal is None:
+        return _STALLED
+    if state.status:
+        return _end_like(state.status)
+    if supervisor.has_lost_output:
+        return _LOST_OUTPUT
+    return 0
+
+
+def _check_program(command: list[str]) -> None:
+    if shutil.which(command[0]):
+        return
+    problem = f"{privacy.shown_command(command)[0]} is not a program that can run"
+    if "=" in command[0]:
+        problem += "; set variables before cudarepro"
+    raise BadInput(problem)
 
 
 def _new_name() -> Path:
-    while (folder := Path(time.strftime("cudarepro-capture-%Y%m%d-%H%M%S"))).exists():
+    while True:
+        folder = Path(time.strftime("cudarepro-capture-%Y%m%d-%H%M%S"))
+        if not folder.exists():
+            return folder
         time.sleep(0.2)
-    return folder
 
 
-def _claim(folder: Path, command: list[str]) -> Path:
+def _make_host_folder(folder: Path, command: list[str]) -> Path:
     """This command's own folder. It may stand beside those of other hosts of a running job."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
+    content = _what_is_in_the_way(folder, command)
+    if content is not None:
+        raise BadInput(f"{folder} already holds {content}; give -o a new folder")
+    folder.chmod(0o700)
+    for number in count():
+        host = folder / f"{names.HOST_PREFIX}{number}"
+        with suppress(FileExistsError):
+            host.mkdir(0o700)
+            break
+    return host.absolute()
+
+
+def _what_is_in_the_way(folder: Path, command: list[str]) -> str | None:
     if not all(map(folders.is_named_like_a_host, folder.iterdir())):
-        holds = "a capture" if folders.host_folders(folder) else "other files"
-        raise BadInput(f"{folder} already holds {holds}; give -o a new folder")
+        if folders.host_folders(folder):
+            return "a capture"
+        return "other files"
     capture = folders.read([folder])
     world = world_of(capture)
     # A host that is just starting has no state yet.
     has_ended = any(host.job.watcher and not host.is_live for host in capture.hosts)
     neighbours = [host.job for host in capture.hosts if names.local_pid(host.job.watcher)]
-    is_another_job = any(_form_of(each.command) != _form_of(command) for each in neighbours)
-    if has_ended or is_another_job or (world.backend and not world.missing):
-        raise BadInput(f"{folder} already holds a capture; give -o a new folder")
-    folder.chmod(0o700)
-    for number in count():
-        with suppress(FileExistsError):
-            (host := folder / f"{names.HOST_PREFIX}{number}").mkdir(0o700)
-            break
-    return host.absolute()
+    is_another_job = any(_form_of(job.command) != _form_of(command) for job in neighbours)
+    has_all_its_ranks = world.backend and not world.missing
+    if has_ended or is_another_job or has_all_its_ranks:
+        return "a capture"
+    return None
 
 
 def _form_of(command: Sequence[str]) -> str:
@@ -89,24 +122,31 @@ def _form_of(command: Sequence[str]) -> str:
 
 
 def _describe(host: Path, command: list[str], with_ops: bool) -> None:
-    watcher = names.name_of_process(os.getpid()) or ""
-    job = Job(names.FORMAT, tuple(privacy.shown_command(command)), with_ops, watcher)
+    job = Job(
+        format=names.FORMAT,
+        command=tuple(privacy.shown_command(command)),
+        ops=with_ops,
+        watcher=names.name_of_process(os.getpid()) or "",
+    )
     files = {
-        names.STATE: msgspec.json.encode(State(time.time())),
+        names.STATE: msgspec.json.encode(State(at=time.time())),
         names.JOB: msgspec.json.encode(job),
+        names.MAY_WARN: b"",
     }
     try:
-        for name, content in (files | {names.MAY_WARN: b""}).items():
+        for name, content in files.items():
             (host / name).touch(0o600)
             (host / name).write_bytes(content)
     except OSError as error:
         with suppress(OSError):
             (host / names.MAY_WARN).touch(0o600)
-        names.warn_once(host, f"recording is off, and the job goes on ({error.strerror})")
+        names.warn_that_recording_is_off(host, str(error.strerror))
 
 
 def _environ(host: Path, with_ops: bool) -> dict[str, str]:
-    paths = filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])
+    paths = [str(_BOOT)]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         names.FOLDER_VARIABLE: str(host),
@@ -124,13 +164,22 @@ def _tell(folder: Path, *, has_failed: bool) -> None:
     print(printable("\n".join(lines)), file=sys.stderr)
 
 
-def _end_like(status: int) -> int:
-    """A shell tells a program that a signal has ended from one that exits, and stops its loop."""
-    if status < 0:
+def _flush_or_drop_our_report() -> None:
+    """Python would exit with 120 if it could not flush standard error at its end."""
+    try:
         sys.stderr.flush()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    return 128 - status if status < 0 else status
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def _end_like(status: int) -> int:
+    """End as the job has. A shell stops its loop only for a program that a signal has ended."""
+    if status >= 0:
+        return status
+    number = -status
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+    return 128 + number

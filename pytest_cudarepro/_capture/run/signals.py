@@ -12,36 +12,54 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH)
 
 
+class Received(NamedTuple):
+    number: signal.Signals
+    is_for_us_alone: bool
+    """Otherwise it was sent to the whole group, and the job has got it already."""
+
+
 class Signals:
+    """The signals for this process, which stay blocked so that `wait` can take them in turn.
+
+    Until `close`, an idle child serves as a witness. It has the same signals blocked, so one that
+    was sent to the group stays pending in it. It is replaced after each such signal.
+    """
+
     def __init__(self) -> None:
-        # What `nohup` has us ignore, the job inherits.
-        self._wanted = {each for each in _PASSED_ON if signal.getsignal(each) != signal.SIG_IGN}
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*self._wanted, signal.SIGCHLD})
+        self._blocked = {signal.SIGCHLD}
+        for number in _PASSED_ON:
+            # What `nohup` has us ignore, the job inherits.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._blocked.add(number)
+        self._old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._blocked)
         self._witness = _start_witness()
 
     def restore(self) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._old_mask)
 
-    def wait(self, seconds: float) -> tuple[signal.Signals, bool] | None:
-        """The next signal, and whether the job still has to be sent it."""
+    def wait(self, seconds: float) -> Received | None:
+        """The next signal. It is None if none comes in time, or if a child ends first."""
         # `sigtimedwait` returns garbage after Ctrl-Z on some Pythons.
         deadline = time.monotonic() + seconds
-        while not (pending := signal.sigpending() & {*self._wanted, signal.SIGCHLD}):
+        while not (pending := signal.sigpending() & self._blocked):
             if time.monotonic() >= deadline:
                 return None
             time.sleep(0.02)
-        if (number := signal.sigwait(pending)) == signal.SIGCHLD:
+        number = signal.Signals(signal.sigwait(pending))
+        if number is signal.SIGCHLD:
             return None
-        is_for_the_group = self._witness_has(number)
-        if is_for_the_group:
-            witness, self._witness = self._witness, _start_witness()
-            _end(witness)
-        return signal.Signals(number), not is_for_the_group
+        if not self._witness_has(number):
+            return Received(number, is_for_us_alone=True)
+        old_witness = self._witness
+        self._witness = _start_witness()
+        _end(old_witness)
+        return Received(number, is_for_us_alone=False)
 
     def close(self) -> None:
         _end(self._witness)
@@ -52,14 +70,15 @@ class Signals:
         except OSError:
             return False
         masks = re.findall(r"(?:Sig|Shd)Pnd:\s*([0-9a-f]+)", status)
-        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+        bit = 1 << (number - 1)
+        return any(int(mask, 16) & bit for mask in masks)
 
 
 def _start_witness() -> subprocess.Popen[bytes]:
-    """It inherits our blocked signals, so one that was sent to the group stays pending in it."""
     command = [sys.executable, "-IS", "-c", "import os; os.read(0, 1)"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
 
 def _end(witness: subprocess.Popen[bytes]) -> None:
+    """It ends when its input is closed."""
     witness.communicate()
