@@ -205,7 +205,7 @@ TABLE = [
         ),
         Message(r"connect\(\) timed out", example="RuntimeError: connect() timed out."),
         Message(
-            r"rendezvoustimeouterror(?::|$)",
+            r"rendezvoustimeouterror(?::|$| \[repeated )",
             example="torch.distributed.elastic.rendezvous.api.RendezvousTimeoutError",
         ),
         Message(

@@ -99,7 +99,8 @@ TABLE = [
         ),
         Message(
             r"cuda_?error_?(?:contained|launch_?timeout|hardware_?stack_?error|invalid_?pc"
-            r"|invalid_?address_?space|tensor_?memory_?leak|mps_?client_?terminated|external_?device)\b",
+            r"|invalid_?address_?space|tensor_?memory_?leak|mps_?client_?terminated"
+            r"|external_?device)\b",
             example="cudaErrorHardwareStackError",
         ),
     ),
@@ -174,8 +175,8 @@ TABLE = [
             example="Triton Error [CUDA]: API call is not supported in the installed CUDA driver",
         ),
         Message(
-            r"cuda_?error_?(?:call_?requires_?newer_?driver|insufficient_?driver|system_?driver_?mismatch"
-            r"|unsupported_?ptx_?version|compat_?not_?supported)",
+            r"cuda_?error_?(?:call_?requires_?newer_?driver|insufficient_?driver"
+            r"|system_?driver_?mismatch|unsupported_?ptx_?version|compat_?not_?supported)",
             example="cudaErrorInsufficientDriver",
         ),
     ),

@@ -186,7 +186,8 @@ TABLE = [
             r"cutlass (?:\w+ ){0,2}(?:error:|failed)", example="Got CUTLASS error: Invalid status"
         ),
         Message(
-            r"(?:runtimeerror: |what\(\): )error internal$", example="RuntimeError: Error Internal"
+            r"(?:runtimeerror: |what\(\): )error internal(?:$| \[repeated )",
+            example="RuntimeError: Error Internal",
         ),
         Message(
             r"cu(?:solver|sparse|rand)_status_(?!success)[a-z]{3}",

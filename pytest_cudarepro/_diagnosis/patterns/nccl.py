@@ -17,7 +17,8 @@ TABLE = [
             example="NCCL error in: NCCLUtils.hpp:268, invalid usage, NCCL version 2.21.5",
         ),
         Message(
-            r"\bnccl(?:unhandledcudaerror|systemerror|internalerror|invalidargument|invalidusage)\b",
+            r"\bnccl(?:unhandledcudaerror|systemerror|internalerror"
+            r"|invalidargument|invalidusage)\b",
             example="ncclInvalidArgument: Invalid value for an argument.",
         ),
         Message(
