@@ -40,7 +40,14 @@ def as_triage(analysis: CaptureAnalysis, errors: LogErrors) -> Triage | None:
     ]
     printed = next((each for each in alike if each.rank == fault.rank), alike[0] if alike else None)
     file, line = (printed.file, printed.line) if printed else (analysis.capture.hosts[0].folder, 0)
-    cause = Event(fault.kind, None, str(file), line, one_line(fault.text, 600), fault.signal)
+    cause = Event(
+        kind=fault.kind,
+        label=None,
+        file=str(file),
+        line=line,
+        text=one_line(fault.text, 600),
+        signal=fault.signal,
+    )
     made = fault.op or fault.call
     echoes = tuple(each for each in errors.events if each is not printed)
     place = Place(fault.where, made.name if made else None)

@@ -1,4 +1,4 @@
-"""Which rank a log's cause belongs to. No rank is guessed."""
+"""Which rank a log's cause belongs to."""
 
 from __future__ import annotations
 
@@ -13,65 +13,87 @@ from pytest_cudarepro._logs.topology import Topology
 from pytest_cudarepro._util.text import name_ranks, one_line
 
 ALL_WAITED = "every rank waited, so none is singled out"
+_LONGEST_LIST = 80
 _Blame = tuple[int | None, str | None]
 """The rank, and why it is unknown or how it was inferred."""
 
 
-def find(cause: Event, events: Sequence[Event], job: Topology, *, hides_ranks: bool) -> _Blame:
+def find(cause: Event, events: Sequence[Event], topology: Topology, *, hides_ranks: bool) -> _Blame:
+    """The rank that is to blame for the cause, if the log shows it, and a note for the reader."""
     if cause.kind is Kind.STOPPED:
         return None, "the job was ended from outside, and not by a rank"
     if cause.source is Source.WAITING:
         return None, "this process was only waiting, and the log does not say for which rank"
     if cause.kind and cause.kind.is_collateral:
-        return _absent(cause, events, job, hides_ranks)
-    rank, note = _reporting(cause, events)
-    if any(each.is_a_death and ": tasks " in each.text for each in events) and not any(
-        each.label and each.kind is cause.kind and not each.is_a_death for each in events
-    ):
+        return _absent(cause, events, topology, hides_ranks=hides_ranks)
+    if _is_one_of_several_tasks(cause, events):
         return None, "several of srun's tasks have ended, and the log does not say which was first"
-    is_unsigned = all(each.label is None for each in events if each.kind is cause.kind)
-    if rank is None and is_unsigned and cause.source is Source.OWN and job.size:
-        silent, why = _absent(cause, events, job, hides_ranks)
-        rank, note = (None, note) if silent is None or cause.is_plain else (silent, why)
-    return rank, "; ".join(filter(None, [cause.detail, note])) or None
+
+    rank, note = _reporting(cause, events)
+    if rank is None and topology.size and _is_an_unlabelled_fault(cause, events):
+        silent_rank, reason = _absent(cause, events, topology, hides_ranks=hides_ranks)
+        if silent_rank is not None:
+            rank, note = silent_rank, reason
+    if cause.detail and note:
+        return rank, f"{cause.detail}; {note}"
+    if cause.detail:
+        return rank, cause.detail
+    return rank, note
+
+
+def _is_one_of_several_tasks(cause: Event, events: Sequence[Event]) -> bool:
+    """Whether srun lists several dead tasks at once, and no process reports the cause itself."""
+    for event in events:
+        if event.label and event.kind is cause.kind and not event.is_a_death:
+            return False
+    return any(event.is_a_death and ": tasks " in event.text for event in events)
+
+
+def _is_an_unlabelled_fault(cause: Event, events: Sequence[Event]) -> bool:
+    """Whether a process has failed by itself, and no line of that kind says which."""
+    if cause.source is not Source.OWN or cause.is_plain:
+        return False
+    return all(event.label is None for event in events if event.kind is cause.kind)
 
 
 def _reporting(cause: Event, events: Sequence[Event]) -> _Blame:
-    alike = [each for each in events if (each.kind, each.signal) == (cause.kind, cause.signal)]
-    if cause.is_plain and cause.rank is None:
-        alike = [each for each in alike if each.text == cause.text]
-    alike = [each for each in alike if each.is_stale == cause.is_stale]
-    ranks = {each.rank for each in alike if each.rank is not None}
+    """The rank that reports the cause, or the first of those that do."""
+    alike = [event for event in events if _is_alike(event, cause)]
+    ranks = {event.rank for event in alike if event.rank is not None}
     if len(ranks) == 1:
         return ranks.pop(), None
     if not ranks:
         return _named_by_a_launcher(cause, events)
-    who = f"{_few(ranks)} report it"
-    roots = {each.rank for each in alike if each.is_root} - {None}
+
+    roots = {event.rank for event in alike if event.is_root and event.rank is not None}
     if cause.is_a_death and len(roots) == 1:
         return roots.pop(), f"{_few(ranks)} have ended so; the launcher saw this one first"
+    who = f"{_few(ranks)} report it"
     if cause.kind is Kind.HANG:
         return None, f"{who}, so none is singled out"
-    if cause.rank is None or len({each.file for each in alike}) > 1:
+    files = {event.file for event in alike}
+    if cause.rank is None or len(files) > 1:
         return None, f"{who}, and the log does not say which was first"
     return cause.rank, f"{who}; rank {cause.rank} printed it first"
 
 
+def _is_alike(event: Event, cause: Event) -> bool:
+    if event.kind is not cause.kind or event.signal != cause.signal:
+        return False
+    # All plain exceptions have one kind, so only their words can lend the cause a rank.
+    if cause.is_plain and cause.rank is None and event.text != cause.text:
+        return False
+    return event.is_stale == cause.is_stale
+
+
 def _named_by_a_launcher(cause: Event, events: Sequence[Event]) -> _Blame:
     """The one rank that has died, unless it may have died of waiting for the culprit."""
-    deaths = [each for each in events if each.is_a_death and each.label]
-    if cause.kind is Kind.HOST_OUT_OF_MEMORY:
-        deaths = [each for each in deaths if each.signal == "SIGKILL"]
-    dead = {
-        each.rank
-        for each in deaths
-        if each.label and (each.rank is not None or each.label.scope is not Scope.TASK)
-    }
-    waiting = {each.rank for each in events if each.is_waiting}
+    rank = _only_dead_rank(cause, events)
     is_of_a_process = cause.source is Source.OWN or cause.kind is Kind.HOST_OUT_OF_MEMORY
-    if is_of_a_process and len(dead) == 1 and not waiting & {None, *dead} and None not in dead:
-        (rank,) = dead
+    may_have_waited = any(event.is_waiting and event.rank in (rank, None) for event in events)
+    if rank is not None and is_of_a_process and not may_have_waited:
         return rank, f"the line has no rank, but rank {rank} is the only one that has died"
+
     label = cause.label
     if label and label.scope is Scope.NODE:
         return None, f"it is local rank {label.number} of one of several nodes"
@@ -80,27 +102,52 @@ def _named_by_a_launcher(cause: Event, events: Sequence[Event]) -> _Blame:
     return None, "the log does not say which rank this is from"
 
 
-def _absent(cause: Event, events: Sequence[Event], job: Topology, hides_ranks: bool) -> _Blame:
+def _only_dead_rank(cause: Event, events: Sequence[Event]) -> int | None:
+    dead: set[int | None] = set()
+    for event in events:
+        if not event.is_a_death or event.label is None:
+            continue
+        if cause.kind is Kind.HOST_OUT_OF_MEMORY and event.signal != "SIGKILL":
+            continue
+        is_a_launcher = event.label.scope is Scope.TASK and event.rank is None
+        if not is_a_launcher:
+            dead.add(event.rank)
+    if len(dead) != 1:
+        return None
+    return dead.pop()
+
+
+def _absent(
+    cause: Event, events: Sequence[Event], topology: Topology, *, hides_ranks: bool
+) -> _Blame:
     """A rank that reports a timeout or a lost peer was waiting; the culprit is one that was not."""
     if len(cause.absent) == 1:
         return cause.absent[0], "the rank that waited for it names it"
     if cause.absent:
         return None, f"{_few(set(cause.absent))} never arrived"
-    waiting = {each.rank for each in events if each.is_waiting and each.rank is not None}
+    waiting = {event.rank for event in events if event.is_waiting and event.rank is not None}
     if not waiting:
         return None, "the log does not say which ranks were waiting, or for which"
+
     who = f"{_few(waiting)} waited"
-    culprit = evidence.absent_rank(range(job.least_size), waiting)
-    is_enough = job.size or len(waiting) > 1 or culprit in job.seen
-    if culprit is not None and is_enough and not (hides_ranks or job.may_be_larger):
+    ranks = range(topology.least_size)
+    culprit = evidence.absent_rank(ranks, waiting)
+    is_enough = topology.size is not None or len(waiting) > 1 or culprit in topology.seen
+    may_miss_ranks = hides_ranks or topology.may_be_larger
+    if culprit is not None and is_enough and not may_miss_ranks:
         return culprit, f"{who}; rank {culprit} is the only one that did not report it"
-    silent = set(range(job.least_size)) - waiting
-    if job.size and not silent:
+
+    silent = set(ranks) - waiting
+    if topology.size and not silent:
         return None, ALL_WAITED
-    others = f", and {_few(silent)} did not report it" if len(silent) > 1 else ""
-    return None, f"{who}{others}; the log does not settle for which rank"
+    if len(silent) > 1:
+        who += f", and {_few(silent)} did not report it"
+    return None, f"{who}; the log does not settle for which rank"
 
 
 def _few(ranks: set[int]) -> str:
+    """The ranks by name, or their number and the first of them where the list is long."""
     named = name_ranks(ranks)
-    return named if len(named) <= 80 else f"{len(ranks)} {one_line(named, 60)}"
+    if len(named) <= _LONGEST_LIST:
+        return named
+    return f"{len(ranks)} {one_line(named, 60)}"

@@ -6,30 +6,41 @@ from dataclasses import dataclass, field
 
 from pytest_cudarepro._logs import reader
 from pytest_cudarepro._logs.events import Event
-from pytest_cudarepro._logs.labels import SeenRanks
 from pytest_cudarepro._logs.scan import LogScanner
+from pytest_cudarepro._logs.seen_ranks import SeenRanks
 from pytest_cudarepro._logs.seen_setup import SeenSetup
 from pytest_cudarepro._logs.topology import Topology
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LogErrors:
+    """What the logs of one job hold.
+
+    Logs are added or merged in first. Then `settle` gives each event its rank, which is None until
+    then, since any of the logs may show what a label means.
+    """
+
     events: list[Event] = field(default_factory=list)
     facts: SeenSetup = field(default_factory=SeenSetup)
     seen_ranks: SeenRanks = field(default_factory=SeenRanks)
     hides_ranks: bool = False
+    """Some ranks may have reported errors that are not among the events."""
     earlier_failures: int = 0
-    """Of runs before the one that is kept."""
+    """How many runs have failed before the one that is kept."""
     is_a_folder: bool = False
-    """Then the launcher's own output may well be missing."""
+    """The logs come from a folder, so the launcher's own output may well be missing."""
 
     def add(self, log: LogScanner, name: str) -> None:
-        facts = SeenSetup()
-        run, failures = reader.read(log, name, facts)
-        earlier = max(failures - 1, 0)
-        self.merge(
-            LogErrors([*run.events.values()], facts, run.seen_ranks, run.hides_ranks, earlier)
+        setup = SeenSetup()
+        run, failures = reader.read(log, name, setup)
+        of_log = LogErrors(
+            events=list(run.events.values()),
+            facts=setup,
+            seen_ranks=run.seen_ranks,
+            hides_ranks=run.hides_ranks,
+            earlier_failures=max(failures - 1, 0),
         )
+        self.merge(of_log)
 
     def merge(self, other: LogErrors) -> None:
         self.events += other.events
@@ -40,7 +51,7 @@ class LogErrors:
 
     def settle(self) -> Topology:
         """Give each event its rank."""
-        job = Topology(self.seen_ranks)
+        topology = Topology(self.seen_ranks)
         for event in self.events:
-            event.rank = job.rank_of(event.label)
-        return job
+            event.rank = topology.rank_of(event.label)
+        return topology

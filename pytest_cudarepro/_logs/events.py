@@ -16,14 +16,16 @@ class Place:
     where: str | None = None
     """The last line of the user's own code."""
     call: str | None = None
+    """The collective that it has called."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Event:
     """An error and its repeats in one process. A mere notice of trouble has no kind."""
 
     kind: Kind | None
     label: RankLabel | None
+    """How the log names the process that it is about."""
     file: str
     line: int
     text: str
@@ -36,11 +38,13 @@ class Event:
     absent: tuple[int, ...] = ()
     """The ranks for which it says that it has waited."""
     detail: str = ""
+    """What each rank has called, where it reports a mismatch."""
     context: str = ""
     """The lines before it, if it is near either end of its log."""
     is_quoted: bool = False
     """It is in a title or a string, and so counts only if nothing else does."""
     is_vague: bool = False
+    """It mentions a CUDA error, but has none of CUDA's messages."""
     is_plain: bool = False
     """A Python exception that no pattern knows, which may well have been handled."""
     is_last_words: bool = False
@@ -48,6 +52,7 @@ class Event:
     is_stale: bool = False
     """The log goes on for long after it, with no other error."""
     is_uncaught: bool = False
+    """Its traceback begins at the top of the program."""
     is_root: bool = False
     """torchrun calls it the first failure on its node."""
     is_in_summary: bool = False
@@ -55,10 +60,12 @@ class Event:
 
     @property
     def is_waiting(self) -> bool:
-        is_collateral = self.kind is not None and self.kind.is_collateral
-        return self.source is Source.WAITING or (is_collateral and self.source is Source.OWN)
+        """Whether its process says that it has waited for another in vain."""
+        if self.source is Source.WAITING:
+            return True
+        return self.source is Source.OWN and self.kind is not None and self.kind.is_collateral
 
     @property
     def is_a_death(self) -> bool:
-        """A launcher's word on the end of a process."""
+        """Whether it is a launcher's word on the end of a process."""
         return self.source is Source.SUPERVISOR and self.kind is Kind.CRASH

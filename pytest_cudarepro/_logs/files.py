@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from io import BufferedReader
+from typing import cast
 
 from pytest_cudarepro._logs import folders
 from pytest_cudarepro._logs.errors import LogErrors
@@ -14,62 +15,98 @@ from pytest_cudarepro._logs.scan import LogScanner, NotText
 from pytest_cudarepro._util.console import warn
 from pytest_cudarepro._util.errors import BadInput
 
+_STANDARD_INPUT = "-"
 _MOST_WARNINGS = 10
 
 
 def read_logs(names: Sequence[str]) -> LogErrors:
-    """What cannot be read gets a warning, unless nothing can."""
-    log_files, errors = LogFiles(), LogErrors()
+    """The errors in these files and folders.
+
+    What cannot be read gets a warning. If nothing can, that is an error.
+    """
+    log_files = LogFiles()
+    errors = LogErrors()
     for name in names:
-        if name != "-" and os.path.isdir(name):
-            runs = folders.runs_in(name, log_files.note)
-            read = {run: log_files.read(files, in_folder=True) for run, files in runs.items()}
-            errors.merge(folders.last_failed(read.pop("", LogErrors()), list(read.items())))
+        if name != _STANDARD_INPUT and os.path.isdir(name):
+            errors.merge(log_files.read_folder(name))
             errors.is_a_folder = True
-            log_files.empty.append(f"{name} holds no log")
         else:
             errors.merge(log_files.read([name]))
-    # One empty file among several is just a silent rank.
-    if names and not log_files.has_text:
-        *others, problem = log_files.problems or log_files.empty[:1]
-        log_files.problems = others
-        log_files.warn()
-        raise BadInput(problem)
-    log_files.warn()
+    if names:
+        log_files.report()
     return errors
 
 
 class LogFiles:
-    """Reads files, and keeps account of those that give nothing."""
+    """Reads files, and keeps account of those that give nothing.
+
+    No file stops the reading of the others. After the last one, `report` tells the user of them.
+    """
 
     def __init__(self) -> None:
-        self.problems: list[str] = []
-        self.empty: list[str] = []
-        self.has_text = False
+        self._problems: list[str] = []
+        self._if_empty: list[str] = []
+        """What to say of each name, should it turn out that none of them holds any text."""
+        self._has_text = False
 
     def read(self, names: Sequence[str], *, in_folder: bool = False) -> LogErrors:
         errors = LogErrors(is_a_folder=in_folder)
         for name in names:
-            label = "standard input" if name == "-" else name
-            try:
-                opened: Any = nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb")  # noqa: SIM115
-                with opened as stream:
-                    errors.add(log := LogScanner(stream), label)
-            except OSError as error:
-                self.problems.append(f"{label}: {error.strerror}")
-            except BadInput as error:
-                if not (in_folder and isinstance(error, NotText)):
-                    self.problems.append(f"{label} {error}")
-            else:
-                self.has_text |= bool(log.head.strip())
-                self.empty += [] if in_folder else [f"{label} is empty"]
+            self._read_file(name, errors, in_folder=in_folder)
         return errors
 
-    def note(self, error: OSError) -> None:
-        self.problems.append(f"{error.filename}: {error.strerror}")
+    def read_folder(self, folder: str) -> LogErrors:
+        """The errors of the folder's last run that has failed."""
+        runs = {}
+        for run, names in folders.runs_in(folder, self._note).items():
+            runs[run] = self.read(names, in_folder=True)
+        common = runs.pop(folders.NO_RUN, LogErrors())
+        self._if_empty.append(f"{folder} holds no log")
+        return folders.last_failed(common, runs)
 
-    def warn(self) -> None:
-        for problem in self.problems[:_MOST_WARNINGS]:
-            warn(f"cudarepro: left out: {problem}")
-        if (more := len(self.problems) - _MOST_WARNINGS) > 0:
-            warn(f"cudarepro: left out {more} more")
+    def report(self) -> None:
+        """Warn of what was left out, and raise if nothing was left."""
+        # One empty file among several is just a silent rank.
+        if self._has_text:
+            _warn_of(self._problems)
+        elif self._problems:
+            _warn_of(self._problems[:-1])
+            raise BadInput(self._problems[-1])
+        else:
+            raise BadInput(self._if_empty[0])
+
+    def _read_file(self, name: str, errors: LogErrors, *, in_folder: bool) -> None:
+        shown_name = name
+        if name == _STANDARD_INPUT:
+            shown_name = "standard input"
+        try:
+            with _open(name) as stream:
+                log = LogScanner(stream)
+                errors.add(log, shown_name)
+        except OSError as error:
+            self._problems.append(f"{shown_name}: {error.strerror}")
+        except BadInput as error:
+            is_expected = in_folder and isinstance(error, NotText)
+            if not is_expected:
+                self._problems.append(f"{shown_name} {error}")
+        else:
+            if log.head.strip():
+                self._has_text = True
+            elif not in_folder:
+                self._if_empty.append(f"{shown_name} is empty")
+
+    def _note(self, error: OSError) -> None:
+        self._problems.append(f"{error.filename}: {error.strerror}")
+
+
+def _open(name: str) -> AbstractContextManager[BufferedReader]:
+    if name == _STANDARD_INPUT:
+        return nullcontext(cast(BufferedReader, sys.stdin.buffer))
+    return open(name, "rb")
+
+
+def _warn_of(problems: Sequence[str]) -> None:
+    for problem in problems[:_MOST_WARNINGS]:
+        warn(f"cudarepro: left out: {problem}")
+    if len(problems) > _MOST_WARNINGS:
+        warn(f"cudarepro: left out {len(problems) - _MOST_WARNINGS} more")

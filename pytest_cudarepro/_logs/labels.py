@@ -1,19 +1,20 @@
-"""How lines name their process, and which rank of the job that is."""
+"""How a line of a log, or the name of its file, says which process has printed it."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
 from pytest_cudarepro._util.text import without_colour
 
-MOST_RANKS = 1 << 17
-
 
 class Scope(Enum):
+    """What the number in a label counts."""
+
     WORLD = auto()
+    """It is the rank itself."""
     NODE = auto()
     """torchrun counts the ranks of each node from 0."""
     TASK = auto()
@@ -30,193 +31,159 @@ class RankLabel(NamedTuple):
     scope: Scope
     number: int
     node: str = ""
+    """The folder in which torchrun keeps the logs of that node."""
     replica: int = 0
     stage: int = 0
+    is_of_sglang: bool = False
 
 
-_N = r"(\d{1,6})"
-_OF_TORCH = re.compile(rf"\[rank ?{_N}\] ?:")
-_PREFIXES = (
-    (Scope.WORLD, _OF_TORCH),
-    (Scope.WORLD, re.compile(rf"\[(?:[\w.-]{{1,80}}@)?\d{{1,9}},{_N}\]<std")),
-    (Scope.WORLD, re.compile(rf"rank={_N} pid=")),
-    (
-        Scope.WORLD,
-        re.compile(
-            rf"\[[^\[\]\n]{{0,60}}(?<![\w])(?<!ocal )(?<!ode )(?<!(?i:lora) )(?:[Rr]ank|RANK)"
-            rf"(?:[ _]|: )?{_N}\]"
-        ),
-    ),
-    (Scope.NODE, re.compile(rf"\[default{_N}\]:")),
-    (Scope.WORLD, re.compile(rf"^[Rr]ank {_N}: ")),
-    (Scope.ENGINE, re.compile(rf"\(EngineCore_(?:DP)?{_N} pid=")),
+_NUMBER = r"(\d{1,6})"
+_TORCH = re.compile(rf"\[rank ?{_NUMBER}\] ?:")
+_MPIRUN = re.compile(rf"\[(?:[\w.-]{{1,80}}@)?\d{{1,9}},{_NUMBER}\]<std")
+_RANK_AND_PID = re.compile(rf"rank={_NUMBER} pid=")
+_IN_BRACKETS = re.compile(
+    rf"\[[^\[\]\n]{{0,60}}(?<![\w])(?<!ocal )(?<!ode )(?<!(?i:lora) )(?:[Rr]ank|RANK)"
+    rf"(?:[ _]|: )?{_NUMBER}\]"
 )
-_WORKER = re.compile(r"\(Worker((?:_[A-Z]{2,3}\d{1,4}){1,6}) pid=")
-_SCHEDULER = re.compile(r"(?:\[|\d )((?:[A-Z_]{2,7}\d{1,4} ?){1,6})\]")
-_IN_WORDS = re.compile(rf"(?i)\b(?:failed|error|exception)\b[\w ]{{0,60}} (?:on|in) rank {_N}[:,.]")
+_TORCHRUN = re.compile(rf"\[default{_NUMBER}\]:")
+_AT_THE_START = re.compile(rf"^[Rr]ank {_NUMBER}: ")
+_VLLM_ENGINE = re.compile(rf"\(EngineCore_(?:DP)?{_NUMBER} pid=")
+_IN_WORDS = re.compile(
+    rf"(?i)\b(?:failed|error|exception)\b[\w ]{{0,60}} (?:on|in) rank {_NUMBER}[:,.]"
+)
+_VLLM_WORKER = re.compile(r"\(Worker((?:_[A-Z]{2,3}\d{1,4}){1,6}) pid=")
+_SGLANG_SCHEDULER = re.compile(r"(?:\[|\d )((?:[A-Z_]{2,7}\d{1,4} ?){1,6})\]")
+_SRUN = re.compile(rf"(?m)^ {{0,5}}{_NUMBER}: ")
+
+_OF_A_LINE = (
+    (Scope.WORLD, _TORCH),
+    (Scope.WORLD, _MPIRUN),
+    (Scope.WORLD, _RANK_AND_PID),
+    (Scope.WORLD, _IN_BRACKETS),
+    (Scope.NODE, _TORCHRUN),
+    (Scope.WORLD, _AT_THE_START),
+    (Scope.ENGINE, _VLLM_ENGINE),
+    (Scope.WORLD, _IN_WORDS),
+)
+"""The first of these that a line has counts."""
+_OF_ANY_TEXT = (
+    (Scope.WORLD, _TORCH),
+    (Scope.WORLD, _MPIRUN),
+    (Scope.WORLD, _RANK_AND_PID),
+    (Scope.NODE, _TORCHRUN),
+)
+"""These are sure enough to show that a process exists, also where it reports no error."""
+
+_TORCHRUN_AND_TORCH = re.compile(rf"\[default{_NUMBER}\]:\[rank{_NUMBER}\]")
+_SRUN_AND_TORCH = re.compile(rf"(?m)^ {{0,5}}{_NUMBER}: \[rank{_NUMBER}\]")
 _SUBGROUP = re.compile(r"\[PG (?:ID )?[1-9]")
-_BOTH = re.compile(rf"\[default{_N}\]:\[rank{_N}\]")
-_TASK_NUMBER = re.compile(rf"(?m)^ {{0,5}}{_N}: ")
-_TASK_AND_RANK = re.compile(rf"(?m)^ {{0,5}}{_N}: \[rank{_N}\]")
-_IN_NAME = re.compile(
-    rf"(?i)(?<!node.|lora.)(?<!node|lora)(local.?)?rank[-_.=]?{_N}(?:[^/]*|/[^/]*)$"
+_AXIS = re.compile(r"(?<![A-Z]_)([A-Z]+)(\d+)")
+_ANY_AXIS = re.compile(r"[TPD]P\d")
+_FILE_OF_A_RANK = re.compile(
+    rf"(?i)(?<!node.|lora.)(?<!node|lora)(?P<local>local.?)?rank[-_.=]?{_NUMBER}(?:[^/]*|/[^/]*)$"
 )
-_OF_TORCHRUN = re.compile(rf"(.*/|){_N}/(?:std(?:err|out)\.log|error\.json)")
-_SIZES = {
-    name: re.compile(pattern + r"(?:[\"']| is)? ?[=:]? ?(\d{1,6})\b(?!:\d)", re.IGNORECASE)
-    for name, pattern in {
-        "world": r"(?:\bnranks|(?<!local_)(?<!local )world[_ -]size(?: \.+)?|--num_processes"
-        r"|\bnum processes|member: \d+/|mpirun .{0,200}-np?|clients\. \d+/)",
-        # Each task may be a launcher, and each number a node's or a group's.
-        "at least": r"(?:ntasks|srun .{0,200}-n|--num_gpus|starting with|barrier_key\S+ with)",
-        "peers": r"connected peer ranks",
-        "per node": r"(?:--nproc[_-]per[_-]node|local_world_size)",
-        "nodes": r"(?:\bnnodes|--num_machines|--num_nodes)",
-        "tensor": r"\b(?:tensor[_-]parallel[_-]size|tp[_-]size)",
-        "pipeline": r"\b(?:pipeline[_-]parallel[_-]size|pp[_-]size)",
-    }.items()
-}
-_ONE_OF = re.compile(
-    rf"(?<!(?i:lora).)(?:[Rr]ank|[Ww]orker):? \d{{1,6}}(?: of | out of | ?/ ?){_N}\b"
-)
-_UNKNOWN_NODES = re.compile(r"--nnodes[= ](?:\D|\d+:)|node[_-]rank[= ][1-9$]")
-_LAUNCHER = re.compile(
-    r"torch[./]distributed[./](?:elastic|run|launch)|torchrun|launch\.py:|accelerate launch"
-    r"|deepspeed(?: --|\.launcher)"
-)
-SGLANG = "SGLang"
-KEYWORDS = (
-    "nranks",
-    "world",
-    "processes",
-    "member",
-    "mpirun",
-    "nproc",
-    "nodes",
-    "node_rank",
-    "ntasks",
-    "num_",
-    "barrier_key",
-    "connected",
-    "parallel",
-    "p_size",
-    "p-size",
-    "local_rank",
-)
+_FILE_OF_TORCHRUN = re.compile(rf"(?P<node>.*/|){_NUMBER}/(?:std(?:err|out)\.log|error\.json)")
+_SAMPLE_CHARACTERS = 20_000
 
 
 def label_of(line: str) -> RankLabel | None:
     # Within the messages of any group but the default one, a number is a place in that group.
     line = _SUBGROUP.split(line, 1)[0]
-    if not _OF_TORCH.search(line):
-        for pattern in (_WORKER, _SCHEDULER):
-            if (found := pattern.search(line)) and (label := _in_a_grid(found[1], pattern)):
-                return label
-    for scope, pattern in (*_PREFIXES, (Scope.WORLD, _IN_WORDS)):
-        if found := pattern.search(line):
+    if not _TORCH.search(line):
+        label = _worker_of(line)
+        if label:
+            return label
+    for scope, pattern in _OF_A_LINE:
+        found = pattern.search(line)
+        if found:
             return RankLabel(scope, int(found[1]))
     return None
 
 
-def _in_a_grid(name: str, pattern: re.Pattern[str]) -> RankLabel | None:
-    places = {axis: int(n) for axis, n in re.findall(r"(?<![A-Z]_)([A-Z]+)(\d+)", name)}
-    if not places.keys() & {"TP", "PP", "DP"}:
-        return None
-    # vLLM counts its expert-parallel ranks through all replicas.
-    if pattern is _WORKER and "EP" in places and "PP" not in places:
-        return RankLabel(Scope.WORLD, places["EP"])
-    return RankLabel(
-        Scope.GRID,
-        places.get("TP", 0),
-        SGLANG * (pattern is _SCHEDULER),
-        places.get("DP", 0),
-        places.get("PP", 0),
-    )
-
-
 def label_in_name(path: str) -> RankLabel | None:
-    if found := _OF_TORCHRUN.fullmatch(path):
-        return RankLabel(Scope.NODE, int(found[2]), found[1])
-    if found := _IN_NAME.search(path):
-        return RankLabel(Scope.NODE if found[1] else Scope.WORLD, int(found[2]))
-    return None
+    found = _FILE_OF_TORCHRUN.fullmatch(path)
+    if found:
+        return RankLabel(Scope.NODE, int(found[2]), node=found["node"])
+    found = _FILE_OF_A_RANK.search(path)
+    if found is None:
+        return None
+    if found["local"]:
+        return RankLabel(Scope.NODE, int(found[2]))
+    return RankLabel(Scope.WORLD, int(found[2]))
+
+
+def labels_in(text: str, *, has_task_numbers: bool) -> Iterator[RankLabel]:
+    """The labels of all processes that have printed a part of the text."""
+    prefixes = list(_OF_ANY_TEXT)
+    if has_task_numbers:
+        prefixes.append((Scope.TASK, _SRUN))
+    for scope, pattern in prefixes:
+        for number in set(pattern.findall(text)):
+            yield RankLabel(scope, int(number))
+    # Most logs are of no engine, and this search is much quicker than the next.
+    if not _ANY_AXIS.search(text):
+        return
+    for pattern in (_VLLM_WORKER, _SGLANG_SCHEDULER):
+        for name in set(pattern.findall(text)):
+            label = _worker_named(name, is_of_sglang=pattern is _SGLANG_SCHEDULER)
+            if label:
+                yield label
+
+
+def pairs_in(text: str, *, has_task_numbers: bool) -> Iterator[tuple[RankLabel, int]]:
+    """The launchers' labels that stand on one line with torch's, each with that rank."""
+    prefixes = [(Scope.NODE, _TORCHRUN_AND_TORCH)]
+    if has_task_numbers:
+        prefixes.append((Scope.TASK, _SRUN_AND_TORCH))
+    for scope, pattern in prefixes:
+        for number, rank in set(pattern.findall(text)):
+            yield RankLabel(scope, int(number)), int(rank)
+
+
+def ranks_in(text: str) -> set[int]:
+    """The ranks that torch's own prefix names."""
+    return set(map(int, _TORCH.findall(text)))
 
 
 def begins_with_task_numbers(head: str) -> bool:
     """Whether `srun --label` has begun the lines with their tasks' numbers."""
-    lines = without_colour(head[:20_000]).strip("\n").split("\n")
-    return 3 * sum(bool(_TASK_NUMBER.match(line)) for line in lines) >= len(lines)
+    lines = without_colour(head[:_SAMPLE_CHARACTERS]).strip("\n").split("\n")
+    numbered = [line for line in lines if _SRUN.match(line)]
+    # The batch script and srun itself print lines without one.
+    return 3 * len(numbered) >= len(lines)
 
 
 def without_task_number(line: str) -> tuple[RankLabel | None, str]:
-    found = _TASK_NUMBER.match(line)
-    return (RankLabel(Scope.TASK, int(found[1])), line[found.end() :]) if found else (None, line)
+    """The label that srun has put before the line, and the rest of it."""
+    found = _SRUN.match(line)
+    if found is None:
+        return None, line
+    return RankLabel(Scope.TASK, int(found[1])), line[found.end() :]
 
 
-@dataclass
-class SeenRanks:
-    """What a run shows of its ranks."""
+def _worker_of(line: str) -> RankLabel | None:
+    for pattern in (_VLLM_WORKER, _SGLANG_SCHEDULER):
+        found = pattern.search(line)
+        if found is None:
+            continue
+        label = _worker_named(found[1], is_of_sglang=pattern is _SGLANG_SCHEDULER)
+        if label:
+            return label
+    return None
 
-    labels: set[RankLabel] = field(default_factory=set)
-    sizes: dict[str, int] = field(default_factory=dict)
-    pairs: set[tuple[RankLabel, int]] = field(default_factory=set)
-    """Where one line gives both a number within a node, or a task's, and the rank."""
-    has_unknown_nodes: bool = False
-    has_launcher: bool = False
 
-    def add(self, label: RankLabel | None) -> None:
-        if label and label.number < MOST_RANKS > len(self.labels):
-            self.labels.add(label)
-
-    def pair(self, label: RankLabel, rank: int) -> None:
-        self.add(RankLabel(Scope.WORLD, rank))
-        if len(self.pairs) < MOST_RANKS:
-            self.pairs.add((label, rank))
-
-    def has_at_least(self, ranks: int) -> None:
-        self._raise_size("at least", ranks)
-
-    def _raise_size(self, name: str, size: int) -> None:
-        self.sizes[name] = max(self.sizes.get(name, 0), size)
-
-    def learn_sizes(self, line: str) -> bool:
-        """Whether the line gives any."""
-        found = {name: match for name, each in _SIZES.items() if (match := each.search(line))}
-        for name, match in found.items():
-            self._raise_size(name, int(match[1]))
-        self.has_unknown_nodes |= bool(_UNKNOWN_NODES.search(line))
-        self.has_launcher |= bool(_LAUNCHER.search(line))
-        return bool(found)
-
-    def learn_prefixes(
-        self, text: str, of_file: RankLabel | None, *, has_task_numbers: bool
-    ) -> None:
-        ranks = set(map(int, _OF_TORCH.findall(text)))
-        if stated := [int(size) for size in _ONE_OF.findall(text)]:
-            self.has_at_least(max(stated))
-        if of_file and len(ranks) == 1:
-            self.pair(of_file, *ranks)
-        for scope, pattern in (
-            *_PREFIXES[:3],
-            _PREFIXES[4],
-            *[(Scope.TASK, _TASK_NUMBER)] * has_task_numbers,
-        ):
-            for number in set(pattern.findall(text)):
-                self.add(RankLabel(scope, int(number)))
-        for scope, pattern in (
-            (Scope.NODE, _BOTH),
-            *[(Scope.TASK, _TASK_AND_RANK)] * has_task_numbers,
-        ):
-            for own, rank in set(pattern.findall(text)):
-                self.pair(RankLabel(scope, int(own)), int(rank))
-        for pattern in (_WORKER, _SCHEDULER) if re.search(r"[TPD]P\d", text) else ():
-            for name in set(pattern.findall(text)):
-                self.add(_in_a_grid(name, pattern))
-
-    def merge(self, other: SeenRanks) -> None:
-        self.labels |= other.labels
-        self.pairs |= other.pairs
-        for name, size in other.sizes.items():
-            self._raise_size(name, size)
-        self.has_unknown_nodes |= other.has_unknown_nodes
-        self.has_launcher |= other.has_launcher
+def _worker_named(name: str, *, is_of_sglang: bool) -> RankLabel | None:
+    """The label for a name such as `_PP1_TP0` or `DP1 TP6`."""
+    places = {axis: int(number) for axis, number in _AXIS.findall(name)}
+    if places.keys().isdisjoint({"TP", "PP", "DP"}):
+        return None
+    # vLLM counts its expert-parallel ranks through all replicas.
+    if not is_of_sglang and "EP" in places and "PP" not in places:
+        return RankLabel(Scope.WORLD, places["EP"])
+    return RankLabel(
+        Scope.GRID,
+        places.get("TP", 0),
+        replica=places.get("DP", 0),
+        stage=places.get("PP", 0),
+        is_of_sglang=is_of_sglang,
+    )

@@ -18,6 +18,7 @@ _BREAK = re.compile(r"\r|(?=\[rank ?\d{1,6}\] ?:)")
 _BAR = re.compile(
     r"\d{1,3}%\|[^|]{0,400}\|[^\[\]]{0,40}\[[^\[\]]{0,300}\]|\d+\w{1,6} \[\d\d:[^\[\]]{0,300}\]"
 )
+_LONGEST_BAR = 1000
 _PREFIX = re.compile(
     r"\s+|>|E\s+|\([^()]{0,120}\bpid=\d{1,9}[^()]{0,80}\)|\[[^\[\]]{0,160}\](?:<std\w{3}>)?:?"
     r"|(?:ERROR|WARNING|INFO|CRITICAL|DEBUG)\b(?! SUMMARY):?|[IWEF]\d{4} [\d:. ]{8,40}\S{1,120}\]"
@@ -36,21 +37,24 @@ _CODE = re.compile(
 # Notebooks and rich show the numbered source around each frame.
 _NUMBERED = re.compile(r"(?:-+> *|❱ *)\d{1,5} |\d{1,5} (?:  |│|raise |assert )")
 _TRAILING_COMMENT = re.compile(r"\s#[\sA-Za-z]")
+_ANY_STRING = re.compile(r"\"[^\"]*\"?|'[^']*'?")
+_DOUBLE_QUOTED = re.compile('"[^"]*"')
 _EXCEPTION = re.compile(
     r"(?:\w{1,60}\.){0,9}\w{0,60}(?:Error|Exception)(?:\(\w{1,60}\))?(?::|$)"
     r"|(?:[a-z_]\w{0,60}\.){1,9}[A-Z]\w{0,60}: "
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LogMessage:
     """What one process put on one line."""
 
     whole: str
     body: str
+    """The text without its prefixes, a progress bar or a comment."""
     label: RankLabel | None
     pid: str
-    """As Ray's and vLLM's prefixes give it."""
+    """The id of the process, as Ray's and vLLM's prefixes give it."""
     is_raised: bool = False
     """It ends a traceback, though its class has no usual name."""
 
@@ -64,17 +68,36 @@ class LogMessage:
 
 
 def split(line: str, *, has_task_numbers: bool = False) -> Iterator[LogMessage]:
-    # A no-break space in Latin-1 has been decoded as U+FFFD.
-    spaced = re.sub("[\xa0\ufffd]", " ", without_colour(line))
-    task, spaced = labels.without_task_number(spaced) if has_task_numbers else (None, spaced)
-    for part in _BREAK.split(spaced):
-        start = _past_prefixes(part, 0)
-        pids = _PID.findall(part, 0, start)
-        if bar := _BAR.search(part, start, start + 1000):
-            start = _past_prefixes(part, bar.end()) if part[bar.end() :].strip() else start
-        if body := _TRAILING_COMMENT.split(part[start:], 1)[0].strip():
-            whole = part[: part.index(body, start) + len(body)]
-            yield LogMessage(whole, body, labels.label_of(part) or task, pids[-1] if pids else "")
+    """The messages on a line. There are several where processes have cut into each other."""
+    line = re.sub("[\xa0\ufffd]", " ", without_colour(line))
+    task = None
+    if has_task_numbers:
+        task, line = labels.without_task_number(line)
+    for part in _BREAK.split(line):
+        message = _message_in(part, task)
+        if message:
+            yield message
+
+
+def _message_in(text: str, task: RankLabel | None) -> LogMessage | None:
+    start = _past_prefixes(text, 0)
+    pids = _PID.findall(text, 0, start)
+    bar = _BAR.search(text, start, start + _LONGEST_BAR)
+    if bar and text[bar.end() :].strip():
+        start = _past_prefixes(text, bar.end())
+    body = _TRAILING_COMMENT.split(text[start:], 1)[0].strip()
+    if not body:
+        return None
+
+    label = labels.label_of(text)
+    if label is None:
+        label = task
+    pid = ""
+    if pids:
+        # An engine passes on the lines of its workers, behind a prefix of its own.
+        pid = pids[-1]
+    end = text.index(body, start) + len(body)
+    return LogMessage(whole=text[:end], body=body, label=label, pid=pid)
 
 
 def _past_prefixes(text: str, start: int) -> int:
@@ -88,28 +111,33 @@ def quotes_source(message: LogMessage, line_before: str) -> bool:
     if not _FRAME.search(line_before) or message.is_exception:
         return False
     # Another process may have cut in between the two; code would have the message in quotes.
-    return not _has_kind(re.sub(r"\"[^\"]*\"?|'[^']*'?", "", message.body)) and (
-        "failure" not in message.body or "(" in message.body.partition("failure")[0]
-    )
+    if _has_kind(_ANY_STRING.sub("", message.body)):
+        return False
+    # NCCL's `Cuda failure 'out of memory'` has quotes of its own, but it is in no call.
+    before, failure, _ = message.body.partition("failure")
+    return not failure or "(" in before
 
 
 def only_in_a_string(message: LogMessage, reading: Reading) -> bool:
-    """Unlike code, such a line may be all there is of a real error, so it is kept in reserve."""
-    return (
-        '"' in message.body
-        and not message.is_exception
-        and reading.source is Source.OWN
-        and not _has_kind(re.sub('"[^"]*"', "", message.body))
-    )
+    """Whether the error is in double quotes.
+
+    Unlike code, such a line may be all there is of a real error, so it is kept in reserve.
+    """
+    if '"' not in message.body or message.is_exception or reading.source is not Source.OWN:
+        return False
+    return not _has_kind(_DOUBLE_QUOTED.sub("", message.body))
 
 
 def error_in(message: LogMessage) -> Reading | None:
+    """What the patterns make of the message, or else what sort of exception it is."""
     reading = read_line(message.whole)
-    if reading is None and message.is_exception:
-        is_assertion = message.body.startswith("AssertionError")
-        return Reading(kind=Kind.WRONG_RESULT if is_assertion else Kind.EXCEPTION)
-    return reading
+    if reading is not None or not message.is_exception:
+        return reading
+    if message.body.startswith("AssertionError"):
+        return Reading(kind=Kind.WRONG_RESULT)
+    return Reading(kind=Kind.EXCEPTION)
 
 
 def _has_kind(text: str) -> bool:
-    return bool((reading := read_line(text)) and reading.kind)
+    reading = read_line(text)
+    return reading is not None and reading.kind is not None

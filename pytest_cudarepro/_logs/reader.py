@@ -5,152 +5,201 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import replace
-from itertools import islice, pairwise
 
-from pytest_cudarepro._diagnosis.evidence import OF_PYTHON
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import CUES, PATTERNS, Reading
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs import labels, lines, runs, seen_setup, tracebacks
+from pytest_cudarepro._logs import labels, lines, runs, seen_ranks, seen_setup, tracebacks
 from pytest_cudarepro._logs.events import Event, Place
-from pytest_cudarepro._logs.labels import RankLabel, Scope, SeenRanks
+from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
-from pytest_cudarepro._logs.runs import JobRun, RunSplitter
+from pytest_cudarepro._logs.runs import JobRun, RunSplitter, shape_of
 from pytest_cudarepro._logs.scan import Keywords, LogScanner
+from pytest_cudarepro._logs.seen_ranks import MOST_RANKS, SeenRanks
 from pytest_cudarepro._logs.seen_setup import SeenSetup
-from pytest_cudarepro._logs.tracebacks import Tracebacks
+from pytest_cudarepro._logs.titles import title_lines
+from pytest_cudarepro._logs.tracebacks import Traceback, Tracebacks
 from pytest_cudarepro._util.text import one_line, without_colour
 
-_TELLING = [row for row in PATTERNS if row.source is not Source.HARMLESS]
-_OF_ERRORS = {*CUES, "exception", *(row.keyword for row in _TELLING)}
+_OF_ROWS = {row.keyword for row in PATTERNS if row.source is not Source.HARMLESS}
+_OF_ERRORS = {*_OF_ROWS, *CUES, "exception"}
 _KEYWORDS = Keywords(
-    {
+    of_lines={
         *_OF_ERRORS,
         *seen_setup.KEYWORDS,
-        *labels.KEYWORDS,
+        *seen_ranks.KEYWORDS,
         *runs.KEYWORDS,
         *tracebacks.KEYWORDS,
         "cause",
     },
-    _OF_ERRORS,
+    of_overlong_lines=_OF_ERRORS,
 )
-_SCOPES = {"rank": Scope.WORLD, "local": Scope.NODE, "task": Scope.TASK}
-_IN_SUMMARY = re.compile(r"rank +: (\d{1,6}) \(local_rank: (\d{1,6})\)")
-_TITLE = re.compile(r"(?i)[#\s]*\[Bug\]|[^\[].* #\d+$|.* · (?:Issue|Pull Request) #\d")
+_SCOPES_OF_GROUPS = {"rank": Scope.WORLD, "local": Scope.NODE, "task": Scope.TASK}
+_IN_SUMMARY = re.compile(r"rank +: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,6})\)")
 _CALLS = re.compile(r"Rank (\d+) is running (?:inconsistent )?collective: .{0,80}?OpType=(\w+)")
 _OPERATION = re.compile(r"OpType=_?([A-Z_]+)")
 _NAMED_RANK = re.compile(r"(?<![\w-])[Rr]ank (\d{1,5})\b")
 _LAST_WORDS_LINES = 100
-_LONGEST_TEXT = 600
 _STALE_LINES = 200
+_LONGEST_TEXT = 600
+_CHARACTERS_TO_FIND_AGAIN = 60
+_CHARACTERS_BEFORE_LATE_WORDS = 60
+_CHARACTERS_OF_CONTEXT = 1500
+_MOST_CONTEXTS = 10
+_MOST_SHAPES_WITH_SIZES = 10_000
 _MOST_SIZES_OF_A_SHAPE = 200
 """NCCL can print the size with every collective."""
-_TITLE_LINES = 300
-_CONTEXT = 1500
 
 
-def read(log: LogScanner, name: str, known: SeenSetup) -> tuple[JobRun, int]:
-    """Its last run that has failed, and how many have."""
-    reader = _Reader(name, log.head, known)
+def read(log: LogScanner, name: str, setup: SeenSetup) -> tuple[JobRun, int]:
+    """The log's last run that has failed, and how many have. It adds to `setup` what it sees."""
+    reader = _Reader(name, log.head, setup)
     log.scan(_KEYWORDS, reader)
     reader.went_on_to(log.lines)
     run = reader.runs.last_failed()
     run.seen_ranks.add(reader.of_file)
-    # Looking for prefixes in every line would take longer than all the rest.
-    for text in {log.head, log.tail} if not reader.runs.are_several else ():
-        run.seen_ranks.learn_prefixes(
-            without_colour(text), reader.of_file, has_task_numbers=reader.has_task_numbers
-        )
-    for event in islice((each for each in run.events.values() if each.place), 10):
-        before, found, _ = f"{log.head}{log.tail}".partition(event.text[:60])
-        event.context = before[-_CONTEXT:] if found else ""
+    # Looking for prefixes in every line would take longer than all the rest. With several runs,
+    # the two ends of the file may belong to others.
+    if not reader.runs.are_several:
+        for text in {log.head, log.tail}:
+            run.seen_ranks.learn_prefixes(
+                without_colour(text), reader.of_file, has_task_numbers=reader.has_task_numbers
+            )
+    _add_contexts(run, log)
     return run, reader.runs.failures
 
 
+def _add_contexts(run: JobRun, log: LogScanner) -> None:
+    with_places = [event for event in run.events.values() if event.place]
+    for event in with_places[:_MOST_CONTEXTS]:
+        ends = log.head + log.tail
+        before, found, _ = ends.partition(event.text[:_CHARACTERS_TO_FIND_AGAIN])
+        if found:
+            event.context = before[-_CHARACTERS_OF_CONTEXT:]
+
+
 class _Reader:
-    def __init__(self, name: str, head: str, known: SeenSetup) -> None:
+    """The visitor that turns the lines of one log into events.
+
+    The scanner gives it the lines that may matter, in their order. It follows their tracebacks and
+    torchrun's summary, and hands each error to `runs`. After the last line, `went_on_to` must be
+    called, since only the lines after an exception show whether it was handled.
+    """
+
+    def __init__(self, name: str, head: str, setup: SeenSetup) -> None:
         self.of_file = labels.label_in_name(name)
         self.has_task_numbers = labels.begins_with_task_numbers(head)
         self.runs = RunSplitter()
         self.wants_until = 0
-        self._name, self._facts = name, known
-        self._titles = _titles(head)
+        self._name = name
+        self._setup = setup
+        self._titles = title_lines(head)
         self._tracebacks = Tracebacks()
         self._last: Event | None = None
         """The last error, if the job may have gone on after it."""
         self._sizes_seen: Counter[str] = Counter()
+        """How often a line of each shape has stated a size."""
         self._terminated: set[str] = set()
         """The processes that a launcher has ended, by their ids."""
-        self._entry: RankLabel | None = None
+        self._summary_rank: RankLabel | None = None
         """The rank that torchrun's summary is describing."""
-        self._is_root = False
+        self._is_at_root_cause = False
+        """The summary has reached the failure that torchrun saw first."""
 
     def visit(self, number: int, line: str, line_before: str) -> bool:
         is_title = number in self._titles
+        if is_title:
+            line = line.lstrip("# ")
         matters = is_title
-        text = line.lstrip("# ") if is_title else line
-        for message in lines.split(text, has_task_numbers=self.has_task_numbers):
-            if message.body.startswith("traceback : Traceback"):
-                self._tracebacks.next_label = self._entry
-            reading = None if message.is_code else lines.error_in(message)
-            if self._tracebacks.follow(number, message) and not reading:
-                matters, self.wants_until = True, number + tracebacks.LINES_OF_A_FRAME
-            elif not message.is_code:
-                matters |= self._learn(message) or reading is not None
-                if reading is None and self._tracebacks.is_at_its_end(number, message):
-                    message, reading = (
-                        replace(message, is_raised=True),
-                        Reading(kind=Kind.EXCEPTION),
-                    )
-                is_error = reading and reading.source is not Source.HARMLESS
-                if reading and is_error and not lines.quotes_source(message, line_before):
-                    self._keep(number, message, reading, is_title)
+        for message in lines.split(line, has_task_numbers=self.has_task_numbers):
+            if self._visit_message(number, message, line_before):
+                matters = True
         return matters
 
     def went_on_to(self, line: int) -> None:
-        if event := self._last:
-            event.is_last_words = line - event.line <= _LAST_WORDS_LINES and event.place is not None
-            event.is_stale = line - event.line > _STALE_LINES and not event.is_uncaught
+        """Note that the last error was followed by no other up to this line."""
+        event = self._last
+        if event is None:
+            return
+        distance = line - event.line
+        event.is_last_words = distance <= _LAST_WORDS_LINES and event.place is not None
+        event.is_stale = distance > _STALE_LINES and not event.is_uncaught
         self._last = None
 
-    def _learn(self, message: LogMessage) -> bool:
-        body, sizes = message.body, SeenRanks()
-        self._facts.learn(body)
-        matters = sizes.learn_sizes(message.whole)
-        if matters and len(self._sizes_seen) < 10_000:
-            self._sizes_seen[shape := re.sub(r"\d+", "", body)] += 1
-            matters = self._sizes_seen[shape] < _MOST_SIZES_OF_A_SHAPE
-        matters |= self.runs.notice(body, gives_a_size=matters)
-        self.runs.open.seen_ranks.merge(sizes)
-        if entry := _IN_SUMMARY.match(body):
-            self._entry = RankLabel(Scope.WORLD, int(entry[1]))
-            self.runs.open.seen_ranks.pair(RankLabel(Scope.NODE, int(entry[2])), int(entry[1]))
-        elif body.startswith("Root Cause (first"):
-            self._is_root = matters = True
-        return matters or bool(entry)
+    def _visit_message(self, number: int, message: LogMessage, line_before: str) -> bool:
+        if message.body.startswith("traceback : Traceback"):
+            self._tracebacks.next_label = self._summary_rank
+        is_code = message.is_code
+        reading = None
+        if not is_code:
+            reading = lines.error_in(message)
+        is_in_a_traceback = self._tracebacks.follow(number, message)
+        if is_in_a_traceback and reading is None:
+            self.wants_until = number + tracebacks.LINES_OF_A_FRAME
+            return True
+        if is_code:
+            return False
 
-    def _keep(self, number: int, message: LogMessage, reading: Reading, is_title: bool) -> None:
+        matters = self._learn(message) or reading is not None
+        if reading is None and self._tracebacks.is_at_its_end(number, message):
+            message = replace(message, is_raised=True)
+            reading = Reading(kind=Kind.EXCEPTION)
+        if reading is None or reading.source is Source.HARMLESS:
+            return matters
+        if not lines.quotes_source(message, line_before):
+            self._keep(number, message, reading)
+        return matters
+
+    def _learn(self, message: LogMessage) -> bool:
+        """Note what the line says of the job, and return whether more of its shape may matter."""
+        self._setup.learn(message.body)
+        stated = SeenRanks()
+        gives_a_size = stated.learn_sizes(message.whole)
+        if gives_a_size and len(self._sizes_seen) < _MOST_SHAPES_WITH_SIZES:
+            shape = shape_of(message.body)
+            self._sizes_seen[shape] += 1
+            gives_a_size = self._sizes_seen[shape] < _MOST_SIZES_OF_A_SHAPE
+        # The line may begin a new run, to which its sizes then belong.
+        marks_a_start = self.runs.notice(message.body, gives_a_size=gives_a_size)
+        self.runs.open.seen_ranks.merge(stated)
+        is_of_the_summary = self._follow_summary(message.body)
+        return gives_a_size or marks_a_start or is_of_the_summary
+
+    def _follow_summary(self, body: str) -> bool:
+        """Whether the line heads a part of the list of failures with which torchrun ends."""
+        entry = _IN_SUMMARY.match(body)
+        if entry:
+            rank = int(entry["rank"])
+            self._summary_rank = RankLabel(Scope.WORLD, rank)
+            self.runs.open.seen_ranks.pair(RankLabel(Scope.NODE, int(entry["local"])), rank)
+            return True
+        if body.startswith("Root Cause (first"):
+            self._is_at_root_cause = True
+            return True
+        return False
+
+    def _keep(self, number: int, message: LogMessage, reading: Reading) -> None:
         reading = self._unless_terminated(reading)
         event = _event_of(message, reading, self._name, number)
-        event.is_quoted |= is_title
-        if message.is_exception and (traceback := self._tracebacks.end(number, message)):
+        if number in self._titles:
+            event.is_quoted = True
+
+        traceback = None
+        if message.is_exception:
+            traceback = self._tracebacks.end(number, message)
+        if traceback:
             if traceback.is_ignored and event.is_plain:
                 return
-            event.is_in_summary = event.label is None and traceback.label == self._entry is not None
-            event.label, event.place = event.label or traceback.label, replace(traceback.place)
-            event.is_uncaught = bool(traceback.is_uncaught)
-            if (
-                event.kind is None and " Caught " in event.text
-            ):  # the worker's own traceback follows
-                self._tracebacks.next_label = event.label
+            self._add_traceback(event, traceback)
         elif message.body.startswith("Fatal Python error"):
             event.place = self._tracebacks.crash(message)
-        if (operation := _OPERATION.search(message.body)) and operation[1] != "COALESCED":
-            event.place = replace(event.place or Place(), call=_call(operation[1]))
+        _add_operation(event, message)
         self._attribute(event, reading)
         # A rank that a launcher has seen die first of SIGTERM did not get it from that launcher.
         if event.kind is None and event.signal and (event.is_root or reading.ends_run):
-            event.kind, event.source = Kind.CRASH, Source.INDIRECT
+            event.kind = Kind.CRASH
+            event.source = Source.INDIRECT
+
         self.went_on_to(number)
         kept = self.runs.keep(event, ends_run=reading.ends_run)
         if kept is event and (event.is_plain or event.source is Source.INDIRECT):
@@ -159,62 +208,101 @@ class _Reader:
             named = [*event.absent, *map(int, _NAMED_RANK.findall(event.text))]
             self.runs.open.seen_ranks.has_at_least(max(named, default=-1) + 1)
 
+    def _add_traceback(self, event: Event, traceback: Traceback) -> None:
+        if event.label is None and traceback.label is not None:
+            event.label = traceback.label
+            event.is_in_summary = traceback.label == self._summary_rank
+        event.place = replace(traceback.place)
+        event.is_uncaught = bool(traceback.is_uncaught)
+        # The own traceback of a data loader's worker follows, without a prefix.
+        if event.kind is None and " Caught " in event.text:
+            self._tracebacks.next_label = event.label
+
     def _attribute(self, event: Event, reading: Reading) -> None:
-        speaker = event.label
+        """Give the event the label of the process that it is about, which may not be its writer."""
+        writer = event.label
+        # The prefix and the traceback of a supervisor's line are its own.
         if event.source is Source.SUPERVISOR:
-            event.label = None  # the prefix is the witness's own
+            event.label = None
         if event.is_a_death and event.place and not event.is_in_summary:
-            event.place = Place()  # and so is the traceback
-        for group, scope in _SCOPES.items():
-            if group in reading.parts and not (event.label and event.label.scope is Scope.WORLD):
+            event.place = Place()
+
+        for group, scope in _SCOPES_OF_GROUPS.items():
+            has_a_rank = event.label is not None and event.label.scope is Scope.WORLD
+            if group in reading.parts and not has_a_rank:
                 event.label = RankLabel(scope, int(reading.parts[group]))
-        if speaker and speaker.scope is Scope.ENGINE and speaker.number and "rank" in reading.parts:
-            event.label = RankLabel(Scope.GRID, int(reading.parts["rank"]), replica=speaker.number)
-        if self._entry and event.text.startswith(("exitcode", "traceback")):
-            event.label, event.is_in_summary, event.is_root = self._entry, True, self._is_root
+        # Each of vLLM's replicas counts its own workers from 0.
+        if writer and writer.scope is Scope.ENGINE and writer.number and "rank" in reading.parts:
+            event.label = RankLabel(Scope.GRID, int(reading.parts["rank"]), replica=writer.number)
+
+        if self._summary_rank and event.text.startswith(("exitcode", "traceback")):
+            event.label = self._summary_rank
+            event.is_in_summary = True
+            event.is_root = self._is_at_root_cause
         elif event.text.startswith("failed (exitcode") or ":failed (exitcode" in event.text:
-            event.is_root, self._entry, self._is_root = True, None, False
+            # torchrun names its first failure in this line, and a new summary follows.
+            event.is_root = True
+            self._summary_rank = None
+            self._is_at_root_cause = False
         if event.label is None and event.source is not Source.SUPERVISOR:
             event.label = self.of_file
 
     def _unless_terminated(self, reading: Reading) -> Reading:
         """A launcher kills a process that outlives its SIGTERM, and lists that as a failure."""
-        if (pid := reading.parts.get("pid")) is None:
+        pid = reading.parts.get("pid")
+        if pid is None:
             return reading
-        if reading.kind is None and len(self._terminated) < labels.MOST_RANKS:
+        if reading.kind is None and len(self._terminated) < MOST_RANKS:
             self._terminated.add(pid)
-        is_echo = reading.signal == "SIGKILL" and pid in self._terminated
-        return replace(reading, kind=None, signal="") if is_echo else reading
+        if reading.signal == "SIGKILL" and pid in self._terminated:
+            return replace(reading, kind=None, signal="")
+        return reading
 
 
 def _event_of(message: LogMessage, reading: Reading, file: str, number: int) -> Event:
-    start = message.body.lower().find(reading.words)
-    is_late = start > _LONGEST_TEXT // 2 and reading.source is Source.OWN
-    text = one_line(f"...{message.body[start - 60 :]}" if is_late else message.body, _LONGEST_TEXT)
-    event = Event(reading.kind, message.label, file, number, text, reading.signal)
-    event.source, event.is_vague = reading.source, reading.is_vague
-    event.is_plain = reading.kind in OF_PYTHON and "between collectives" not in text
-    event.is_quoted = lines.only_in_a_string(message, reading)
-    event.absent = tuple(map(int, re.findall(r"\d{1,6}", reading.parts.get("absent", ""))))
-    event.detail = "; ".join(
-        f"rank {n} called {_call(op)}" for n, op in _CALLS.findall(message.body)[:2]
+    text = _text_of(message, reading)
+    is_of_python = reading.kind is not None and reading.kind.is_of_python
+    absent = re.findall(r"\d{1,6}", reading.parts.get("absent", ""))
+    calls = []
+    for rank, operation in _CALLS.findall(message.body)[:2]:
+        calls.append(f"rank {rank} called {_function_of(operation)}")
+    return Event(
+        kind=reading.kind,
+        label=message.label,
+        file=file,
+        line=number,
+        text=text,
+        signal=reading.signal,
+        source=reading.source,
+        absent=tuple(map(int, absent)),
+        detail="; ".join(calls),
+        is_quoted=lines.only_in_a_string(message, reading),
+        is_vague=reading.is_vague,
+        is_plain=is_of_python and "between collectives" not in text,
     )
-    return event
 
 
-def _titles(head: str) -> set[int]:
-    """The lines with an issue's title, which tends to quote the last error, yet comes first."""
-    start = [
-        without_colour(line[:400]).strip() for line in head.split("\n", _TITLE_LINES)[:_TITLE_LINES]
-    ]
-    texts = [(number, line) for number, line in enumerate(start, 1) if line]
-    titles = {number for number, line in texts if _TITLE.match(line)}
-    titles |= {n for (n, _), (_, after) in pairwise(texts) if re.fullmatch(r"#\d+", after)}
-    stands_alone = start[1:2] == [""] and start[0] in head.partition("\n")[2]
-    return titles | {1} if start[0].startswith("# ") or stands_alone else titles
+def _text_of(message: LogMessage, reading: Reading) -> str:
+    """The message on one short line, which still has the words that have told its kind."""
+    text = message.body
+    start = text.lower().find(reading.words)
+    if start > _LONGEST_TEXT // 2 and reading.source is Source.OWN:
+        text = "..." + text[start - _CHARACTERS_BEFORE_LATE_WORDS :]
+    return one_line(text, _LONGEST_TEXT)
 
 
-def _call(operation: str) -> str:
-    """`all_gather` for `ALLGATHER_BASE`."""
+def _add_operation(event: Event, message: LogMessage) -> None:
+    """torch's watchdog names the collective in its message."""
+    operation = _OPERATION.search(message.body)
+    if operation is None or operation[1] == "COALESCED":
+        return
+    where = None
+    if event.place:
+        where = event.place.where
+    event.place = Place(where=where, call=_function_of(operation[1]))
+
+
+def _function_of(operation: str) -> str:
+    """The function of `torch.distributed` for an `OpType`: `all_gather` for `ALLGATHER_BASE`."""
     name = operation.lower().strip("_").removesuffix("_base").removesuffix("_coalesced")
     return re.sub("^all(?!_)", "all_", name).replace("all_toall", "all_to_all")

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
-from pytest_cudarepro._logs.labels import RankLabel, Scope, SeenRanks
+from pytest_cudarepro._logs.labels import RankLabel, Scope
+from pytest_cudarepro._logs.seen_ranks import SeenRanks
 from pytest_cudarepro._logs.topology import Topology
 
 KEYWORDS = (
@@ -46,48 +47,64 @@ _MOST_EVENTS = 200_000
 _MOST_TEXTS_OF_A_KIND = 16
 _MOST_TEXTS_OF_EXCEPTIONS = 200
 _MOST_OWN_TEXTS = 5000
+_SHORTENED_TEXT = 100
+_DIGITS = re.compile(r"\d+")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class JobRun:
+    """One run of a job, from its launch to its end, as one file shows it."""
+
     events: dict[object, Event] = field(default_factory=dict)
+    """Its errors in their order, under keys that are equal for repeats."""
     seen_ranks: SeenRanks = field(default_factory=SeenRanks)
     has_failed: bool = False
     has_ended: bool = False
-    """Its launcher has said so."""
+    """Its launcher has said that it is over."""
     is_stopped: bool = False
     is_announced: bool = False
+    """The log shows its start, so it is surely not the rest of the run before."""
     banners: int = 0
     last_line: int = 0
-    """That of its last error."""
+    """The line of its last error."""
     hides_ranks: bool = False
     """Ray has folded the errors of several processes into one line, or there were too many."""
     deaths: dict[RankLabel, str] = field(default_factory=dict)
     """The exception that has ended each rank, without its numbers."""
     _texts: dict[object, dict[str, str]] = field(default_factory=dict)
+    """For each sort of event, the first text of each shape."""
 
     def keep(self, event: Event) -> Event:
-        """The event, or the earlier one that it repeats."""
-        self.has_failed |= not (event.is_plain or event.is_quoted) and (
-            event.kind is not None or bool(self.events)
-        )
-        self.is_stopped |= event.kind is Kind.STOPPED
+        """Add the event. Return it, or the earlier one that it repeats."""
+        # One notice alone shows no failure.
+        is_telling = event.kind is not None or bool(self.events)
+        if is_telling and not (event.is_plain or event.is_quoted):
+            self.has_failed = True
+        if event.kind is Kind.STOPPED:
+            self.is_stopped = True
+        if event.is_waiting and "across cluster]" in event.text:
+            self.hides_ranks = True
         self.seen_ranks.add(event.label)
-        is_full = len(self.events) >= _MOST_EVENTS
-        self.hides_ranks |= is_full or (event.is_waiting and "across cluster]" in event.text)
+
         sort = (event.file, event.kind, event.signal, event.source, event.is_quoted)
-        texts, shape = self._texts.setdefault(sort, {}), re.sub(r"\d+", "", event.text)
-        # Exceptions are many, and the last may be the one that matters.
-        if len(texts) < (_MOST_TEXTS_OF_EXCEPTIONS if event.is_plain else _MOST_TEXTS_OF_A_KIND):
-            texts.setdefault(shape, event.text)
+        first_text = self._first_text_like(event, sort)
+        # Memory stays bounded: late events share their texts, and very late ones their ranks too.
         if len(self.events) > _MOST_OWN_TEXTS:
-            event.text = texts.get(shape, event.text[:100])
-        key = (sort, None if is_full else event.label, texts.get(shape))
-        first = self.events.setdefault(key, event)
-        first.count += event.count * (first is not event)
+            if first_text is None:
+                event.text = event.text[:_SHORTENED_TEXT]
+            else:
+                event.text = first_text
+        label = event.label
+        if len(self.events) >= _MOST_EVENTS:
+            self.hides_ranks = True
+            label = None
+        first = self.events.setdefault((sort, label, first_text), event)
+        if first is not event:
+            first.count += event.count
         return first
 
     def absorb(self, later: JobRun) -> None:
+        """Add what has turned out to be the rest of this run."""
         for event in later.events.values():
             self.keep(event)
         self.seen_ranks.merge(later.seen_ranks)
@@ -95,9 +112,26 @@ class JobRun:
         self.has_ended |= later.has_ended
         self.hides_ranks |= later.hides_ranks
 
+    def _first_text_like(self, event: Event, sort: object) -> str | None:
+        """The first text that differs only in its numbers, or None past too many shapes."""
+        most = _MOST_TEXTS_OF_A_KIND
+        if event.is_plain:
+            # Exceptions are many, and the last may be the one that matters.
+            most = _MOST_TEXTS_OF_EXCEPTIONS
+        texts = self._texts.setdefault(sort, {})
+        shape = shape_of(event.text)
+        if len(texts) < most:
+            texts.setdefault(shape, event.text)
+        return texts.get(shape)
+
 
 class RunSplitter:
-    """Keeps the last run that has failed. The nodes of one run may each have an ending."""
+    """Splits the lines of one file into runs, and keeps the last run that has failed.
+
+    Lines go to the `open` run, through `notice` and `keep`. At any sign of a new start, that run is
+    closed. Only then is it decided whether it was a run of its own or the rest of the kept one,
+    because the nodes of one run may each print a start and an ending. `last_failed` ends the file.
+    """
 
     def __init__(self) -> None:
         self.open = JobRun()
@@ -108,34 +142,36 @@ class RunSplitter:
         """Those that the shell has traced. One that comes again begins a run."""
 
     def notice(self, text: str, *, gives_a_size: bool) -> bool:
-        """Whether the line can mark a start."""
-        run, is_start = self.open, bool(_START.search(text))
-        is_launch = bool(_COMMAND.search(text)) or text in self._commands
-        if is_start and text.startswith("+") and len(self._commands) < _MOST_COMMANDS:
-            self._commands.add(text)
-        if is_banner := bool(_BANNER.search(text)):
+        """Take in a line, and return whether such a line can mark a start."""
+        run = self.open
+        is_start = bool(_START.search(text))
+        is_banner = bool(_BANNER.search(text))
+        if is_banner:
             run.banners += 1
             is_launch = run.has_ended or run.banners > run.seen_ranks.sizes.get("nodes", 0)
+        else:
+            is_launch = bool(_COMMAND.search(text)) or text in self._commands
+        if is_start and text.startswith("+") and len(self._commands) < _MOST_COMMANDS:
+            self._commands.add(text)
+
         is_over = run.has_ended or run.is_stopped
-        if (is_launch and run.has_failed) or (is_over and (is_start or gives_a_size)):
+        is_relaunched = is_launch and run.has_failed
+        is_restarted = is_over and (is_start or gives_a_size)
+        if is_relaunched or is_restarted:
             self._close()
-            self.open.banners = is_banner
-        if not self.open.has_failed and (is_launch or (is_start and self._kept.has_failed)):
+            if is_banner:
+                self.open.banners = 1
+        shows_a_start = is_launch or (is_start and self._kept.has_failed)
+        if shows_a_start and not self.open.has_failed:
             self.open.is_announced = True
         return is_launch or is_start or is_banner
 
     def keep(self, event: Event, *, ends_run: bool) -> Event:
-        run = self.open
-        is_news = event.source in (Source.OWN, Source.WAITING) or event.is_root
-        is_long_after = event.line - run.last_line > _LINES_OF_A_NEW_RUN
-        if (
-            event.kind
-            and is_long_after
-            and (run.is_stopped or (run.has_ended and event.kind is Kind.STOPPED))
-        ):
+        """Add an error to its run. Return it, or the earlier one that it repeats."""
+        if self._is_long_after_a_stop(event):
             self._close()
             self.open.is_announced = True
-        elif run.has_ended and event.kind and is_news and not event.is_in_summary:
+        elif self.open.has_ended and _is_news(event):
             self._close()
         if event.is_uncaught and event.label and event.label.scope is Scope.WORLD:
             self._note_death(event, event.label)
@@ -147,43 +183,74 @@ class RunSplitter:
         self._close()
         return self._kept
 
+    def _is_long_after_a_stop(self, event: Event) -> bool:
+        """Whether the job has been requeued, and has gone on without a banner."""
+        run = self.open
+        if event.kind is None or event.line - run.last_line <= _LINES_OF_A_NEW_RUN:
+            return False
+        return run.is_stopped or (run.has_ended and event.kind is Kind.STOPPED)
+
     def _note_death(self, event: Event, label: RankLabel) -> None:
         """No rank dies twice. The same words again may be a second copy, though."""
-        shape = re.sub(r"\d+", "", event.text)
-        if self.open.deaths.setdefault(label, shape) != shape and _is_own_fault(event):
-            self.open.has_failed = True
-            self._close()
-            self.open.is_announced = self.open.has_failed = True
-            self.open.deaths[label] = shape
+        shape = shape_of(event.text)
+        first_shape = self.open.deaths.setdefault(label, shape)
+        if first_shape == shape or not _is_own_fault(event):
+            return
+        self.open.has_failed = True
+        self._close()
+        self.open = JobRun(is_announced=True, has_failed=True, deaths={label: shape})
 
     def _close(self) -> None:
-        kept, later, self.open = self._kept, self.open, JobRun()
+        kept = self._kept
+        later = self.open
+        self.open = JobRun()
         if kept.has_failed and (later.is_announced or _is_another_run(kept, later)):
             self.are_several = True
             if later.has_failed:
-                self._kept, self.failures = later, self.failures + 1
+                self._kept = later
+                self.failures += 1
         elif kept.events or kept.seen_ranks != SeenRanks():
-            self.failures += later.has_failed and not kept.has_failed
+            if later.has_failed and not kept.has_failed:
+                self.failures += 1
             kept.absorb(later)
         else:
-            self._kept, self.failures = later, int(later.has_failed)
+            self._kept = later
+            self.failures = int(later.has_failed)
+
+
+def shape_of(text: str) -> str:
+    """The text without its numbers, in which the repeats of a message differ."""
+    return _DIGITS.sub("", text)
+
+
+def _is_news(event: Event) -> bool:
+    """Whether a living process reports it, or a launcher as the first failure on its node."""
+    if event.kind is None or event.is_in_summary:
+        return False
+    return event.source in (Source.OWN, Source.WAITING) or event.is_root
 
 
 def _is_another_run(earlier: JobRun, later: JobRun) -> bool:
     """No rank dies twice, and none fails by itself after the launcher of the only node is gone."""
     if not (earlier.has_ended and later.has_failed):
         return False
-    dead = {e.label for e in earlier.events.values() if e.is_in_summary}
-    events = [each for each in later.events.values() if each.kind and not each.is_quoted]
-    if any(e.label and e.label.scope is Scope.WORLD and e.label in dead for e in events):
-        return True
+    dead = {event.label for event in earlier.events.values() if event.is_in_summary}
+    errors = [event for event in later.events.values() if event.kind and not event.is_quoted]
+    for event in errors:
+        if event.label and event.label.scope is Scope.WORLD and event.label in dead:
+            return True
     both = SeenRanks()
     both.merge(earlier.seen_ranks)
     both.merge(later.seen_ranks)
-    return not Topology(both).has_several_nodes and any(map(_is_own_fault, events))
+    if Topology(both).has_several_nodes:
+        return False
+    return any(_is_own_fault(event) for event in errors)
 
 
 def _is_own_fault(event: Event) -> bool:
+    """Whether a process can get this without another's failure."""
+    if event.kind is None:
+        return False
     if event.kind is Kind.CRASH:
         return event.signal not in ("", "SIGKILL", "SIGABRT")
-    return bool(event.kind and (event.kind.is_cuda or (event.is_plain and event.label)))
+    return event.kind.is_cuda or (event.is_plain and event.label is not None)

@@ -1,4 +1,4 @@
-"""What a report reveals about the machine and the job."""
+"""What a log reveals about the machine and the job."""
 
 from __future__ import annotations
 
@@ -7,17 +7,15 @@ from dataclasses import dataclass, field
 
 KEYWORDS = ("cuda", "nccl", "cublas", "torch", "driver", "nvidia", "tesla", "linux")
 _NUMBER = r"(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?"
-_VERSIONS = {
-    name: re.compile(pattern, re.IGNORECASE)
-    for name, pattern in {
-        "torch": r"(?<![\w/-])(?:py)?torch(?: version)?(?: ?[:=]=? ?| {1,40})"
-        rf"{_NUMBER}[\w.+]{{0,40}})",
-        "cuda": rf"(?:CUDA used to build PyTorch|CUDA(?: runtime)? version):? {_NUMBER})",
-        "nccl": rf"(?:NCCL version:? |nvidia-nccl-cu\d\d==){_NUMBER})",
-        "driver": r"driver version:? {1,9}(\d{3}\.\d{1,3}(?:\.\d{1,3})?)",
-        "linux": r"\bLinux(?:-| \S{1,80} )(\d\.\d{1,2}\.\d{1,3})",
-    }.items()
+_VERSION_PATTERNS = {
+    "torch": r"(?<![\w/-])(?:py)?torch(?: version)?(?: ?[:=]=? ?| {1,40})"
+    rf"{_NUMBER}[\w.+]{{0,40}})",
+    "cuda": rf"(?:CUDA used to build PyTorch|CUDA(?: runtime)? version):? {_NUMBER})",
+    "nccl": rf"(?:NCCL version:? |nvidia-nccl-cu\d\d==){_NUMBER})",
+    "driver": r"driver version:? {1,9}(\d{3}\.\d{1,3}(?:\.\d{1,3})?)",
+    "linux": r"\bLinux(?:-| \S{1,80} )(\d\.\d{1,2}\.\d{1,3})",
 }
+_VERSIONS = {name: re.compile(text, re.IGNORECASE) for name, text in _VERSION_PATTERNS.items()}
 _GPU = re.compile(
     r"\b(?:NVIDIA|Tesla) (?:GeForce )?(?:[RG]TX (?:PRO )?A?\d{3,4}(?: Ti)?"
     r"|(?:G[BH]|[ABHLPTV])\d{1,3}[A-Z]?(?:-[\w-]{1,20}| \d\dGB \w{3,6}| NVL| PCIe)?)\b"
@@ -28,25 +26,40 @@ _VARIABLE = re.compile(
     r"([\w:,^+=-][\w.:,^+=-]{0,200})(?=[\s\"'\\]|$)"
 )
 _ADVICE = re.compile(r"consider passing|run with|try setting|\b[Ss]et [A-Z_]+=")
+"""A variable in such a line is only proposed, and not set."""
+_MOST_VARIABLES = 100
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SeenSetup:
+    """The software, the GPU and the variables that a log mentions.
+
+    Of each version and of the GPU, the first mention counts. Of a variable, the last does.
+    """
+
     versions: dict[str, str] = field(default_factory=dict)
     gpu: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
 
     def learn(self, line: str) -> None:
         for name, pattern in _VERSIONS.items():
-            if name not in self.versions and (found := pattern.search(line)):
-                self.versions[name] = found[1].rstrip(".")
-        if self.gpu is None and (found := _GPU.search(line)):
-            self.gpu = found[0]
-        if not _ADVICE.search(line) and len(self.variables) < 100:
-            self.variables |= {name: value.rstrip(".,") for name, value in _VARIABLE.findall(line)}
+            if name in self.versions:
+                continue
+            version = pattern.search(line)
+            if version:
+                self.versions[name] = version[1].rstrip(".")
+        if self.gpu is None:
+            gpu = _GPU.search(line)
+            if gpu:
+                self.gpu = gpu[0]
+        if len(self.variables) < _MOST_VARIABLES and not _ADVICE.search(line):
+            for name, value in _VARIABLE.findall(line):
+                self.variables[name] = value.rstrip(".,")
 
     def merge(self, later: SeenSetup) -> None:
-        self.versions |= {n: each for n, each in later.versions.items() if n not in self.versions}
-        self.gpu = self.gpu or later.gpu
-        if len(self.variables) < 100:
+        for name, version in later.versions.items():
+            self.versions.setdefault(name, version)
+        if self.gpu is None:
+            self.gpu = later.gpu
+        if len(self.variables) < _MOST_VARIABLES:
             self.variables |= later.variables

@@ -18,8 +18,9 @@ _FRAME = re.compile(
 )
 # A log comes from another machine, so only the form of a path can tell.
 _NOT_OWN = re.compile(
-    r"[/\\](?:site|dist)-?packages[/\\]|[/\\]lib(?:64)?[/\\]python\d|\\Lib\\|^<|^python/ray/|\.pyx$|\.pxi$"
-    r"|/bin/[\w-]+$|torchinductor_|/pytest_cudarepro/_|(?:^|/)torch/(?:_\w+|random|amp|autograd|cuda|distributed|fx|multiprocessing"
+    r"[/\\](?:site|dist)-?packages[/\\]|[/\\]lib(?:64)?[/\\]python\d|\\Lib\\"
+    r"|^<|^python/ray/|\.pyx$|\.pxi$|/bin/[\w-]+$|torchinductor_|/pytest_cudarepro/_"
+    r"|(?:^|/)torch/(?:_\w+|random|amp|autograd|cuda|distributed|fx|multiprocessing"
     r"|nn|optim|utils|functional|serialization)[/.]"
 )
 _SPAWNED = re.compile(r"Process (\d{1,3}) terminated with the following error")
@@ -30,123 +31,174 @@ _CLASS = re.compile(r"(?!KeyboardInt|SystemExit)(?:\w+\.)*[A-Z][a-z]+[A-Z]\w*(?:
 LINES_OF_A_FRAME = 4
 """Its source, the marks under that, and what other processes print in between."""
 _STALE_AFTER_LINES = 2000
+_LINES_BETWEEN_WRITERS = 3
+"""A heading this soon after a frame is another process's, which is printing at the same time."""
 _MOST_OPEN = 1 << 15
+_MOST_TO_SEARCH = 64
+_MOST_OWN_LINES = 100
 
 _Process = tuple[RankLabel | None, str]
+"""Its label and its id, as far as the prefixes give them."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Traceback:
+    """A traceback, or the stack of a crash, as far as it has been printed."""
+
     label: RankLabel | None
     line: int
+    """The line of the log that has its latest frame."""
     place: Place = field(default_factory=Place)
     is_ignored: bool = False
     """Python has printed it and gone on."""
     is_uncaught: bool | None = None
-    """It begins at the top of the program, and so has ended the process."""
+    """It begins at the top of the program, and so has ended the process. Its first frame tells."""
     is_reversed: bool = False
     """It is the stack of a crash, which begins with the innermost frame."""
     writers: int = 1
-    """Processes without a prefix cannot be told apart."""
-    seen: Counter[str] = field(default_factory=Counter)
+    """How many processes are printing it. Those without a prefix cannot be told apart."""
+    own_lines: Counter[str] = field(default_factory=Counter)
+    """How often each line of the user's code has been printed."""
+
+    def add_frame(self, file: str, line: str, function: str) -> None:
+        place = self.place
+        if self.is_uncaught is None:
+            self.is_uncaught = function in ("<module>", "_run_module_as_main")
+        has_innermost_line = self.is_reversed and place.where is not None
+        if not has_innermost_line and not _NOT_OWN.search(file):
+            file_name = re.split(r"[/\\]", file)[-1]
+            place.where = f"{file_name}:{line}"
+            place.call = None
+            if len(self.own_lines) < _MOST_OWN_LINES:
+                self.own_lines[place.where] += 1
+        is_a_collective = file.endswith("distributed_c10d.py") and _COLLECTIVE.match(function)
+        if is_a_collective and place.call is None:
+            place.call = function
 
 
 class Tracebacks:
+    """The tracebacks that the processes of one log have begun, and not yet ended.
+
+    `follow` is given every line that is read. It opens a traceback at its heading or its first
+    frame, and `end` takes it out at its exception. Each process has at most one open. One that gets
+    no further frame for long is dropped.
+    """
+
     def __init__(self) -> None:
         self._open: dict[_Process, Traceback] = {}
         self._crashes: dict[_Process, Place] = {}
+        """The places that wait for the stack of a crash."""
         self._chained: set[_Process] = set()
-        self._ignored_at = -2
+        """The processes whose next traceback continues their last."""
+        self._ignored_at: int | None = None
         self.next_label: RankLabel | None = None
         """A launcher has said whose traceback follows."""
 
     def follow(self, number: int, message: LogMessage) -> bool:
-        """Whether the line is a part of one."""
-        body, process = message.body, (message.label, message.pid)
+        """Take in a line, and return whether it is a part of a traceback."""
+        body = message.body
         if spawned := _SPAWNED.search(body):
             self.next_label = RankLabel(Scope.NODE, int(spawned[1]))
         elif body.startswith("Exception ignored"):
             self._ignored_at = number
         elif body.startswith(("During handling of the above", "The above exception was")):
-            self._chained.add(process)
+            self._chained.add((message.label, message.pid))
         elif "Traceback (most recent" in body:
             self._begin(number, message)
         elif body.startswith(("Current thread 0x", "Thread 0x")):
-            self._open.pop(process, None)
-            if body.startswith("Current") and (place := self._crashes.pop(process, None)):
-                self._open[process] = Traceback(message.label, number, place, is_reversed=True)
+            self._begin_thread(number, message)
         elif frame := _FRAME.search(body):
-            key = self._key(number, message) or process
-            if key in self._open or len(self._open) < _MOST_OPEN:
-                traceback = self._open.setdefault(key, Traceback(message.label, number))
-                traceback.line = number
-                _add_frame(traceback, *[*filter(None, frame.groups()), ""][:3])
+            self._add_frame(number, message, frame)
         else:
             return False
         return True
 
     def is_at_its_end(self, number: int, message: LogMessage) -> bool:
         """Whether the line has the name of any class of exception, right after a frame."""
-        key = self._key(number, message)
-        is_due = key is not None and number - self._open[key].line <= LINES_OF_A_FRAME
-        return is_due and bool(_CLASS.match(message.body))
+        process = self._writer_of(number, message)
+        if process is None or number - self._open[process].line > LINES_OF_A_FRAME:
+            return False
+        return bool(_CLASS.match(message.body))
 
     def end(self, number: int, message: LogMessage) -> Traceback | None:
         """The traceback that has led to this exception."""
-        if (key := self._key(number, message)) is None or self._open[key].is_reversed:
+        process = self._writer_of(number, message)
+        if process is None or self._open[process].is_reversed:
             return None
-        traceback = self._open[key]
-        place = traceback.place
+        traceback = self._open[process]
         if traceback.writers == 1:
-            return self._open.pop(key)
+            return self._open.pop(process)
         # Only a line that all of them have printed is sure to be this one's.
-        is_shared = traceback.seen[place.where or ""] >= traceback.writers
+        where = traceback.place.where
+        if where is None or traceback.own_lines[where] < traceback.writers:
+            traceback.place = Place()
         traceback.writers -= 1
-        traceback.place = place if is_shared else Place()
         return traceback
 
     def crash(self, message: LogMessage) -> Place:
-        """It is filled in if a stack follows."""
-        place = self._crashes[message.label, message.pid] = Place()
+        """The place of a crash, which is filled in if a stack follows."""
+        place = Place()
+        self._crashes[message.label, message.pid] = place
         return place
 
     def _begin(self, number: int, message: LogMessage) -> None:
-        label, self.next_label = message.label or self.next_label, None
+        label = message.label
+        if label is None:
+            label = self.next_label
+        self.next_label = None
         process = label, message.pid
-        earlier = self._open.get(process)
-        if earlier and label is None and number - earlier.line < 3 and not earlier.is_reversed:
-            earlier.writers += 1
-        elif earlier or len(self._open) < _MOST_OPEN:
-            is_ignored = number - self._ignored_at == 1
-            self._open[process] = Traceback(label, number, is_ignored=is_ignored)
-            if process in self._chained:
-                self._chained.remove(process)
-                self._open[process].is_uncaught = False  # or the first has said so already
 
-    def _key(self, number: int, message: LogMessage) -> _Process | None:
+        earlier = self._open.get(process)
+        if earlier is None and len(self._open) >= _MOST_OPEN:
+            return
+        if earlier and label is None and not earlier.is_reversed:
+            is_still_printed = number - earlier.line < _LINES_BETWEEN_WRITERS
+            if is_still_printed:
+                earlier.writers += 1
+                return
+        traceback = Traceback(label=label, line=number, is_ignored=self._ignored_at == number - 1)
+        if process in self._chained:
+            self._chained.remove(process)
+            # If the chain has ended the process, its first traceback has said so already.
+            traceback.is_uncaught = False
+        self._open[process] = traceback
+
+    def _begin_thread(self, number: int, message: LogMessage) -> None:
+        """faulthandler prints the stack of every thread, but only the current one has crashed."""
         process = message.label, message.pid
-        if process in self._open and number - self._open[process].line > _STALE_AFTER_LINES:
-            del self._open[process]
+        self._open.pop(process, None)
+        if message.body.startswith("Current") and process in self._crashes:
+            self._open[process] = Traceback(
+                label=message.label, line=number, place=self._crashes.pop(process), is_reversed=True
+            )
+
+    def _add_frame(self, number: int, message: LogMessage, frame: re.Match[str]) -> None:
+        process = self._writer_of(number, message)
+        if process is None:
+            if len(self._open) >= _MOST_OPEN:
+                return
+            process = message.label, message.pid
+            self._open[process] = Traceback(label=message.label, line=number)
+        # Only the groups of one form of frame have matched, and the function may be missing.
+        file, line, *function = filter(None, frame.groups())
+        traceback = self._open[process]
+        traceback.line = number
+        traceback.add_frame(file, line, "".join(function))
+
+    def _writer_of(self, number: int, message: LogMessage) -> _Process | None:
+        """The process whose open traceback the line continues."""
+        process = message.label, message.pid
         if process in self._open:
-            return process
-        if message.label is not None or len(self._open) > 64:
+            if number - self._open[process].line <= _STALE_AFTER_LINES:
+                return process
+            del self._open[process]
+        if message.label is not None or len(self._open) > _MOST_TO_SEARCH:
             return None
         # Some loggers prefix only a traceback's first line.
-        fitting = [
-            key
-            for key, each in self._open.items()
-            if key[1] == message.pid and number - each.line < _STALE_AFTER_LINES
-        ]
-        return fitting[0] if len(fitting) == 1 else None
-
-
-def _add_frame(traceback: Traceback, file: str, line: str, function: str) -> None:
-    place = traceback.place
-    if traceback.is_uncaught is None:
-        traceback.is_uncaught = function in ("<module>", "_run_module_as_main")
-    if not _NOT_OWN.search(file) and not (traceback.is_reversed and place.where):
-        place.where, place.call = re.split(r"[/\\]", file)[-1] + f":{line}", None
-        if len(traceback.seen) < 100:
-            traceback.seen[place.where] += 1
-    if file.endswith("distributed_c10d.py") and _COLLECTIVE.match(function):
-        place.call = place.call or function
+        fitting = []
+        for (label, pid), traceback in self._open.items():
+            if pid == message.pid and number - traceback.line < _STALE_AFTER_LINES:
+                fitting.append((label, pid))
+        if len(fitting) != 1:
+            return None
+        return fitting[0]
