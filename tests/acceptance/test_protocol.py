@@ -330,7 +330,7 @@ def test_a_suite_that_uses_none_of_this_pays_nothing(project):
             assert False
 
         def test_nothing_was_imported_or_started():
-            assert not {"torch", "hypothesis", "pynvml"} & set(sys.modules)
+            assert not {"torch", "hypothesis", "pynvml", "msgspec", "jinja2"} & set(sys.modules)
             assert not [name for name in sys.modules if "cudarepro._isolation" in name]
             assert open(f"/proc/self/task/{os.getpid()}/children").read() == ""
     """
