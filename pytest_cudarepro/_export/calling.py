@@ -7,31 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from textwrap import indent
 
-RAISES = """\
-class pytest:  # as much of it as the test needs
-    class raises(SimpleNamespace):
-        def __init__(self, expected, *, match=""):
-            self.expected, self.pattern = expected, match or ""
+from pytest_cudarepro._writing.rendering import Code
+from pytest_cudarepro._writing.values import as_code
 
-        def __enter__(self):
-            return self
-
-        def __exit__(self, kind, error, _):
-            assert kind, f"did not raise {self.expected}"
-            self.type, self.typename, self.value = kind, kind.__name__, error
-            return issubclass(kind, self.expected) and self.match(self.pattern)
-
-        def match(self, pattern):
-            text = "\\n".join([str(self.value), *getattr(self.value, "__notes__", [])])
-            assert re.search(pattern, text), f"{pattern!r} is not in {text!r}"
-            return True"""
+NAME = "run_test"
+"""The name of that code's function in the script."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OwnFixture:
+    """A fixture of the user's project, which the script takes along."""
+
     name: str
     function: str
-    """As its file defines it, such as `mesh` or `TestModel.mesh`."""
+    """Its function as its file defines it, such as `mesh` or `TestModel.mesh`."""
     file: Path
     arguments: tuple[str, ...]
     is_a_generator: bool
@@ -64,34 +53,57 @@ class Owner:
 
 def function(
     test: str, arguments: Sequence[str], owner: Owner | None, steps: Sequence[OwnFixture | Hooks]
-) -> str:
+) -> Code:
     """`run_test`, which gets the plugin's fixtures and the test's parameters as `given`."""
-    lines = []
-    if owner:
-        lines.append(f"instance = {owner.name}({repr(test) if owner.is_of_unittest else ''})")
-    for step in steps:
-        lines += _of_hooks(step) if isinstance(step, Hooks) else [_of_fixture(step)]
-    if owner and owner.is_of_unittest:
-        lines.append("instance.debug()")
+    if owner is None:
+        lines = []
+        call_of_test = _call(test, arguments)
+    elif owner.is_of_unittest:
+        lines = [f"instance = {owner.name}({as_code(test)})"]
+        call_of_test = "instance.debug()"  # unlike `run`, it lets the test's error through
     else:
-        lines.append(_call(f"instance.{test}" if owner else test, arguments))
-    body = indent("\n".join(lines), " " * 8)
-    return f"def run_test(**given):\n    with ExitStack() as stack:\n{body}"
+        lines = [f"instance = {owner.name}()"]
+        call_of_test = _call(f"instance.{test}", arguments)
+
+    imports = {"from contextlib import ExitStack"}
+    for step in steps:
+        if isinstance(step, Hooks):
+            lines += _of_hooks(step)
+        else:
+            code = _of_fixture(step)
+            lines.append(code.text)
+            imports |= code.imports
+    body = indent("\n".join([*lines, call_of_test]), " " * 8)
+    return Code(f"def {NAME}(**given):\n    with ExitStack() as stack:\n{body}", frozenset(imports))
 
 
 def _call(callee: str, names: Sequence[str]) -> str:
-    return f"{callee}({', '.join(f'{name}=given[{name!r}]' for name in names)})"
+    return f"{callee}({', '.join(map(_passed_on, names))})"
 
 
-def _of_fixture(fixture: OwnFixture) -> str:
-    _, is_a_method, name = fixture.function.rpartition(".")
-    callee = f"instance.{name}" if is_a_method else name
+def _passed_on(name: str) -> str:
+    return f"{name}=given[{as_code(name)}]"
+
+
+def _of_fixture(fixture: OwnFixture) -> Code:
+    imports = set()
+    arguments = []
+    for name in fixture.arguments:
+        if name == "request":  # a fixture that uses more than its `param` is not exported
+            arguments.append(f"request=SimpleNamespace(param=given.get({as_code(fixture.name)}))")
+            imports.add("from types import SimpleNamespace")
+        else:
+            arguments.append(_passed_on(name))
+
+    class_name, _, callee = fixture.function.rpartition(".")
+    if class_name:
+        callee = f"instance.{callee}"
     if fixture.is_a_generator:
-        made = f"stack.enter_context({_call(f'contextmanager({callee})', fixture.arguments)})"
+        value = f"stack.enter_context(contextmanager({callee})({', '.join(arguments)}))"
+        imports.add("from contextlib import contextmanager")
     else:
-        made = _call(callee, fixture.arguments)
-    made = made.replace("given['request']", f"SimpleNamespace(param=given.get({fixture.name!r}))")
-    return f"given[{fixture.name!r}] = {made}"
+        value = f"{callee}({', '.join(arguments)})"
+    return Code(f"given[{as_code(fixture.name)}] = {value}", frozenset(imports))
 
 
 def _of_hooks(hooks: Hooks) -> list[str]:

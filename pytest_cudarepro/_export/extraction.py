@@ -4,183 +4,245 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from importlib.util import resolve_name
-from pathlib import Path
 
+from pytest_cudarepro._export import statements
+from pytest_cudarepro._export.statements import Function, Import, bound_names, used_names
 from pytest_cudarepro._util.errors import BadInput
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 _OF_A_RUNNER = re.compile(
     r"pytest\.|hypothesis\.|mark\.|(?:fixture|given|example|settings|seed)\(|fixture$"
 )
 """The decorators that only pytest and Hypothesis understand."""
-_TENSOR_SPEC = Path(__file__).parents[1] / "_execution" / "sweeps" / "tensor_spec.py"
+_TENSOR_SPEC = "TensorSpec"
 
 
+@dataclass(frozen=True, kw_only=True)
 class Extract:
-    def __init__(
-        self, source: str, roots: Collection[str], also: Collection[str], package: str = ""
-    ) -> None:
-        """`roots` are a test and its fixtures, such as `TestModel.test_step`.
+    """The part of the user's code that one test needs, without pytest's decorators."""
 
-        `also` has further names that the script uses, of the module or `TensorSpec`.
-        """
-        module = ast.parse(source)
-        self.docstring = ast.get_docstring(module) or ""
-        self.imports: list[str] = []
-        self.definitions: list[str] = []
-        self.names: set[str] = set()
-        self._lines, self._package = source.split("\n"), package
+    docstring: str
+    imports: tuple[str, ...]
+    """The import statements of its top level, without the names that it does not use."""
+    definitions: tuple[str, ...]
+    """All other statements, as they were written."""
+    names: frozenset[str]
+    """The names that its imports and definitions bind."""
+    inner_packages: tuple[str, ...]
+    """The packages that are imported inside its definitions."""
+    of_pytest: frozenset[str]
+    """The names of pytest's that it uses."""
+    needs_tensor_spec: bool
+    """Whether it uses our `TensorSpec`, which a script cannot import."""
+
+    def clashes_with(self, other: Extract) -> frozenset[str]:
+        """The names that both bind, and that may mean different things in each."""
+        common_imports = set(self.imports) & set(other.imports)
+        imported_alike = set(re.findall(r"\w+", " ".join(common_imports)))
+        return (self.names & other.names) - imported_alike - {"torch", "pytest"}
+
+    def after(self, other: Extract) -> Extract:
+        """One extract of both, in which the other's definitions come first."""
+        return Extract(
+            docstring=self.docstring,
+            imports=self.imports + other.imports,
+            definitions=other.definitions + self.definitions,
+            names=self.names | other.names,
+            inner_packages=other.inner_packages + self.inner_packages,
+            of_pytest=self.of_pytest | other.of_pytest,
+            needs_tensor_spec=self.needs_tensor_spec or other.needs_tensor_spec,
+        )
+
+
+def extract_from(
+    source: str, roots: Collection[str], *, also: Collection[str] = (), package: str = ""
+) -> Extract:
+    """What `roots` need of a module. They are a test and its fixtures, such as `TestModel.test_a`.
+
+    `also` has further names that the script uses, and `package` is for relative imports.
+    """
+    module = ast.parse(source)
+    docstring = ast.get_docstring(module) or ""
+    body = list(module.body)
+    if docstring:
+        del body[0]
+    text = _ModuleText(source, body, wanted_tests=_wanted_tests(roots, module))
+
+    tops = {root.partition(".")[0] for root in roots}
+    if missing := tops.difference(*map(bound_names, body)):
+        raise BadInput(f"{min(missing)} is not defined at the top of its module")
+    kept = statements.needed_for([*tops, *also], body)
+    used = set(also).union(*map(used_names, kept))
+
+    imports: list[str] = []
+    definitions = []
+    inner_packages: list[str] = []
+    for node in kept:
+        if isinstance(node, Import):
+            _drop_unused_names(node, used)
+            imports += _import_statements(node, package)
+        else:
+            inner_packages += _packages_imported_in(node)
+            definitions.append(text.of(node))
+    names = frozenset[str]().union(*map(bound_names, kept))
+    return Extract(
+        docstring=docstring,
+        imports=tuple(imports),
+        definitions=tuple(definitions),
+        names=names,
+        inner_packages=tuple(inner_packages),
+        of_pytest=_names_of_pytest(kept),
+        needs_tensor_spec=_TENSOR_SPEC in used and not _defines_class(kept, _TENSOR_SPEC),
+    )
+
+
+class _ModuleText:
+    """The source of a module, without what only a test runner understands.
+
+    That is its decorators, and the other tests of a class. They are also taken out of the tree,
+    so that the names which only they use are not taken along.
+    """
+
+    def __init__(self, source: str, body: Sequence[ast.stmt], *, wanted_tests: set[str]) -> None:
+        self._lines = source.split("\n")
+        self._wanted_tests = wanted_tests
         self._left_out: set[int] = set()
-        """The lines of decorators that only pytest understands, and of other tests."""
-        body = module.body[bool(self.docstring) :]
-        self._marks = {
-            name
-            for node in body
-            if isinstance(node, ast.Assign) and _is_for_a_runner(node.value)
-            for name in _bound(node)
-        }
-        named = {each.attr for each in ast.walk(module) if isinstance(each, ast.Attribute)}
-        self._strip(body, named | _methods_for(roots, module))
-        tops = {root.partition(".")[0] for root in roots}
-        if missing := tops - set().union(*map(_bound, body)):
-            raise BadInput(f"{missing.pop()} is not defined at the top of its module")
-        kept = _closure(body, {*tops, *also})
-        used = set(also).union(*map(_used, kept))
-        for node in kept:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                self._add_import(node, used)
-            else:
-                if any(isinstance(each, ast.ImportFrom) and each.level for each in ast.walk(node)):
-                    raise BadInput("it has a relative import that is not at the top of its module")
-                self.definitions.append(self._text(node))
-            self.names |= _bound(node)
-        if "TensorSpec" in used and not any(
-            "class TensorSpec" in text for text in self.definitions
-        ):
-            spec = Extract(
-                _TENSOR_SPEC.read_text(encoding="utf-8") + "def _(): TensorSpec", ["_"], ()
-            )
-            self.imports += spec.imports
-            self.definitions.insert(0, spec.definitions[0])
-        self.of_pytest = {
-            each.attr
-            for node in kept
-            for each in ast.walk(node)
-            if isinstance(each, ast.Attribute) and ast.unparse(each.value) == "pytest"
-        }
-        """The names of pytest's that the code uses."""
-        for each in (each for node in kept for each in ast.walk(node)):
-            if isinstance(each, ast.Call) and ast.unparse(each.func) == "pytest.raises":
-                is_plain = len(each.args) == 1 and {k.arg for k in each.keywords} <= {"match"}
-                self.of_pytest |= set() if is_plain else {"raises with more arguments"}
+        self._named_marks: set[str] = set()
+        """Such as the `slow` of `slow = pytest.mark.slow`."""
+        for node in body:
+            if isinstance(node, ast.Assign) and _is_for_a_runner(node.value):
+                self._named_marks |= bound_names(node)
+        for node in body:
+            self._strip(node)
 
-    def _strip(self, body: list[ast.stmt], wanted: set[str], *, in_class: bool = False) -> None:
-        for node in list(body):
-            is_other_test = (
-                _is_test(node) and isinstance(node, _Function) and node.name not in wanted
-            )
-            if in_class and len(body) > 1 and (is_other_test or "pytestmark" in _bound(node)):
-                self._left_out |= set(range(_first_line(node), (node.end_lineno or 0) + 1))
-                body.remove(node)
-            elif isinstance(node, _Function | ast.ClassDef):
-                for each in list(node.decorator_list):
-                    if _is_for_a_runner(each) or ast.unparse(each).partition("(")[0] in self._marks:
-                        self._left_out |= set(range(each.lineno, (each.end_lineno or 0) + 1))
-                        node.decorator_list.remove(each)
-                if isinstance(node, ast.ClassDef):
-                    self._strip(node.body, wanted, in_class=True)
-
-    def _add_import(self, node: ast.Import | ast.ImportFrom, used: set[str]) -> None:
-        future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
-        node.names = [
-            alias
-            for alias in node.names
-            if (future or alias.name == "*" or _name_of(alias) in used)
-            and alias.name != "TensorSpec"
-        ]
-        if isinstance(node, ast.ImportFrom) and node.level:
-            node.module = resolve_name("." * node.level + (node.module or ""), self._package)
-            node.level = 0
-        if isinstance(node, ast.Import):
-            self.imports += [f"import {ast.unparse(alias)}" for alias in node.names]
-        elif node.names:
-            self.imports.append(ast.unparse(node))
-
-    def _text(self, node: ast.stmt) -> str:
+    def of(self, node: ast.stmt) -> str:
+        """The statement as it was written. Unless it is a test, the comments above it come too."""
         first = _first_line(node)
-        while first > 1 and self._lines[first - 2].startswith("#") and not _is_test(node):
-            first -= 1
-        numbers = range(first, (node.end_lineno or 0) + 1)
-        text = "\n".join(self._lines[each - 1] for each in numbers if each not in self._left_out)
-        return text.rstrip()
+        if not _is_test(node):
+            while first > 1 and self._line(first - 1).startswith("#"):
+                first -= 1
+        numbers = range(first, _last_line(node) + 1)
+        lines = [self._line(number) for number in numbers if number not in self._left_out]
+        return "\n".join(lines).rstrip()
+
+    def _line(self, number: int) -> str:
+        return self._lines[number - 1]
+
+    def _strip(self, node: ast.stmt) -> None:
+        if not isinstance(node, Function | ast.ClassDef):
+            return
+        for decorator in list(node.decorator_list):
+            name = ast.unparse(decorator).partition("(")[0]
+            if _is_for_a_runner(decorator) or name in self._named_marks:
+                self._leave_out(decorator)
+                node.decorator_list.remove(decorator)
+        if not isinstance(node, ast.ClassDef):
+            return
+        for member in list(node.body):
+            is_the_only_member = len(node.body) == 1  # a class cannot be empty
+            if self._is_unwanted(member) and not is_the_only_member:
+                self._leave_out(member)
+                node.body.remove(member)
+            else:
+                self._strip(member)
+
+    def _is_unwanted(self, member: ast.stmt) -> bool:
+        names = bound_names(member)
+        if _is_test(member):
+            return not names & self._wanted_tests
+        return "pytestmark" in names
+
+    def _leave_out(self, node: ast.stmt | ast.expr) -> None:
+        self._left_out.update(range(_first_line(node), _last_line(node) + 1))
 
 
-def _methods_for(roots: Collection[str], module: ast.Module) -> set[str]:
-    """A harness makes a method such as `test_step_size_2` from the `test_step` in the source."""
-    defined = {node.name for node in ast.walk(module) if isinstance(node, _Function)}
+def _wanted_tests(roots: Collection[str], module: ast.Module) -> set[str]:
+    """The names of the methods that must stay in their classes, even if they are tests."""
+    defined = set()
+    attributes = set()
+    for node in ast.walk(module):
+        if isinstance(node, Function):
+            defined.add(node.name)
+        elif isinstance(node, ast.Attribute):  # one test may call another
+            attributes.add(node.attr)
     wanted = {root.rpartition(".")[2] for root in roots}
-    generated = wanted - defined
-    return wanted | {name for name in defined if any(each.startswith(name) for each in generated)}
+    # A harness makes a method such as `test_step_size_2` from the `test_step` in the source.
+    for generated in wanted - defined:
+        wanted.update(name for name in defined if generated.startswith(name))
+    return wanted | attributes
+
+
+def _drop_unused_names(node: Import, used: set[str]) -> None:
+    is_future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
+    aliases = []
+    for alias in node.names:
+        if alias.name == _TENSOR_SPEC:
+            continue
+        if is_future or alias.name == "*" or statements.name_of(alias) in used:
+            aliases.append(alias)
+    node.names = aliases
+
+
+def _import_statements(node: Import, package: str) -> list[str]:
+    """The import in absolute form, with one statement for each module."""
+    if isinstance(node, ast.Import):
+        return [f"import {ast.unparse(alias)}" for alias in node.names]
+    if not node.names:
+        return []
+    module = resolve_name("." * node.level + (node.module or ""), package)
+    return [f"from {module} import {', '.join(map(ast.unparse, node.names))}"]
+
+
+def _packages_imported_in(definition: ast.stmt) -> list[str]:
+    modules = []
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            if node.level or node.module is None:
+                raise BadInput("it has a relative import that is not at the top of its module")
+            modules.append(node.module)
+    return [module.partition(".")[0] for module in modules]
+
+
+def _names_of_pytest(kept: Sequence[ast.stmt]) -> frozenset[str]:
+    names = set()
+    for statement in kept:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "pytest":
+                names.add(node.attr)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "pytest.raises":
+                keywords = {keyword.arg for keyword in node.keywords}
+                # The script's own `raises` takes only these.
+                if len(node.args) != 1 or keywords - {"match"}:
+                    names.add("raises with more arguments")
+    return frozenset(names)
+
+
+def _defines_class(kept: Sequence[ast.stmt], name: str) -> bool:
+    for statement in kept:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.ClassDef) and node.name == name:
+                return True
+    return False
 
 
 def _is_for_a_runner(node: ast.expr) -> bool:
     return bool(_OF_A_RUNNER.match(ast.unparse(node)))
 
 
-def _first_line(node: ast.stmt) -> int:
-    return int(min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]))
-
-
-def _closure(body: list[ast.stmt], needed: set[str]) -> list[ast.stmt]:
-    """What defines these names, each statement that is there for its effect, and all they use."""
-    kept = set(filter(_has_effect, body))
-    while True:
-        needed = needed.union(*map(_used, kept))
-        more = {node for node in body if _bound(node) & needed} - kept
-        if not more:
-            return [node for node in body if node in kept]
-        kept |= more
-
-
 def _is_test(node: ast.stmt) -> bool:
-    return isinstance(node, _Function) and node.name.startswith("test")
+    return isinstance(node, Function) and node.name.startswith("test")
 
 
-def _has_effect(node: ast.stmt) -> bool:
-    if isinstance(node, ast.ImportFrom):
-        return node.module == "__future__" or node.names[0].name == "*"
-    if isinstance(node, ast.If) and "__name__" in _used(node.test):
-        return False
-    if isinstance(node, ast.Assign | ast.AnnAssign):
-        return not _bound(node)
-    return not isinstance(node, _Function | ast.ClassDef | ast.Import)
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    if isinstance(node, Function | ast.ClassDef) and node.decorator_list:
+        return node.decorator_list[0].lineno
+    return node.lineno
 
 
-def _bound(node: ast.stmt) -> set[str]:
-    if isinstance(node, _Function | ast.ClassDef):
-        return {node.name}
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return set(map(_name_of, node.names))
-    return {name.id for name in _names(node) if isinstance(name.ctx, ast.Store)}
-
-
-def _used(node: ast.AST) -> set[str]:
-    loaded = {name.id for name in _names(node) if not isinstance(name.ctx, ast.Store)}
-    # `SIZES += [2]` stores a name, but needs its earlier value too.
-    changed = (each.target for each in ast.walk(node) if isinstance(each, ast.AugAssign))
-    loaded |= {target.id for target in changed if isinstance(target, ast.Name)}
-    if isinstance(node, _Function):  # a fixture's argument is not the fixture's function
-        outside = [*node.decorator_list, *node.args.defaults, *filter(None, node.args.kw_defaults)]
-        loaded -= {each.arg for each in [*node.args.args, *node.args.kwonlyargs]}
-        return loaded.union(*map(_used, outside))
-    return loaded
-
-
-def _names(node: ast.AST) -> Iterator[ast.Name]:
-    return (each for each in ast.walk(node) if isinstance(each, ast.Name))
-
-
-def _name_of(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
+def _last_line(node: ast.stmt | ast.expr) -> int:
+    assert node.end_lineno is not None  # the parser always sets it
+    return node.end_lineno

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 
 import torch
 
@@ -14,25 +13,34 @@ from pytest_cudarepro._plan.markers import Env
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import is_shareable, secrets_in
 from pytest_cudarepro._util.text import one_line
+from pytest_cudarepro._writing.values import NotALiteral, as_code
 
-_NAMESPACES = (
-    "torch",
-    "torch.nn",
-    "torch.nn.functional",
-    "torch.nn.attention.SDPBackend",
-    "torch.optim",
-    "torch.distributed",
-    "torch.distributed.ReduceOp",
-)
+_NAMESPACES = {
+    "torch": "import torch",
+    "torch.nn": "import torch",
+    "torch.nn.functional": "import torch",
+    "torch.nn.attention.SDPBackend": "import torch.nn.attention",
+    "torch.optim": "import torch",
+    "torch.distributed": "import torch",
+    "torch.distributed.ReduceOp": "import torch",
+}
+"""Where a function, class or constant of torch's is looked for, and the import that each needs."""
 _DEEPEST_REFERENCE = 3
 
 
 class _Secret(Exception):
-    """Its message says what is known of it, as in `the value of HF_TOKEN`."""
+    """A value may be a secret. The message says what is known, as in `the value of HF_TOKEN`."""
+
+
+class _HasNoCode(Exception):
+    """A value is no literal, and has no name in torch or in the test's module."""
 
 
 class Literals:
-    """Writes values out. One that may be a secret is left for the script to look up or work out."""
+    """The writer of one script's values. It adds torch's types and secrets to `as_code`.
+
+    A value that may be a secret is left for the script to look up or to work out.
+    """
 
     def __init__(
         self, module: Mapping[str, object], written: Collection[str], words: Container[str]
@@ -41,20 +49,23 @@ class Literals:
 
         `words` are those of all the project's code.
         """
-        self._module, self._written = module, written
+        self._module = module
+        self._written = written
         self.secrets = secrets_in(os.environ, words)
-        self._variable_of = {
-            value: name
-            for name, value in os.environ.items()
-            if value and value not in written and not is_shareable(name, value)
-        }
+        self.imports = {"import os", "import torch"}
+        """The import statements for all that has been written so far."""
+        self._variable_of_value = {}
+        for name, value in os.environ.items():
+            if value and value not in written and not is_shareable(name, value):
+                self._variable_of_value[value] = name
 
     def arguments(self, arguments: Mapping[str, object]) -> list[str]:
+        """The code of each keyword argument."""
         parts = []
         for name, value in arguments.items():
             try:
                 parts.append(f"{name}={self._code(value)}")
-            except ValueError:
+            except _HasNoCode:
                 text = one_line(self.secrets.hide(repr(value)))
                 raise BadInput(f"{name}={text} cannot be written as code") from None
             except _Secret as secret:
@@ -65,102 +76,106 @@ class Literals:
         return parts
 
     def variables(self, env: Env) -> str:
-        """A value from elsewhere than the test's source may be a secret, so it is looked up."""
+        """The code of a dict. A value that may be a secret is looked up when the script runs."""
         entries = []
         for name, value in env:
             if value is None or value in self._written or self._is_harmless(name, value):
-                entries.append(f"{name!r}: {value!r}")
+                entries.append(f"{as_code(name)}: {as_code(value)}")
             else:
-                entries.append(f"{name!r}: os.environ.get({name!r})")
-        return f"{{{', '.join(entries)}}}"
+                entries.append(f"{as_code(name)}: os.environ.get({as_code(name)})")
+        return "{" + ", ".join(entries) + "}"
 
     def _is_harmless(self, name: str, value: str) -> bool:
         return is_shareable(name, value) and not self.secrets.first_in(value)
 
     def _code(self, value: object) -> str:
-        if type(value) is str and value in self._variable_of:
-            return f"os.environ[{self._variable_of[value]!r}]"
+        if type(value) is str and value in self._variable_of_value:
+            return f"os.environ[{as_code(self._variable_of_value[value])}]"
         try:
-            self._check(value)
-            return self._literal(value)
-        except _Secret:
+            self._refuse_a_secret(value)
+            return self._written_out(value)
+        except _Secret:  # it is the value itself, or one of its members
             if reference := self._reference_to(value):
                 return reference
             raise
 
-    def _check(self, value: object) -> None:
+    def _refuse_a_secret(self, value: object) -> None:
         if isinstance(value, bytes):
             text = value.decode(errors="replace")
         elif type(value) in (str, int):
             text = str(value)
         else:
             return
-        if text in self._written or not (found := self.secrets.first_in(text)):
+        if text in self._written:
+            return
+        found = self.secrets.first_in(text)
+        if not found:
             return
         if found.variable:
             raise _Secret(f"the value of {found.variable} or a part of it")
         raise _Secret("a word that looks like a token or a password")
 
     def _reference_to(self, value: object) -> str | None:
-        """Such as `CONFIG['login']`. The script takes along the code that defines the name."""
-        named = [
-            (name, each)
-            for name, each in self._module.items()
-            if name.isidentifier() and not name.startswith("__")
-        ]
+        """A way to the value from a name of the module, such as `CONFIG["login"]`.
+
+        The script takes along the code that defines the name.
+        """
+        reachable = []
+        for name, candidate in self._module.items():
+            if name.isidentifier() and not name.startswith("__"):
+                reachable.append((name, candidate))
         for _ in range(_DEEPEST_REFERENCE):
-            for code, each in named:
-                if each is value and not self.secrets.first_in(code):
+            members: list[tuple[str, object]] = []
+            for code, candidate in reachable:
+                if candidate is value and not self.secrets.first_in(code):
                     return code
-            named = [member for code, each in named for member in _members(code, each)]
+                members += _members(code, candidate)
+            reachable = members
         return None
 
-    def _literal(self, value: object) -> str:
-        def joined(values: Iterable[object]) -> str:
-            return ", ".join(map(self._code, values))
-
-        if isinstance(value, float) and not math.isfinite(value):
-            return f'float("{value}")'
-        if value is None or type(value) in (bool, int, float, str, bytes, range, slice):
-            return repr(value)
+    def _written_out(self, value: object) -> str:
         if isinstance(value, torch.dtype | torch.memory_format | torch.layout | torch.Size):
             return repr(value)
         if isinstance(value, torch.device):
-            return f'torch.device("{value}")'
-        if type(value) is list:
-            return f"[{joined(value)}]"
-        if type(value) is tuple:
-            return f"({joined(value)}{',' * (len(value) == 1)})"
-        if type(value) is set:
-            return f"{{{joined(value)}}}" if value else "set()"
-        if type(value) is dict:
-            items = (f"{self._code(key)}: {self._code(item)}" for key, item in value.items())
-            return f"{{{', '.join(items)}}}"
+            return f"torch.device({as_code(str(value))})"
         if isinstance(value, TensorSpec):
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-            return f"TensorSpec({joined(fields)})"
-        return _by_name(value, self._module)
+            return f"TensorSpec({', '.join(map(self._code, fields))})"
+        try:
+            return as_code(value, self._code)
+        except NotALiteral:
+            return self._by_name(value)
+
+    def _by_name(self, value: object) -> str:
+        # Functions and classes have a `__name__`, and the members of enums a `name`.
+        name = getattr(value, "__name__", None)
+        if not name:
+            name = getattr(value, "name", None)
+        if isinstance(name, str):
+            for namespace, statement in _NAMESPACES.items():
+                known = _in_torch(f"{namespace}.{name}")
+                if type(known) is type(value) and known == value:
+                    self.imports.add(statement)
+                    return f"{namespace}.{name}"
+        for own_name, own in self._module.items():
+            if own is value:
+                return own_name
+        raise _HasNoCode
 
 
 def _members(code: str, container: object) -> Iterator[tuple[str, object]]:
+    """Each member of a plain container, after the code that reaches it."""
     if type(container) is dict:
         for key, item in container.items():
             if type(key) in (str, int):
-                yield f"{code}[{key!r}]", item
+                yield f"{code}[{as_code(key)}]", item
     elif type(container) is list or type(container) is tuple:
         for index, item in enumerate(container):
             yield f"{code}[{index}]", item
 
 
-def _by_name(value: object, module: Mapping[str, object]) -> str:
-    name = getattr(value, "__name__", None) or getattr(value, "name", None)
-    for path in _NAMESPACES if isinstance(name, str) else ():
-        known: object = torch
-        for part in f"{path}.{name}".split(".")[1:]:
-            known = getattr(known, part, None)
-        if type(known) is type(value) and known == value:
-            return f"{path}.{name}"
-    for own_name, own in module.items():
-        if own is value:
-            return own_name
-    raise ValueError
+def _in_torch(dotted_name: str) -> object:
+    found: object = torch
+    for part in dotted_name.split(".")[1:]:
+        found = getattr(found, part, None)
+    return found

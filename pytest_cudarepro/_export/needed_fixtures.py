@@ -14,7 +14,7 @@ import pytest
 from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._export import xunit
 from pytest_cudarepro._export.calling import Hooks, OwnFixture
-from pytest_cudarepro._export.script import FIXTURES
+from pytest_cudarepro._export.exportable import FIXTURES
 from pytest_cudarepro._plan.names import PREFIX
 from pytest_cudarepro._util.errors import BadInput
 

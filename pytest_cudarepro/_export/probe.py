@@ -13,8 +13,9 @@ import pytest
 from pytest_cudarepro._adapters.interface import adapter_of
 from pytest_cudarepro._compat.hypothesis_api import Given
 from pytest_cudarepro._export.calling import Owner
+from pytest_cudarepro._export.exportable import Exportable
 from pytest_cudarepro._export.needed_fixtures import NeededFixtures
-from pytest_cudarepro._export.script import Exportable, script
+from pytest_cudarepro._export.script import script
 from pytest_cudarepro._items import planning, usage
 from pytest_cudarepro._pytest_reports import publish
 from pytest_cudarepro._trials.observer import TrialObserver

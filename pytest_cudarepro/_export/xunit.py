@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pytest
 
@@ -30,35 +31,62 @@ def hooks_behind(fixture: str, item: pytest.Function) -> Hooks | None:
     if found is None:
         return None
     pair = found[1]
-    holder: object
+    if pair == "setup_function" and item.cls:
+        return Hooks()  # pytest does not call these for a method
+    holder = _holder_of(pair, item)
+    set_up_names, tear_down_names = _NAMES[pair]
+    clean_up: tuple[str, ...] = ()
+    if pair == "setUpClass":
+        clean_up = (f"{holder.prefix}doClassCleanups",)
+    return Hooks(
+        set_up=_call_of(set_up_names, holder, item),
+        tear_down=_call_of(tear_down_names, holder, item),
+        clean_up=clean_up,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Holder:
+    """The module, class or instance that has a pair of hooks."""
+
+    value: object
+    prefix: str
+    """The code that stands before a hook's name in the script."""
+    argument: str
+    """The code of what pytest passes to a hook that takes an argument."""
+
+
+def _holder_of(pair: str, item: pytest.Function) -> _Holder:
     if pair == "setup_module":
-        holder, prefix, argument = item.module, "", "sys.modules[__name__]"
-    elif pair == "setup_function":
-        if item.cls:
-            return Hooks()
-        holder, prefix, argument = item.module, "", item.originalname
-    elif pair == "setup_method":
-        holder, prefix, argument = item.instance, "instance.", f"instance.{item.originalname}"
-    else:
-        assert item.cls is not None
-        holder, prefix, argument = item.cls, f"{item.cls.__qualname__}.", item.cls.__qualname__
+        return _Holder(value=item.module, prefix="", argument="sys.modules[__name__]")
+    if pair == "setup_function":
+        return _Holder(value=item.module, prefix="", argument=item.originalname)
+    if pair == "setup_method":
+        method = f"instance.{item.originalname}"
+        return _Holder(value=item.instance, prefix="instance.", argument=method)
+    assert item.cls is not None
+    class_name = item.cls.__qualname__
+    return _Holder(value=item.cls, prefix=f"{class_name}.", argument=class_name)
 
-    def call_of(spellings: Sequence[str]) -> tuple[str, ...]:
-        for name in spellings:
-            hook = getattr(holder, name, None)
-            if hook is None or name in item.fixturenames:  # a fixture may have such a name
-                continue
-            if _takes_an_argument(hook):
-                return (prefix + name, argument)
-            return (prefix + name,)
-        return ()
 
-    set_up, tear_down = map(call_of, _NAMES[pair])
-    clean_up = (f"{prefix}doClassCleanups",) if pair == "setUpClass" else ()
-    return Hooks(set_up=set_up, tear_down=tear_down, clean_up=clean_up)
+def _call_of(spellings: Sequence[str], holder: _Holder, item: pytest.Function) -> tuple[str, ...]:
+    """The code of the hook and of its argument, or nothing if the holder has no such hook."""
+    for name in spellings:
+        hook = getattr(holder.value, name, None)
+        if hook is None or name in item.fixturenames:  # a fixture may have such a name
+            continue
+        if _takes_an_argument(hook):
+            return (holder.prefix + name, holder.argument)
+        return (holder.prefix + name,)
+    return ()
 
 
 def _takes_an_argument(hook: object) -> bool:
-    """As pytest counts them, which is without `*args` and without looking through a decorator."""
+    """Whether it does as pytest counts: without `*args`, and without looking through decorators."""
     code = getattr(hook, "__code__", None)
-    return code is not None and code.co_argcount > int(inspect.ismethod(hook))
+    if code is None:
+        return False
+    count: int = code.co_argcount
+    if inspect.ismethod(hook):
+        count -= 1
+    return count > 0
