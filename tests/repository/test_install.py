@@ -35,6 +35,8 @@ def as_wheel(folder):
     assert "pytest_cudarepro/py.typed" in names and not [
         name for name in names if "__pycache__" in name
     ]
+    templates = ROOT.glob("pytest_cudarepro/*/templates/*.*")
+    assert {str(path.relative_to(ROOT)) for path in templates} < set(names)
     return wheel
 
 
