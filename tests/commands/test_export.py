@@ -1,3 +1,9 @@
+"""Exports that run pytest, and then the script. What needs neither is tested in tests/export.
+
+Each rank of a script imports torch anew, so a test here has two only if it needs a peer.
+"""
+
+import os
 import random
 import shutil
 import subprocess
@@ -7,15 +13,14 @@ import pytest
 from harness import ROOT, beside
 
 from pytest_cudarepro._catalogue import source
-from pytest_cudarepro._export.extraction import Extract
 from pytest_cudarepro._hardware.versions import of_distribution
 
 # The script's folder comes first on its path, so these stand in the way of the real ones.
 FORBIDDEN = ("pytest_cudarepro", "pytest", "hypothesis")
 SOURCE = '''
 """A "quoted" \\\\ docstring."""
-import numpy, trainlib, unittest
-from hypothesis import example, given, strategies as st
+import numpy, trainlib
+from hypothesis import given, settings
 from pytest_cudarepro.strategies import sizes, tensor_specs
 
 pytestmark = pytest.mark.ranks(2, backend="gloo", env={"SHARED": "a"}, rank_env={1: {"SHARED": None}})
@@ -40,17 +45,16 @@ def test_passes(process_group, shared_tmp_path, tmp_path, launch_blocking, value
     assert total == 2 < infinity and shared_tmp_path.is_dir() and tmp_path.is_dir()
     assert os.environ.get("SHARED") == ["a", None][process_group.rank]
     assert os.environ["CUDA_LAUNCH_BLOCKING"] == "1"
-
-def test_variables(process_group):
     assert os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"] == "2"
+    assert os.environ["LOCAL_RANK"] == str(process_group.rank)
     assert os.environ["MASTER_ADDR"] == "127.0.0.1" and int(os.environ["MASTER_PORT"])
 
-def test_own_group():
-    dist.init_process_group("gloo")
-    dist.barrier()
-
+@settings(max_examples=2)
 @given(spec=tensor_specs(max_bytes=64))
-def test_spec(spec):
+def test_own_group(spec):
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    dist.barrier()
     assert spec.build().shape == spec.shape
 
 @pytest.mark.ranks(1, backend="gloo")
@@ -62,10 +66,11 @@ def test_shrunk(n):
 def test_hangs(process_group):
     time.sleep(600 * process_group.rank)
 
+@pytest.mark.gpu(64)
 @pytest.mark.timeout(2)
-def test_hangs_past_a_limit_of_pytest_timeout(process_group):
-    time.sleep(600)
+def test_with_a_limit_of_pytest_timeout(process_group): pass
 
+@pytest.mark.ranks(1, backend="gloo")
 def test_aborts_at_the_end(process_group):
     import atexit
     atexit.register(os.abort)
@@ -90,10 +95,13 @@ def needy(request): return request.node
 def test_needy(needy): pass
 @pytest.mark.usefixtures("undefined")
 def test_undefined(): pass
+
+@pytest.mark.ranks(1, backend="gloo")
 def test_only_under_pytest():
     assert "PYTEST_CURRENT_TEST" in os.environ
     {}[0]
 
+@pytest.mark.ranks(1, backend="gloo")
 def test_did_not_raise():
     with pytest.raises(KeyError): pass
 
@@ -124,28 +132,39 @@ class TestClass:
         assert caught.value.args == ("absent",)
 
     def test_other(self): unused()
-
-@pytest.mark.ranks(1, backend="gloo")
-class TestOfUnittest(unittest.TestCase):
-    def setUp(self): self.value = 1
-    def test_it(self): self.assertEqual(self.value, 1)
 '''
 
 
-def export(project, nodeid, *options):
+NO_COLLECTOR = """
+    import atexit, gc
+    gc.disable()
+    atexit.register(gc.freeze)
+"""
+"""It spares each process the search for garbage among torch's objects, on import and at exit."""
+
+
+def environ(project, *options):
+    path = os.pathsep.join([str(project.folder / "site"), project.environ()["PYTHONPATH"]])
+    return {"PYTHONPATH": path, "PYTEST_ADDOPTS": " ".join(["-pno:randomly", *options])}
+
+
+def export(project, nodeid, *options, to="script/exported.py"):
     """What the command says of its own run of the script, and the script."""
-    env = {"PYTEST_ADDOPTS": " ".join(["-pno:randomly", *options])}
-    result = project.cli("export", nodeid, "-o", "script/exported.py", env=env)
+    result = project.cli("export", nodeid, "-o", to, env=environ(project, *options))
     assert result.returncode == 0, result.stderr
-    return result.stderr, (project.folder / "script/exported.py").read_text()
+    return result.stderr, (project.folder / to).read_text()
 
 
 @pytest.fixture
 def project(project):
     for name in FORBIDDEN:
         project.write("raise ImportError", f"script/{name}.py", "")
-    project.write("SIX = 6", "trainlib.py", "")
+    project.write("SIX = 6", "trainlib.py", "").write(NO_COLLECTOR, "site/sitecustomize.py", "")
     return project.write(SOURCE).write("@pytest.fixture\ndef shared(): return 2", "conftest.py")
+
+
+def slow(*row):
+    return pytest.param(*row, marks=pytest.mark.slow, id=row[0])
 
 
 @pytest.mark.parametrize(
@@ -153,20 +172,12 @@ def project(project):
     [
         ("TestClass::test_method[3-1]", "passes", "import trainlib"),
         ("test_shrunk", "fails (AssertionError)", "test_shrunk(n=4)"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("test_passes[all]", "passes", "torch.distributed.ReduceOp.MAX"),
-                ("test_own_group", "passes", "TORCHELASTIC_USE_AGENT_STORE"),
-                ("test_variables", "passes", "MASTER_PORT=str(port)"),
-                ("test_spec", "passes", "class TensorSpec"),
-                ("test_hangs", "fails (Timeout (0:00:01)", ""),
-                ("test_aborts_at_the_end", "fails", ""),
-                ("test_exits_early", "fails (a rank has ended early)", ""),
-                ("test_did_not_raise", "fails (AssertionError: did not raise", ""),
-                ("TestOfUnittest::test_it", "passes", "instance.debug()"),
-            ]
-        ),
+        slow("test_passes[all]", "passes", "torch.distributed.ReduceOp.MAX"),
+        slow("test_own_group", "passes", "test_own_group(spec=TensorSpec("),
+        slow("test_hangs", "fails (Timeout (0:00:01)", "dump_traceback_later(1, exit=True)"),
+        slow("test_aborts_at_the_end", "fails", "atexit.register(os.abort)"),
+        slow("test_exits_early", "fails (a rank has ended early)", "os._exit(0)"),
+        slow("test_did_not_raise", "fails (AssertionError: did not raise", "class raises"),
     ],
 )
 def test_the_script_exits_as_the_test_does(project, name, does, text):
@@ -191,7 +202,10 @@ def test_the_script_names_the_versions_that_it_was_exported_on_and_runs_on(proje
     script = " ".join((project.folder / "out.py").read_text().split())
     assert "The test was not run" in script and torch in script and ", ".join(others) in script
     printed = subprocess.run(
-        [sys.executable, project.folder / "out.py"], capture_output=True, text=True
+        [sys.executable, project.folder / "out.py"],
+        env=project.environ(**environ(project)),
+        capture_output=True,
+        text=True,
     )
     first_line = printed.stderr.partition("\n")[0]
     assert torch in first_line and first_line.endswith(", ".join(others))
@@ -206,7 +220,7 @@ def test_an_outcome_that_differs_is_told(project):
 @pytest.mark.slow
 @beside("pytest_timeout")
 def test_the_script_keeps_pytest_timeouts_limit(project):
-    nodeid = "test_it.py::test_hangs_past_a_limit_of_pytest_timeout"
+    nodeid = "test_it.py::test_with_a_limit_of_pytest_timeout"
     assert project.cli("export", nodeid, "-o", "out.py").returncode == 0
     assert "dump_traceback_later(2, " in (project.folder / "out.py").read_text()
 
@@ -285,8 +299,8 @@ SHARED_HOOKS = """
 @pytest.mark.parametrize("name", ["test_function", "TestClass", "TestOfUnittest"])
 def test_the_script_sets_up_and_tears_down_in_pytests_order(project, name):
     project.write(XUNIT).write(SHARED_HOOKS, "shared_hooks.py")
-    result = project.cli("export", f"test_it.py::{name}", "-oout.py")
-    assert result.stderr == "the script passes, as the test does\n"
+    said, _ = export(project, f"test_it.py::{name}", to="out.py")
+    assert said == "the script passes, as the test does\n"
     assert project.lines("script.calls") == project.lines("test.calls")
     assert {"setUpModule", "test", "teardown_module True"} < set(project.lines("script.calls"))
 
@@ -325,8 +339,8 @@ def test_a_test_whose_harness_starts_processes_is_refused(project):
 
 @pytest.mark.slow
 def test_a_generated_method_of_another_harness_is_exported(project):
-    result = project.write(HARNESSES).cli("export", "test_it.py::TestThreads", "-oout.py")
-    assert "1 not less than 1), as the test does" in result.stderr
+    said, _ = export(project.write(HARNESSES), "test_it.py::TestThreads", to="out.py")
+    assert "1 not less than 1), as the test does" in said
 
 
 def test_only_an_earlier_export_is_overwritten(project):
@@ -337,7 +351,9 @@ def test_only_an_earlier_export_is_overwritten(project):
 
     assert export_to("out.py").returncode == 0
     script = (project.folder / "out.py").read_bytes()
-    (project.folder / "out.py").write_bytes(b"\xef\xbb\xbf" + script.replace(b"\n", b"\r\n"))
+    edited = script.replace(b"pass\n", b"assert False\n", 1).replace(b"\n", b"\r\n")
+    assert b"assert False" in edited
+    (project.folder / "out.py").write_bytes(b"\xef\xbb\xbf" + edited)
     assert export_to("out.py").returncode == 0
     assert (project.folder / "out.py").read_bytes() == script
 
@@ -373,10 +389,3 @@ def test_a_repro_of_the_catalogue(project, cpu_repro):
     # Any failing example will do, and shrinking it takes most of the time.
     said, _ = export(project, ROOT / cpu_repro, "-ocudarepro_shrink_timeout=0.01")
     assert said.endswith(", as the test does\n")
-
-
-def test_a_name_that_is_changed_in_place_keeps_its_definition(project):
-    project.write("SIZES = [1]\nSIZES += [2]\nfor _ in 'a': SIZES *= 2\ndef test_it(): pass")
-    extract = Extract((project.folder / "test_it.py").read_text(), ["test_it"], ())
-    exec("\n".join(extract.definitions), names := {})
-    assert names["SIZES"] == [1, 2, 1, 2]

@@ -171,7 +171,7 @@ def test_it_never_overwrites(project):
     for log in (None, NCCL_LOG):
         again = new(project, log)
         assert again.returncode == 2 and "already exists" in again.stderr
-    assert [each.read_text() for each in path.parent.iterdir()] == ["mine"]
+    assert [file.read_text() for file in path.parent.iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize(
