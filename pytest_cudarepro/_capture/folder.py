@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,10 @@ from typing import Any
 
 import msgspec
 
-from pytest_cudarepro._capture.records import Ending, Job, Note, Process, Stack, State
+from pytest_cudarepro._capture.records import Ending, Job, Note, Process, Stack, State, Termination
+from pytest_cudarepro._diagnosis import journal
 from pytest_cudarepro._facts.calls import Call, Op
+from pytest_cudarepro._facts.stacks import Stacks
 from pytest_cudarepro._inprocess import names, ring
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.json_files import NewerFormat, read_versioned
@@ -22,16 +25,8 @@ from pytest_cudarepro._util.text import in_natural_order
 _MOST_BYTES = 4 << 20
 _OF_LAUNCHERS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 _SILENT_HOST_SECONDS = 120
-"""Its clock may differ from ours."""
-_DECODERS: dict[str, Any] = {
-    ending: msgspec.json.Decoder(kind)
-    for ending, kind in {
-        names.NOTES: Note,
-        names.CALLS: Call,
-        names.STOPPED: Call,
-        names.OPS: Op,
-    }.items()
-}
+"""After this long without saving its state, another machine's `capture` counts as gone."""
+_DAMAGED = "is cut short or damaged"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +45,21 @@ class Host:
         return is_local or time.time() - self.state.at < _SILENT_HOST_SECONDS
 
     @property
+    def machine(self) -> str:
+        return self.job.watcher.rpartition("-")[2]
+
+    @property
     def logs(self) -> list[Path]:
-        end = self.state.cut.output if self.state.cut else float("inf")
-        return [path for number, path in outputs_in(self.folder) if number < end]
+        """The files of the job's output, up to the moment at which it was told to end."""
+        cut = self.state.cut
+        return [path for number, path in outputs_in(self.folder) if not cut or number < cut.output]
 
     def is_in_time(self, at: float) -> bool:
+        """Whether something happened before the job was told to end, and so is evidence."""
         return self.state.cut is None or at <= self.state.cut.at
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Recording:
     """What one process has left, up to the moment at which the job was told to end."""
 
@@ -73,18 +74,64 @@ class Recording:
 
     @property
     def gone_at(self) -> float | None:
+        """When it was found dead."""
         at = self.host.state.gone.get(self.path.stem)
-        return at if at is not None and self.host.is_in_time(at) else None
+        if at is None or not self.host.is_in_time(at):
+            return None
+        return at
+
+    @property
+    def ended_at(self) -> float | None:
+        if self.ending:
+            return self.ending.at
+        return self.gone_at
+
+    @cached_property
+    def exit_code(self) -> int | None:
+        """As the C library has seen it. None after a signal or `os._exit`, and without glibc."""
+        content = _content(self.path.with_suffix(names.EXIT))
+        if len(content) != 1 or not (self.gone_at or self.ending or self.host.state.cut is None):
+            return None
+        return content[0]
+
+    @property
+    def failing_exit_code(self) -> int:
+        """That of the exception or the `SystemExit` that has ended it, or else 0."""
+        ending = self.ending
+        if ending is None:
+            return 0
+        if ending.is_sure:
+            return ending.code
+        if self.exit_code is not None:
+            return self.exit_code
+        # It may have caught its `sys.exit`, and gone on. Only the job's own end tells.
+        if self.host.state.status == 0:
+            return 0
+        return ending.code
+
+    @property
+    def was_interrupted(self) -> bool:
+        errors = self.ending.errors if self.ending else ()
+        return bool(errors) and errors[-1].type == "KeyboardInterrupt"
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failing_exit_code or self.exit_code or self.dumped_stacks.fatal_signal)
+
+    @property
+    def has_finished(self) -> bool:
+        return self.ending is not None and not self.has_failed
 
     @property
     def is_a_launcher(self) -> bool:
         errors = self.ending.errors if self.ending else ()
-        return self.process.is_launcher or any(each.type in _OF_LAUNCHERS for each in errors)
+        return self.process.is_launcher or any(error.type in _OF_LAUNCHERS for error in errors)
 
     @cached_property
-    def dump(self) -> str:
-        """The stacks that a crash or a stall has made it write."""
-        return _content(self.path.with_suffix(names.STACKS)).decode(errors="replace")
+    def dumped_stacks(self) -> Stacks:
+        """Those that a crash or a stall has made it write."""
+        dump = _content(self.path.with_suffix(names.STACKS)).decode(errors="replace")
+        return Stacks.of_dump(dump, is_local=False)
 
     @property
     def ops(self) -> list[tuple[ring.Entry, Op]]:
@@ -96,14 +143,51 @@ class Recording:
 
     @cached_property
     def _ops(self) -> tuple[list[tuple[ring.Entry, Op]], bool]:
-        return _records(self.path.with_suffix(names.OPS))
+        return _records(self.path.with_suffix(names.OPS), Op)
 
 
 @dataclass
 class Capture:
+    """The folders of all hosts of one job."""
+
     hosts: list[Host] = field(default_factory=list)
     recordings: list[Recording] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+
+    @property
+    def is_live(self) -> bool:
+        return any(host.is_live for host in self.hosts)
+
+    @property
+    def has_ops(self) -> bool:
+        return any(host.job.ops for host in self.hosts)
+
+    @property
+    def terminations(self) -> list[Termination]:
+        return [host.state.cut for host in self.hosts if host.state.cut]
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether `--stall` has ended the job."""
+        return any(termination.signal is None for termination in self.terminations)
+
+    @property
+    def quiet_seconds(self) -> float:
+        """For how long no rank had made a call or printed, by now or when the job was ended."""
+        if self.has_stalled:
+            return max(end.quiet for end in self.terminations if end.signal is None)
+        return min((host.state.cut or host.state).quiet for host in self.hosts)
+
+    def recordings_by_host(self) -> dict[Host, list[Recording]]:
+        by_host: dict[Host, list[Recording]] = {host: [] for host in self.hosts}
+        for recording in self.recordings:
+            by_host[recording.host].append(recording)
+        return by_host
+
+
+def is_a_capture(name: str | Path) -> bool:
+    """Whether it is a capture, or one host's folder of a capture."""
+    return os.path.isdir(name) and bool(host_folders(Path(name)))
 
 
 def is_named_like_a_host(path: Path) -> bool:
@@ -112,41 +196,32 @@ def is_named_like_a_host(path: Path) -> bool:
 
 def host_folders(folder: Path) -> list[Path]:
     """Empty unless it is a capture, or one host's folder of a capture."""
-    found = [
-        each
-        for each in [folder, *folder.glob(f"{names.HOST_PREFIX}*")]
-        if is_named_like_a_host(each) or each is folder
-        if any((each / name).exists() for name in (names.MAY_WARN, names.HAS_WARNED))
-        or any(each.glob(f"*-*-*{names.NOTES}"))
-    ]
-    return sorted(found, key=lambda each: in_natural_order(each.name))
+    candidates = [folder, *filter(is_named_like_a_host, folder.glob(f"{names.HOST_PREFIX}*"))]
+    return sorted(filter(_has_our_files, candidates), key=lambda path: in_natural_order(path.name))
 
 
 def outputs_in(folder: Path) -> list[tuple[int, Path]]:
+    """The files of the job's output, each after its number."""
     pattern = re.compile(names.OUTPUT.format(r"(\d{1,9})"))
-    found = ((pattern.fullmatch(path.name), path) for path in folder.iterdir())
-    return sorted((int(number[1]), path) for number, path in found if number and path.is_file())
+    outputs = []
+    for path in folder.iterdir():
+        name = pattern.fullmatch(path.name)
+        if name and path.is_file():
+            outputs.append((int(name[1]), path))
+    return sorted(outputs)
 
 
 def read_hosts(folders: Sequence[Path]) -> Capture:
+    """How the job stands on each host, without what its processes have recorded."""
     capture = Capture()
-    distinct = {each.resolve(): each for folder in folders for each in host_folders(folder)}
+    distinct = {path.resolve(): path for folder in folders for path in host_folders(folder)}
     for folder in distinct.values():
-        try:
-            has_job = (folder / names.JOB).is_file()
-            document = read_versioned(folder / names.JOB, names.FORMAT, 4) if has_job else None
-            job = msgspec.convert(document, Job)
-        except (BadInput, msgspec.ValidationError) as error:
-            if isinstance(error, NewerFormat):
-                raise BadInput(f"{folder / names.JOB} {error}") from None
-            job = Job()
+        job, state = _read_job(folder / names.JOB), _read_state(folder / names.STATE)
+        if job is None:
             capture.problems.append(f"{folder / names.JOB} is missing or damaged")
-        try:
-            state = msgspec.json.decode(_content(folder / names.STATE), type=State)
-        except (msgspec.DecodeError, RecursionError, UnicodeError):
-            state = State()
+        if state is None:
             capture.problems.append(f"{folder / names.STATE} is missing or damaged")
-        capture.hosts.append(Host(folder, job, state))
+        capture.hosts.append(Host(folder, job or Job(), state or State()))
     return capture
 
 
@@ -157,40 +232,72 @@ def read(folders: Sequence[Path]) -> Capture:
     return capture
 
 
+def _has_our_files(folder: Path) -> bool:
+    has_a_marker = any((folder / name).exists() for name in (names.MAY_WARN, names.HAS_WARNED))
+    return has_a_marker or any(folder.glob(f"*-*-*{names.NOTES}"))
+
+
+def _read_job(path: Path) -> Job | None:
+    if not path.is_file():
+        return None
+    try:
+        return msgspec.convert(read_versioned(path, names.FORMAT, 4), Job)
+    except NewerFormat as error:
+        raise BadInput(f"{path} {error}") from None
+    except (BadInput, msgspec.ValidationError):
+        return None
+
+
+def _read_state(path: Path) -> State | None:
+    try:
+        return msgspec.json.decode(_content(path), type=State)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return None
+
+
 def _recordings(host: Host, problems: list[str]) -> Iterator[Recording]:
     for path in sorted(host.folder.glob(f"*{names.NOTES}")):
-        entries, has_all_notes = _records(path)
-        notes = [n for _, n in entries if isinstance(n, Process) or host.is_in_time(n.at)]
-        last: dict[type, Any] = {type(note): note for note in notes}
+        notes, has_all_notes = _records(path, Note)
+        last: dict[type, Any] = {}
+        for _, note in notes:
+            if isinstance(note, Process) or host.is_in_time(note.at):
+                last[type(note)] = note
         if Process not in last:
             problems.append(f"{path} does not say which rank it is of, and is left out")
             continue
-        calls, flaw = _calls(host, path) if last[Process].backend else ([], None)
+        calls: list[Call] = []
+        flaw = None
+        if last[Process].backend:
+            calls, flaw = _calls(host, path)
         if not (flaw or has_all_notes or host.is_live):
-            flaw = "is cut short or damaged"
+            flaw = _DAMAGED
         stack = last.get(Stack)
-        if stack and calls and stack.at < calls[-1].at:
+        if stack and calls and stack.at < calls[-1].at:  # it has moved on since
             stack = None
-        yield Recording(host, path, last[Process], last.get(Ending), stack, calls, flaw)
+        yield Recording(
+            host=host,
+            path=path,
+            process=last[Process],
+            ending=last.get(Ending),
+            stack=stack,
+            calls=calls,
+            flaw=flaw,
+        )
 
 
 def _calls(host: Host, path: Path) -> tuple[list[Call], str | None]:
-    has_stopped = path.with_suffix(names.STOPPED).exists()
-    entries, is_whole = _records(path.with_suffix(names.STOPPED if has_stopped else names.CALLS))
-    calls = {call.index: call for _, call in entries if host.is_in_time(call.at)}
-    flaw = None if is_whole else "is cut short or damaged"
-    return [calls[index] for index in sorted(calls)], "was turned off" if has_stopped else flaw
+    """A rank's calls, and why the last ones may be missing."""
+    file, flaw = path.with_suffix(names.CALLS), None
+    if path.with_suffix(names.STOPPED).exists():
+        file, flaw = path.with_suffix(names.STOPPED), "was turned off"
+    calls, is_whole = journal.read_calls(_content(file))
+    if not (is_whole or flaw):
+        flaw = _DAMAGED
+    return [call for call in calls if host.is_in_time(call.at)], flaw
 
 
-def _records(path: Path) -> tuple[list[tuple[ring.Entry, Any]], bool]:
-    entries, is_whole = ring.read(_content(path), names.RING_BYTES[path.suffix])
-    records = []
-    for entry in entries:
-        try:
-            records.append((entry, _DECODERS[path.suffix].decode(entry.text)))
-        except (msgspec.DecodeError, RecursionError, UnicodeError):
-            is_whole = False
-    return records, is_whole
+def _records(path: Path, sort: object) -> tuple[list[tuple[ring.Entry, Any]], bool]:
+    return journal.read_records(_content(path), names.RING_BYTES[path.suffix], sort)
 
 
 def _content(path: Path) -> bytes:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from msgspec import Struct, field
 
 from pytest_cudarepro._facts.calls import RankNumber, Tagged
+from pytest_cudarepro._facts.raised import Chain
 
 
 class Process(Tagged, frozen=True):
+    """What a process is. It notes this when it starts, and again once it has a group."""
+
     began: float
     rank: RankNumber | None
     size: RankNumber | None
@@ -19,34 +22,26 @@ class Process(Tagged, frozen=True):
 
 
 class Stack(Tagged, frozen=True):
+    """Where a rank stands that makes no call. The fields are those of `Stacks`."""
+
     at: float
     where: str | None
     frames: tuple[str, ...]
     is_idle: bool
     """It sleeps, or waits in the standard library, and so is in no collective."""
-
-
-class Error(Struct, frozen=True):
-    type: str
-    message: str
-    where: str | None = None
-    is_assertion: bool = False
-    was_handled: bool = False
-    in_distributed: bool = False
-    """Whether a line of torch.distributed has raised it."""
-    op: int | None = None
-    """The position of the op that raised it."""
-    call: int | None = None
-    """The index of the collective that raised it."""
+    may_wait: bool = True
+    collective: str | None = None
 
 
 class Ending(Tagged, frozen=True):
+    """How a process has ended, unless a signal has ended it."""
+
     at: float
     is_sure: bool
-    """Otherwise the program may have caught it, and gone on."""
+    """False if only its call of `sys.exit` was seen, which the program may have caught."""
     code: int = 0
     where: str | None = None
-    errors: tuple[Error, ...] = ()
+    errors: Chain = ()
 
 
 Note = Process | Stack | Ending
@@ -74,6 +69,8 @@ class Termination(Struct, frozen=True):
 
 
 class State(Struct, frozen=True):
+    """How the job stands, as its `capture` command has last saved it."""
+
     at: float = 0
     quiet: float = 0
     """The seconds without a call or output, until now or until the first rank ended."""

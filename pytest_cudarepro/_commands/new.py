@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from pytest_cudarepro._facts.failure import Failure
-from pytest_cudarepro._logs.cause import triage
+from pytest_cudarepro._logs.cause import find_cause
 from pytest_cudarepro._logs.files import read_logs
 from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
@@ -29,15 +29,15 @@ def run(options: Namespace) -> int:
         raise BadInput("give the address of an issue or pull request, or --capture DIR")
     address = addresses.parse_url(options.url)
     errors = read_logs(options.log or [])
-    found = triage(errors, any_exception=True)
-    if options.log and not found:
+    failure = find_cause(errors, any_exception=True)
+    if options.log and not failure:
         warn("found no error in the log, so the scaffold expects a wrong result")
-    if found and found.kind in scaffold.ECHOES:
+    if failure and failure.kind in scaffold.ECHOES:
         warn("the log has only echoes of another rank's trouble, so expecting a hang is a guess")
-    failure = None
-    if found:
-        cause = found.cause
-        failure = Failure(found.kind, found.rank, message=cause.text, signal=cause.signal or None)
+    if failure:  # the lines of the log and of the reporter's code mean nothing in a repro
+        failure = Failure(
+            failure.kind, failure.rank, message=failure.message, signal=failure.signal
+        )
     job = scaffold.LoggedJob(
         ranks=errors.settle().least_size,
         uses_nccl=any("nccl" in event.text.lower() for event in errors.events),

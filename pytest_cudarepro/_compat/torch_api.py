@@ -9,14 +9,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from numbers import Integral
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from pytest_cudarepro._util.unpatched import copy_of, os, pickle
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
-_PEER_ARGUMENTS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 
 
 class _Torch:
@@ -295,31 +293,6 @@ def members_of_groups() -> dict[str, tuple[int, ...]]:
         if type(group) is not int:
             members[group.group_name] = tuple(ranks)
     return members
-
-
-def ranks_of_call(innermost: FrameType) -> tuple[tuple[int, ...], bool] | None:
-    """The ranks of the c10d call that a thread is in, and whether it is a send or a receive.
-
-    The flight recorder lacks gloo's sends and receives, and a call in which NCCL still connects.
-    """
-    module: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    frame: FrameType | None = innermost
-    while module and frame and frame.f_globals is vars(module):
-        code = frame.f_code
-        if "group" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-            arguments = frame.f_locals
-            group = module._world.default_pg if arguments["group"] is None else arguments["group"]
-            members = tuple(module._world.pg_group_ranks[group])
-            if code.co_name not in _PEER_ARGUMENTS:
-                return members, False
-            name = _PEER_ARGUMENTS[code.co_name]
-            if isinstance(peer := arguments.get(name), Integral):
-                return (int(peer),), True
-            if isinstance(peer := arguments.get(f"group_{name}"), Integral):
-                return (members[int(peer)],), True
-            return members, True
-        frame = frame.f_back
-    return None
 
 
 @contextmanager

@@ -6,90 +6,116 @@ import re
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from pytest_cudarepro._diagnosis.signatures import cause_among, classify
+from pytest_cudarepro._diagnosis.signatures import cause_among, classify, reports_a_wait
 from pytest_cudarepro._facts.failure import Failure, RelatedError
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.raised import Chain, Raised
-from pytest_cudarepro._isolation.protocol import stacks
-from pytest_cudarepro._isolation.protocol.messages import Refused
-from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
+from pytest_cudarepro._facts.rank_state import Death, RankState
+
+WATCHDOG_ALARM = "Watchdog caught collective operation timeout"
 
 _PLAIN = (Kind.WRONG_RESULT, Kind.EXCEPTION, Kind.CRASH)
+"""The kinds of an exception that no message pattern knows."""
+_OF_CHECKS = ("ValueError", "TypeError", "AssertionError")
+_MOST_LISTED = 20
+
+
+def of_rank(state: RankState, file_name: str | None = None) -> Failure | None:
+    """How this rank has failed by itself. `file_name` stands in for a line that is not known."""
+    death = None
+    if state.death:
+        death = _from_death(state, state.death)
+        death = replace(death, location=death.location or file_name)
+    if state.errors:
+        failure = _with_what_it_called(from_errors(state.errors, state.rank, state.output), state)
+        # An abort with the same cause is the watchdog's, or that of a destructor.
+        if death and not (death.kind is failure.kind or death.is_collateral):
+            failure = replace(failure.listing("then", death), others=(*failure.others, death))
+        return replace(
+            failure,
+            location=failure.location or file_name,
+            at=state.failed_at,
+            found_dead=state.found_dead,
+            report=state.report,
+        )
+    if state.refusal is not None and death is None:
+        reason, *details = state.refusal.split("\n")
+        notes = tuple(details)
+        return Failure(Kind.EXCEPTION, state.rank, message=reason, notes=notes, origin=reason)
+    return death
 
 
 def from_errors(chains: Sequence[Chain], rank: int | None, output: str = "") -> Failure:
     """The failure in the errors of one process, which are given oldest first."""
     failures = [_from_chain(chain, rank, output) for chain in chains]
-    kinds = [failure.kind for failure in failures]
-    main = failures[-1 if all(kind in _PLAIN for kind in kinds) else cause_among(kinds)]
+    main = failures[_position_of_the_cause([failure.kind for failure in failures])]
     rest = [failure for failure in failures if failure is not main]
-    others = [
-        each for each in rest if not (main.kind.loses_context and each.kind.meets_a_lost_context)
-    ]
-    listed = (replace(each, rank=None) for each in rest[:20])
+    others = rest
+    if main.kind.loses_context:
+        others = [failure for failure in rest if not failure.kind.meets_a_lost_context]
+    listed = [replace(failure, rank=None) for failure in rest[:_MOST_LISTED]]
     return replace(main.listing("also", *listed), others=(*main.others, *others))
 
 
-def of_rank(outcome: RankOutcome, test_file: Path) -> Failure | None:
-    report = outcome.report
-    death = None if outcome.status is None else _from_death(outcome, outcome.status, test_file)
-    if report and report.failed and report.raised:
-        failure = from_errors(report.raised, outcome.rank, outcome.output)
-        # An abort with the same cause is the watchdog's, or that of a destructor.
-        if death and not (death.kind is failure.kind or death.is_collateral):
-            failure = replace(failure.listing("then", death), others=(*failure.others, death))
-        return replace(
-            failure, at=report.at, report=report, location=failure.location or test_file.name
-        )
-    if isinstance(outcome.reply, Refused) and not death:
-        reason, *details = outcome.reply.reason.split("\n")
-        return Failure(
-            Kind.EXCEPTION, outcome.rank, message=reason, notes=tuple(details), origin=reason
-        )
-    return death
+def describe_status(status: int) -> str:
+    """`SIGSEGV`, or `exit code 3`."""
+    if status >= 0:
+        return f"exit code {status}"
+    try:
+        return signal.Signals(-status).name
+    except ValueError:
+        return f"signal {-status}"
+
+
+def _position_of_the_cause(kinds: list[Kind]) -> int:
+    if all(kind in _PLAIN for kind in kinds):
+        return len(kinds) - 1
+    return cause_among(kinds)
 
 
 def _from_chain(chain: Chain, rank: int | None, output: str) -> Failure:
     readings = [_read_exception(raised) for raised in chain]
     kinds = [kind for kind, _ in readings]
-    # An error that was handled has not ended the test, unless it has left its mark on the next.
-    first = len(chain) - 1
-    while first and (
-        not chain[first - 1].was_handled
-        or kinds[first] not in _PLAIN
-        or any(kind.loses_context for kind in kinds[:first])
-    ):
-        first -= 1
-    if all(kind in _PLAIN for kind in kinds[first:]):
-        position = len(chain) - 1
-    else:
-        position = first + cause_among(kinds[first:])
+    first = _first_that_counts(chain, kinds)
+    position = first + _position_of_the_cause(kinds[first:])
+    cause = chain[position]
     kind, message = readings[position]
-    # NCCL logs the CUDA error that it met, and raises only "unhandled cuda error".
     if kind is Kind.NCCL_ERROR:
-        warnings = "\n".join(line for line in output.splitlines() if "NCCL WARN" in line)
-        if (underneath := classify(warnings)) and underneath[0].is_cuda:
-            kind, message = underneath
-    # A lost context shows only after the errors that it has caused.
-    earlier = chain[first:position] if kind.loses_context else ()
-    rest = [*earlier, *chain[position + 1 :]]
-    behind = chain[: position + 1] if kind in _PLAIN else ()
-    missing = [str(each) for each in behind if each.lacks_a_name]
+        kind, message = _cuda_error_under_nccl(output) or (kind, message)
+
+    rest = list(chain[position + 1 :])
+    if kind.loses_context:  # which shows only after the errors that it has caused
+        rest[:0] = chain[first:position]
+    missing = []
+    if kind in _PLAIN:
+        missing = [str(raised) for raised in chain[: position + 1] if raised.lacks_a_name]
+    if missing and message not in missing:
+        missing.append(message)
+    lines = [raised.where for raised in (cause, *reversed(chain))]
     return Failure(
         kind,
         rank,
-        next(filter(None, (each.where for each in [chain[position], *chain[::-1]])), None),
-        message,
-        "\n".join([*map(str, chain[first:]), message]),
-        variety="SystemExit" if chain[position].is_exit else None,
-        related=tuple(RelatedError("then", None, "", str(each)) for each in rest),
-        others=tuple(_from_chain((each,), rank, "") for each in rest if each.lacks_a_name),
-        origin=(chain[position].type, chain[position].origin),
-        missing_name="\n".join(dict.fromkeys([*missing, message])) if missing else "",
-        follows_a_peer=any(kind.is_collateral for kind in kinds[:first]),
+        location=next(filter(None, lines), None),
+        message=message,
+        text="\n".join([*map(str, chain[first:]), message]),
+        variety="SystemExit" if cause.is_exit else None,
+        related=tuple(RelatedError("then", None, "", str(raised)) for raised in rest),
+        others=tuple(_from_chain((raised,), rank, "") for raised in rest if raised.lacks_a_name),
+        origin=(cause.type, cause.origin),
+        missing_name="\n".join(dict.fromkeys(missing)),
+        follows_a_peer=any(handled.is_collateral for handled in kinds[:first]),
+        waited_for_a_store=_is_a_wait_for_a_store(kind, message),
     )
+
+
+def _first_that_counts(chain: Chain, kinds: list[Kind]) -> int:
+    """An error that was handled has not ended the test, unless it has left its mark on the next."""
+    for position in range(len(chain) - 1, 0, -1):
+        is_context_lost = any(kind.loses_context for kind in kinds[:position])
+        if chain[position - 1].was_handled and kinds[position] in _PLAIN and not is_context_lost:
+            return position
+    return 0
 
 
 def _read_exception(raised: Raised) -> tuple[Kind, str]:
@@ -101,35 +127,73 @@ def _read_exception(raised: Raised) -> tuple[Kind, str]:
     return classify(str(raised)) or (Kind.EXCEPTION, str(raised))
 
 
-def _from_death(outcome: RankOutcome, status: int, test_file: Path) -> Failure:
-    signal_name, exit_code = (_signal_name(-status), None) if status < 0 else (None, status)
+def _cuda_error_under_nccl(output: str) -> tuple[Kind, str] | None:
+    """NCCL logs the CUDA error that it met, and raises only "unhandled cuda error"."""
+    warnings = [line for line in output.splitlines() if "NCCL WARN" in line]
+    underneath = classify("\n".join(warnings))
+    if underneath and underneath[0].is_cuda:
+        return underneath
+    return None
+
+
+def _is_a_wait_for_a_store(kind: Kind, message: str) -> bool:
+    return kind is Kind.RENDEZVOUS_ERROR and reports_a_wait(message)
+
+
+def _with_what_it_called(failure: Failure, state: RankState) -> Failure:
+    """The failure with the op or the collective that has raised its error, where that is known."""
+    errors = [raised for chain in state.errors for raised in chain]
+    at_its_line = [raised for raised in errors if raised.where == failure.location]
+    there = [raised for raised in at_its_line if not raised.was_handled] or at_its_line
+    positions = {raised.op for raised in there}
+    ops = [op for position, op in state.failed_ops.items() if position in positions]
+    indices = {raised.call for raised in there}
+    calls = [call for call in state.calls if call.index in indices]
+
+    # A collective's error comes from the wait that follows it, and so has no tag.
+    has_waited = failure.kind is Kind.NCCL_ERROR or any(raised.in_distributed for raised in there)
+    # The call may have been refused before it was recorded, on a line that had worked before.
+    was_refused = any(raised.type in _OF_CHECKS for raised in there)
+    if failure.is_collateral or (has_waited and not was_refused):
+        calls += [call for call in state.calls[-1:] if call.where == failure.location]
+
+    if calls:
+        failure = replace(failure, call=calls[0], called=calls[0].name)
+    if ops:
+        failure = replace(failure, op=ops[0], called=ops[0].name)
+    return failure
+
+
+def _from_death(state: RankState, death: Death) -> Failure:
+    signal_name, exit_code = None, death.status
+    if death.status is not None and death.status < 0:
+        signal_name, exit_code = describe_status(death.status), None
     kind, message = Kind.CRASH, ""
+    if death.status is None:
+        message = "it ended without an error or a normal exit, as after SIGKILL or os._exit"
     # Libraries print an error and then abort or exit. Before other signals, output is just output.
-    if signal_name == "SIGABRT" or exit_code:
-        last_words = re.findall(r"what\(\): +(.*)", outcome.output)
-        kind, message = classify(outcome.output) or (kind, last_words[-1] if last_words else "")
-    elif outcome.ran_out_of_memory:
+    elif signal_name == "SIGABRT" or exit_code:
+        last_words = ["", *re.findall(r"what\(\): +(.*)", state.output)][-1]
+        kind, message = classify(state.output) or (kind, last_words)
+    elif death.ran_out_of_memory:
         kind, message = Kind.HOST_OUT_OF_MEMORY, "Linux killed a process for lack of memory"
-    line = stacks.location(outcome.stacks, test_file)
-    return Failure(
+
+    line = state.stacks.where
+    failure = Failure(
         kind,
-        outcome.rank,
-        line or test_file.name,
-        message,
-        outcome.output,
-        outcome.died_at,
-        signal_name,
-        exit_code,
-        origin=line and (status, line),
+        state.rank,
+        location=line,
+        message=message,
+        text=state.output,
+        at=death.at,
+        signal=signal_name,
+        exit_code=exit_code,
+        origin=(death.status, line) if line else None,
+        waited_for_a_store=_is_a_wait_for_a_store(kind, message),
     )
-
-
-def describe_status(status: int) -> str:
-    return _signal_name(-status) if status < 0 else f"exit code {status}"
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+    if op := state.open_op(line):
+        return replace(failure, op=op, called=op.name, location=line or op.where)
+    is_in_a_call = state.stacks.may_wait and line is not None and bool(state.calls)
+    if is_in_a_call and state.calls[-1].where == line:
+        return replace(failure, call=state.calls[-1], called=state.calls[-1].name)
+    return failure

@@ -1,152 +1,184 @@
-"""Who waits in what: from torch's flight recorder where it has one, else from stacks."""
+"""Which call each rank waits in, and for whom.
+
+A call is recorded when it is made, and its wait comes later. So a call counts as unfinished if a
+member of its group has made fewer calls there, or its peer fewer sends or receives.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping
 
-from pytest_cudarepro._isolation.protocol import stacks
-from pytest_cudarepro._isolation.protocol.messages import Collective, Group
-from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
-from pytest_cudarepro._util import places
-from pytest_cudarepro._util.text import as_ranges, name_ranks, one_line, ranks_by_value
-
-
-@dataclass(frozen=True)
-class GroupWait:
-    """One process group in which some ranks wait. Each mapping is by rank."""
-
-    group: Group
-    waiting: Mapping[int, Collective]
-    absent: Mapping[int, str]
-    """What each other member has done about the call."""
-    elsewhere: Mapping[int, Group]
-    """The absent members that wait in another group."""
+from pytest_cudarepro._diagnosis.matching import is_recent
+from pytest_cudarepro._facts.calls import Call, Group
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.rank_state import RankState
+from pytest_cudarepro._facts.situation import Wait
 
 
-@dataclass(frozen=True)
-class Waits:
-    groups: tuple[GroupWait, ...]
-    states: Mapping[int, str]
-    """What each rank that has not finished is doing, and at which line."""
+def find(ranks: Mapping[int, RankState], failures: Mapping[int, Failure]) -> dict[int, Wait]:
+    """Of the ranks that are still at work, or that have reported a timeout or a lost peer."""
+    counts = CallCounts(ranks)
+    waits, may_wait = {}, set()
+    for rank, state in ranks.items():
+        failure = failures.get(rank)
+        if failure and failure.is_collateral:
+            wait = _wait_of(state, failure.line, counts, has_failed=True)
+        elif state.is_at_work and (state.stacks.collective or not state.stacks.is_idle):
+            wait = _wait_of(state, state.stacks.where, counts, has_failed=False)
+        else:
+            continue
+        may_wait.add(rank)
+        if wait:
+            waits[rank] = wait
+    if not any(wait.absent for wait in waits.values()):
+        waits |= _with_other_tags(ranks, may_wait) or _in_another_order(ranks, may_wait)
+    return dict(sorted(waits.items()))
 
 
-def find_waits(outcomes: Sequence[RankOutcome], test_file: Path) -> Waits:
-    if len(outcomes) == 1 and not stacks.is_finishing_gpu_work(outcomes[0].stacks):
-        return Waits((), {})
-    unfinished = (each for each in outcomes if each.stuck or each.status is not None)
-    calls = {each.rank: call for each in unfinished if (call := awaited(each))}
-    groups = dict.fromkeys(call.group for call in calls.values())
-    states = {each.rank: _state(each, calls.get(each.rank), test_file) for each in outcomes}
-    return Waits(
-        tuple(_wait_in(group, calls, outcomes) for group in groups),
-        {rank: state for rank, state in states.items() if state},
-    )
+def cycle(absent: Mapping[int, frozenset[int]]) -> set[int]:
+    """The ranks that wait for each other, without those that only wait behind them."""
+    core = set(absent)
+    while True:
+        awaited: set[int] = set().union(*{absent[rank] for rank in core})
+        if core <= awaited:
+            return core
+        core &= awaited
 
 
-def awaited(outcome: RankOutcome) -> Collective | None:
-    return next((collective for collective in _recorded(outcome) if collective.pending), None)
+class CallCounts:
+    """How many calls each rank has made in each group, and with each peer."""
+
+    def __init__(self, ranks: Mapping[int, RankState]) -> None:
+        self._made: dict[int, Counter[Hashable]] = {}
+        for rank, state in ranks.items():
+            if state.has_all_calls:
+                self._made[rank] = Counter({call.channel: call.number for call in state.calls})
+        self._absent: dict[tuple[Group, int], frozenset[int]] = {}
+
+    def unfinished(self, state: RankState) -> list[Wait]:
+        """Each of the rank's calls that another rank has yet to make, oldest first."""
+        if not state.has_all_calls:
+            return []
+        waits = []
+        for call in state.calls:
+            if call.is_between_two:
+                absent = self._absent_peer(state.rank, call)
+            else:
+                absent = self._absent_members(call)
+            if absent:
+                waits.append(_wait_in(call, absent))
+        return waits
+
+    def _absent_members(self, call: Call) -> frozenset[int]:
+        key = call.group, call.number
+        if key not in self._absent:
+            known = [rank for rank in call.group.members if rank in self._made]
+            behind = [rank for rank in known if self._made[rank][call.group] < call.number]
+            self._absent[key] = frozenset(behind)
+        return self._absent[key]
+
+    def _absent_peer(self, rank: int, call: Call) -> frozenset[int]:
+        if call.peer is None or call.peer not in self._made:
+            return frozenset()
+        receiver, answer = rank, "send"
+        if call.name == "send":
+            receiver, answer = call.peer, "recv"
+        # A receive from any rank takes one of the sends, and no record says which.
+        takes_from_any_rank = self._made[receiver][call.group, "recv", None] > 0
+        peer_has_called = self._made[call.peer][call.group, answer, rank] >= call.number
+        if peer_has_called or takes_from_any_rank:
+            return frozenset()
+        return frozenset([call.peer])
 
 
-def location(outcome: RankOutcome, test_file: Path) -> str | None:
-    """NCCL only enqueues a call and blocks later, so the recorder's line comes first."""
-    call = awaited(outcome)
-    recorded = places.location(call.frames, test_file) if call else None
-    return recorded or stacks.location(outcome.stacks, test_file)
+def _wait_in(call: Call, absent: Collection[int] = ()) -> Wait:
+    return Wait(name=call.name, call=call, absent=frozenset(absent), is_lined_up=True)
 
 
-def _clauses_on_calls(wait: GroupWait, absent: Mapping[int, str]) -> list[str]:
-    """Such as `ranks 0, 2 wait in all_reduce #1`, and then `rank 1 never called it`."""
-    inputs_differ = len({each.inputs for each in wait.waiting.values()}) > 1
-    calls = {
-        rank: each.name
-        + ("" if each.number is None else f" #{each.number}")
-        + (f" of {each.inputs}" if inputs_differ else "")
-        for rank, each in wait.waiting.items()
+def _wait_of(
+    state: RankState, line: str | None, counts: CallCounts, *, has_failed: bool
+) -> Wait | None:
+    """A call may have been started for later, as a receive often is, so the rank's line decides."""
+    stacks, unfinished = state.stacks, counts.unfinished(state)
+    for wait in unfinished:
+        if wait.call and line and wait.call.where == line:
+            return wait
+    for wait in unfinished:
+        if wait.call and wait.call.is_on_a_gpu:
+            return wait
+    is_in_a_call = has_failed or stacks.collective is not None
+    if is_in_a_call and line and state.calls and state.calls[-1].where == line:
+        return _wait_in(state.calls[-1])
+    if unfinished and (has_failed or stacks.may_wait):
+        return unfinished[0]
+    for call in state.pending_calls:
+        if call.is_on_a_gpu or not call.inputs or stacks.may_wait:
+            return Wait(name=call.name, call=call)
+    if is_in_a_call:
+        return Wait(name=stacks.collective or "")
+    return None
+
+
+def _with_other_tags(ranks: Mapping[int, RankState], may_wait: set[int]) -> dict[int, Wait]:
+    """A send and a receive that would meet, but for their tags."""
+    last = {}
+    for rank in sorted(may_wait):
+        if ranks[rank].calls and ranks[rank].has_all_calls:
+            last[rank] = ranks[rank].calls[-1]
+    for sender, send in last.items():
+        receiver = send.peer
+        if send.name != "send" or receiver is None or receiver not in last:
+            continue
+        receive = last[receiver]
+        is_a_pair = (receive.name, receive.peer, receive.number) == ("recv", sender, send.number)
+        if is_a_pair and receive.tag != send.tag:
+            return {sender: _wait_in(send, [receiver]), receiver: _wait_in(receive, [sender])}
+    return {}
+
+
+def _in_another_order(ranks: Mapping[int, RankState], may_wait: set[int]) -> dict[int, Wait]:
+    """NCCL only enqueues a call, so ranks that wait for each other may have made all their calls.
+
+    This plays the calls as if each waited for all members. Where ranks have long made them in
+    different orders, they do so on purpose, and that is no finding.
+    """
+    if len(may_wait) < 2:
+        return {}
+    queues = _calls_that_all_members_have_made(ranks)
+    arrived: dict[Hashable, set[int]] = defaultdict(set)
+    moving = list(queues)
+    while moving:
+        rank = moving.pop()
+        if not queues[rank]:
+            continue
+        call = queues[rank][-1]
+        present = arrived[call.group, call.number]
+        present.add(rank)
+        if len(present) == len(call.group.members):
+            for member in present:
+                queues[member].pop()
+            moving += present
+
+    waits = {}
+    for rank, queue in queues.items():
+        if not queue:
+            continue
+        call = queue[-1]
+        if rank not in may_wait or not is_recent(call, ranks[rank]):
+            return {}
+        waits[rank] = _wait_in(call, set(call.group.members) - arrived[call.group, call.number])
+    return waits
+
+
+def _calls_that_all_members_have_made(ranks: Mapping[int, RankState]) -> dict[int, list[Call]]:
+    """For each rank, its collectives with the oldest last."""
+    collectives = {}
+    for rank, state in ranks.items():
+        if state.has_all_calls:
+            collectives[rank] = [call for call in reversed(state.calls) if not call.is_between_two]
+    callers = Counter((call.group, call.number) for own in collectives.values() for call in own)
+    return {
+        rank: [call for call in own if callers[call.group, call.number] == len(call.group.members)]
+        for rank, own in collectives.items()
     }
-    return [
-        *(
-            f"{name_ranks(ranks)} {'waits' if len(ranks) == 1 else 'wait'} in {call}"
-            for call, ranks in ranks_by_value(calls).items()
-        ),
-        *(f"{name_ranks(ranks)} {did}" for did, ranks in ranks_by_value(absent).items()),
-    ]
-
-
-# Waits are worded here, and not with the reports, because a repro's `match` searches the words.
-
-
-def describe(found: Waits) -> list[str]:
-    """The lines of a whole report on who waits in what."""
-    of_groups = [heading(wait, found) + "; ".join(clauses(wait)) for wait in found.groups]
-    return of_groups + describe_states(found)
-
-
-def heading(wait: GroupWait, found: Waits) -> str:
-    # Where only the default group is at play, naming it would tell nothing.
-    if any(other.group.id or other.elsewhere for other in found.groups):
-        return f"{_name(wait.group)}: "
-    return ""
-
-
-def clauses(wait: GroupWait) -> list[str]:
-    """What each member of the group does, one clause for the ranks that do the same."""
-    absent = {rank: did for rank, did in wait.absent.items() if rank not in wait.elsewhere}
-    elsewhere = [
-        f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} in {_name(group)}"
-        for group, ranks in ranks_by_value(wait.elsewhere).items()
-    ]
-    return [*_clauses_on_calls(wait, absent), *elsewhere]
-
-
-def describe_states(found: Waits, first_rank: int | None = None) -> list[str]:
-    states = ranks_by_value(found.states)
-    in_order = sorted(states, key=lambda state: first_rank not in states[state])
-    return [f"{name_ranks(states[state])}: {state}" for state in in_order]
-
-
-def _name(group: Group) -> str:
-    name = one_line(group.name) or (f"group {group.id}" if group.id else "the default group")
-    return f"{name} [{as_ranges(group.members)}]" if group.members else name
-
-
-def _recorded(outcome: RankOutcome) -> tuple[Collective, ...]:
-    return (outcome.snapshot and outcome.snapshot.collectives) or ()
-
-
-def _state(outcome: RankOutcome, call: Collective | None, test_file: Path) -> str | None:
-    place = location(outcome, test_file)
-    if call:
-        return place and f"called {call.name} at {place}"
-    if not outcome.stuck:
-        return None
-    if stacks.is_finishing_gpu_work(outcome.stacks):
-        return "its code has returned, but its GPU work has not finished"
-    name = stacks.collective_on_stack(outcome.stacks)
-    return f"{f'waiting in {name}' if name else 'still running'} at {place or 'an unknown place'}"
-
-
-def _wait_in(
-    group: Group, calls: Mapping[int, Collective], outcomes: Sequence[RankOutcome]
-) -> GroupWait:
-    waiting = {rank: each for rank, each in calls.items() if each.group == group}
-    first = min(waiting.values(), key=lambda collective: collective.number or 0)
-    absent = {
-        each.rank: _relation(each, first)
-        for each in outcomes
-        # A send or a receive has no number, and is no business of the other members.
-        if first.number is not None
-        and (each.rank in group.members or not group.id)
-        and each.rank not in waiting
-    }
-    return GroupWait(group, waiting, absent, {r: calls[r].group for r in absent if r in calls})
-
-
-def _relation(outcome: RankOutcome, call: Collective) -> str:
-    if outcome.snapshot is None:
-        return "ended" if outcome.status is not None else "could not be asked"
-    for each in _recorded(outcome):
-        if (each.group.id, each.number) == (call.group.id, call.number):
-            return "called it" if each.name == call.name else f"called {each.name} in its place"
-    return "never called it"

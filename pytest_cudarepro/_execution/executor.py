@@ -24,13 +24,13 @@ from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.placement import Placement
 from pytest_cudarepro._isolation.parent import launcher
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._isolation.parent.pool import Pool
 from pytest_cudarepro._isolation.parent.rank_link import Hosts
 from pytest_cudarepro._isolation.parent.rank_set import ParentServices, RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import junit
 from pytest_cudarepro._isolation.protocol.messages import Selected, SetUp, TestKey
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import counted
 from pytest_cudarepro._util.unpatched import time

@@ -6,17 +6,19 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_cudarepro._compat.pytest_api import Phase
-from pytest_cudarepro._diagnosis.blame import diagnose
+from pytest_cudarepro._diagnosis.diagnose import diagnose, survey
 from pytest_cudarepro._diagnosis.reading import of_rank
 from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._execution import sanitizer
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.rank_state import RankState
+from pytest_cudarepro._isolation.parent.gathering import Gathering
+from pytest_cudarepro._isolation.parent.outcome import Step
 from pytest_cudarepro._isolation.parent.peer_deadline import GRACE_SECONDS, StopReason
 from pytest_cudarepro._isolation.parent.rank_set import RankSet
 from pytest_cudarepro._isolation.parent.request import RunRequest
-from pytest_cudarepro._isolation.protocol import stacks
 from pytest_cudarepro._isolation.protocol.messages import (
     Call,
     Leave,
@@ -25,7 +27,6 @@ from pytest_cudarepro._isolation.protocol.messages import (
     TearDown,
     TestKey,
 )
-from pytest_cudarepro._isolation.protocol.outcome import RankOutcome, Step
 from pytest_cudarepro._util.text import name_ranks
 from pytest_cudarepro._util.unpatched import time
 
@@ -43,6 +44,14 @@ _AT_THE_END = (
 
 
 class PhaseRunner:
+    """Takes one test through its phases in a set of ranks, and writes down each in `result`.
+
+    Call `start` if the ranks are new. Then come `order_set_up` and `await_set_up`, which are apart
+    so that a series can set up while the last test is reported. `call` follows if set-up has
+    passed, and in a sweep `example` for each example. `finish` must always come last. The phases
+    share the test's timeout, but teardown has some time even when that is used up.
+    """
+
     def __init__(self, ranks: RankSet, request: RunRequest, order: SetUp, seed: int) -> None:
         self.ranks = ranks
         self.result = RunResult(ranks=len(ranks.members), folder=order.folder)
@@ -53,7 +62,13 @@ class PhaseRunner:
 
     def start(self) -> bool:
         began = time.time()
-        step = self.ranks.wait_until_ready()
+        step = Gathering(
+            self.ranks,
+            test_file=self._request.target.file,
+            seconds=self.ranks.services.startup_seconds,
+            weigh=lambda _: StopReason.FAILURE,
+        ).run()
+        self.ranks.has_started = True
         self.result.failed_to_start = not step.went_well
         return step.went_well or self._record("setup", step, began)
 
@@ -62,7 +77,7 @@ class PhaseRunner:
 
     def await_set_up(self) -> None:
         began = time.time()
-        step = self.ranks.gather(self._order.timeout, self._weigh)
+        step = self._gather(self._order.timeout)
         self._record("setup", _with_skips_put_off(step), began)
 
     def call(self) -> bool:
@@ -74,8 +89,7 @@ class PhaseRunner:
         """While searching, only the kind of a failure matters, so its peers get little time."""
         began = self.result.phases["call"].start
         self.ranks.order(NextExample(pickled))
-        grace = _SEARCH_GRACE_SECONDS if searching else GRACE_SECONDS
-        step = self.ranks.gather(seconds, partial(self._weigh, searching=searching), grace)
+        step = self._gather(seconds, searching=searching)
         self._record("call", step, began)
         self._seconds_left = self._order.timeout
         return step
@@ -86,9 +100,9 @@ class PhaseRunner:
         intact = self.ranks.is_whole
         if not (intact and self._left_no_trace):
             next_test = None
-        self._seconds_left = max(
-            self._seconds_left if intact else 0, min(_CLEANUP_SECONDS, self._order.timeout)
-        )
+        cleanup_seconds = min(_CLEANUP_SECONDS, self._order.timeout)
+        if not intact or self._seconds_left < cleanup_seconds:
+            self._seconds_left = cleanup_seconds
         began = time.time()
         try:
             if phases["setup"].step.reports:
@@ -110,17 +124,19 @@ class PhaseRunner:
 
     @property
     def _left_no_trace(self) -> bool:
-        # Ranks that went on past a peer's skip may be a collective ahead of it. Another harness
-        # keeps its ranks all the same, and its next test may rely on that.
-        minds_skips = not self._request.spec.is_adopted
-        return not self.result.failure and not any(
-            each.failed
-            or each.xfailed
-            or each.spent
-            or (minds_skips and each.skipped != reports[0].skipped)
-            for reports in (phase.step.reports for phase in self.result.phases.values())
-            for each in reports
-        )
+        """Whether the ranks are as fit for another test as they were before this one."""
+        if self.result.failure:
+            return False
+        for phase in self.result.phases.values():
+            reports = phase.step.reports
+            if any(report.failed or report.xfailed or report.spent for report in reports):
+                return False
+            # Ranks that went on past a peer's skip may be a collective ahead of it. Another harness
+            # keeps its ranks all the same, and its next test may rely on that.
+            have_some_skipped = len({report.skipped for report in reports}) > 1
+            if have_some_skipped and not self._request.spec.is_adopted:
+                return False
+        return True
 
     @property
     def _has_failed_outright(self) -> bool:
@@ -134,28 +150,44 @@ class PhaseRunner:
 
     def _step(self, order: object, own_limit: float | None = None) -> Step:
         self.ranks.order(order)
-        step = self.ranks.gather(own_limit or self._seconds_left, self._weigh)
+        step = self._gather(own_limit or self._seconds_left)
         if step.timed_out_after is None:
             return step
         return replace(step, timed_out_after=own_limit or self._order.timeout)
 
-    def _weigh(self, outcome: RankOutcome, *, searching: bool = False) -> StopReason:
-        failure, bug = of_rank(outcome, self._request.target.file), self._request.bug
+    def _gather(self, seconds: float, *, searching: bool = False, leaving: bool = False) -> Step:
+        return Gathering(
+            self.ranks,
+            test_file=self._request.target.file,
+            seconds=seconds,
+            weigh=partial(self._weigh, searching=searching),
+            grace=_SEARCH_GRACE_SECONDS if searching else GRACE_SECONDS,
+            leaving=leaving,
+        ).run()
+
+    def _weigh(self, state: RankState, *, searching: bool) -> StopReason:
+        failure, bug = of_rank(state, self._request.target.file.name), self._request.bug
         if failure is None:
             return StopReason.EXCUSED
+        if failure.is_collateral and failure.is_a_timeout:
+            return StopReason.TIMED_OUT
         if failure.is_collateral:
-            return StopReason.TIMED_OUT if failure.is_a_timeout else StopReason.LOST_A_PEER
+            return StopReason.LOST_A_PEER
         is_bug = bug is not None and "setup" in self.result.phases and is_expected(bug, failure)
-        is_xfail = failure.report is None and outcome.rank in self.result.xfail_reasons
-        return StopReason.EXCUSED if (is_bug or is_xfail) and not searching else StopReason.FAILURE
+        is_xfail = failure.report is None and state.rank in self.result.xfail_reasons
+        if (is_bug or is_xfail) and not searching:
+            return StopReason.EXCUSED
+        return StopReason.FAILURE
 
     def _diagnose(self, step: Step) -> Failure | None:
-        return None if step.went_well else diagnose(step, self._request.target.file, self._seed)
+        if step.went_well:
+            return None
+        return diagnose(survey(step.as_states(self._request.target.file, self._seed)))
 
     def _record(self, when: Phase, step: Step, began: float) -> bool:
         result = PhaseResult(step=step, failure=self._diagnose(step), start=began)
         absent = self._order.absent_from
-        if absent and not result.failure and any(each.stuck for each in step.ranks):
+        if absent and not result.failure and any(outcome.stuck for outcome in step.ranks):
             result = replace(result, error=_WAITED_IN_VAIN.format(name_ranks(sorted(absent))))
         self.result.phases[when] = result
         if step.reports:
@@ -168,13 +200,15 @@ class PhaseRunner:
         has_time = self._seconds_left > _CLEANUP_SECONDS and not self._has_failed_outright
         self.ranks.order(Leave())
         seconds = self._seconds_left if has_time else _CLEANUP_SECONDS
-        step = self.ranks.gather(seconds, self._weigh, leaving=True)
+        step = self._gather(seconds, leaving=True)
         if has_time and step.timed_out_after is not None:
             step = replace(step, timed_out_after=self._order.timeout)
         self.result.last_reports = step.reports
         self.result.departed = step.departed
         failure = self._diagnose(step)
-        return failure.noting(_AT_THE_END) if failure and failure.report is None else failure
+        if failure and failure.report is None:
+            return failure.noting(_AT_THE_END)
+        return failure
 
     def _leave(self, began: float) -> None:
         teardown, failure = self.result.phases["teardown"], self.leave()
@@ -194,14 +228,15 @@ class PhaseRunner:
             return
         first, later = self.result.failure, teardown.failure
         after_a_loss = first is not None and first is not later and first.kind.loses_context
-        stuck = [outcome for outcome in teardown.step.ranks if outcome.stuck]
-        must_wait = not intact or after_a_loss or (stuck and all(map(stacks.is_waiting, stuck)))
+        stuck = {outcome.rank for outcome in teardown.step.ranks if outcome.stuck}
+        waiting = {rank for situation in later.situations[:1] for rank in situation.waits}
+        must_wait = not intact or after_a_loss or (stuck and stuck <= waiting)
         is_echo = all(
-            each.is_collateral
-            or each.kind is Kind.NCCL_ERROR
-            or (must_wait and each.is_a_hang)
-            or (after_a_loss and each.kind.meets_a_lost_context)
-            for each in later.with_others()
+            failure.is_collateral
+            or failure.kind is Kind.NCCL_ERROR
+            or (must_wait and failure.is_a_hang)
+            or (after_a_loss and failure.kind.meets_a_lost_context)
+            for failure in later.with_others()
         )
         if is_echo and (first is not later or not intact):
             self.result.phases["teardown"] = PhaseResult(start=teardown.start)
@@ -211,13 +246,14 @@ class PhaseRunner:
 
 def _with_skips_put_off(step: Step) -> Step:
     """Where only some ranks skip in set-up, the rest make the call, in which they may yet fail."""
-    skips = [each.skipped for each in step.ranks]
-    is_whole = all(each.report and each.status is None for each in step.ranks)
-    if all(skips) or not (any(skips) and is_whole) or any(each.failed for each in step.reports):
+    skips = [outcome.skipped for outcome in step.ranks]
+    is_whole = all(outcome.report and outcome.status is None for outcome in step.ranks)
+    has_failed = any(report.failed for report in step.reports)
+    if all(skips) or not any(skips) or not is_whole or has_failed:
         return step
     outcomes = []
-    for each, report in zip(step.ranks, step.reports, strict=True):
+    for outcome, report in zip(step.ranks, step.reports, strict=True):
         data = {name: value for name, value in report.data.items() if name != "wasxfail"}
         passed = replace(report, data=data | {"outcome": "passed", "longrepr": None})
-        outcomes.append(replace(each, reply=passed))
+        outcomes.append(replace(outcome, reply=passed))
     return replace(step, ranks=tuple(outcomes))

@@ -10,8 +10,8 @@ from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._diagnosis.rates import Rate
 from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._isolation.parent.outcome import Step
 from pytest_cudarepro._isolation.protocol.messages import Report
-from pytest_cudarepro._isolation.protocol.outcome import Step
 from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._util.unpatched import time
 

@@ -1,102 +1,124 @@
-"""A failure in words. What is equal between ranks is said once."""
+"""A failure in words, whether of a test, a capture or a log. What ranks share is said once."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from pytest_cudarepro._diagnosis import waits
-from pytest_cudarepro._diagnosis.scene import Scene
-from pytest_cudarepro._diagnosis.waits import Waits
+from pytest_cudarepro._diagnosis import wait_text
+from pytest_cudarepro._explain.as_json import fold_echoes
 from pytest_cudarepro._explain.stack_text import describe_stacks
-from pytest_cudarepro._facts.failure import Boundary, Failure, Link, RelatedError
+from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.failure import Boundary, Failure, Link, LogLine, RelatedError
+from pytest_cudarepro._facts.rank_state import RankStates
 from pytest_cudarepro._plan.names import SEED_VARIABLE
 from pytest_cudarepro._util.privacy import is_shareable
-from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
+from pytest_cudarepro._util.text import first_few, name_ranks, one_line, ranks_by_value
 
-_MOST_LINES = 6
+FEW_RANKS = 4
+"""The report on more ranks than this is brief."""
+MOST_LINES = 6
 """Of each list in a brief explanation."""
 _MOST_MESSAGES = 2
+_MOST_ECHOES = 12
+_SET_PER_RANK = ("NCCL_HOSTID",)
 
 
 def explain(failure: Failure, *, brief: bool = False) -> str:
     """A `brief` explanation has a bounded length, however many ranks there are."""
-    most = _MOST_LINES if brief else None
-    lines = [failure.headline]
-    if failure.message:
-        lines.append(f"  {one_line(failure.message, 400)}")
-    lines += _first(list(_related_errors(failure.related, brief)), most, "  and {} more errors")
+    most = MOST_LINES if brief else None
+    lines = [failure.headline, *(f"  {line}" for line in _details(failure))]
+    lines += first_few(list(_related_errors(failure.related, brief)), most, "  and {} more errors")
+    if failure.printed:  # otherwise the ranks themselves have told of their errors
+        lines += first_few(list(_echoes(failure.echoes)), _MOST_ECHOES, "  and {} more")
     lines += failure.notes
     if failure.boundary:
         lines.append(describe_boundary(failure.boundary))
-    for scene in failure.scenes:
-        lines += _waits(scene.waits, failure.rank, most)
-        lines += describe_stacks(scene, failure.rank, brief=brief)
-    for scene in failure.scenes[:1]:
-        lines += [*_variables(scene, most), _how_to_repeat(scene)]
+    for situation in failure.situations:
+        lines += wait_text.describe(situation, failure.rank, most)
+        lines += describe_stacks(situation.states, failure.rank, brief=brief)
+    for situation in failure.situations[:1]:
+        lines += _variables(situation.states, most)
+        lines += _how_to_repeat(situation.states)
     return "\n".join(lines)
 
 
 def describe_boundary(boundary: Boundary) -> str:
     if not boundary.passing:
         return f"fails at {boundary.failing}; no passing example was found near it"
-    unchanged = f" (with {boundary.unchanged})" if boundary.unchanged else ""
-    return f"fails at {boundary.failing}, passes at {' and at '.join(boundary.passing)}{unchanged}"
+    text = f"fails at {boundary.failing}, passes at {' and at '.join(boundary.passing)}"
+    if boundary.unchanged:
+        text += f" (with {boundary.unchanged})"
+    return text
 
 
-def _first(items: list[str], most: int | None, rest: str) -> list[str]:
-    if most is None or len(items) <= most + 1:
-        return items
-    return [*items[:most], rest.format(len(items) - most)]
+def _details(failure: Failure) -> Iterator[str]:
+    if failure.message:
+        yield one_line(failure.message, 400)
+    if failure.rank_note and failure.rank is None:
+        yield f"(rank unknown: {failure.rank_note})"
+    elif failure.rank_note:
+        yield f"({failure.rank_note})"
+    if failure.op:
+        yield call_text.op(failure.op)
+        yield from call_text.oddities(failure.op)
 
 
 def _related_errors(related: Sequence[RelatedError], brief: bool) -> Iterator[str]:
     alike: dict[tuple[Link, str], dict[str, list[int]]] = {}
     for link, rank, what, message in related:
         ranks = alike.setdefault((link, what), {}).setdefault(one_line(message), [])
-        ranks += [] if rank is None or rank in ranks else [rank]
+        if rank is not None and rank not in ranks:
+            ranks.append(rank)
     for (link, what), messages in alike.items():
-        (example, first), *_ = messages.items()
-        if brief and first and len(messages) > _MOST_MESSAGES:
-            every = {rank for ranks in messages.values() for rank in ranks}
-            messages = {f"for example, on rank {first[0]}: {example}": list(every)}
+        example, its_ranks = next(iter(messages.items()))
+        if brief and its_ranks and len(messages) > _MOST_MESSAGES:
+            every_rank = {rank for ranks in messages.values() for rank in ranks}
+            messages = {f"for example, on rank {its_ranks[0]}: {example}": list(every_rank)}
         for message, ranks in messages.items():
-            parts = filter(None, [name_ranks(ranks) if ranks else "", what, message])
+            parts = [part for part in (what, message) if part]
+            if ranks:
+                parts.insert(0, name_ranks(ranks))
             yield f"  {link} {': '.join(parts)}"
 
 
-def _waits(found: Waits, blamed: int | None, most: int | None) -> list[str]:
-    groups = sorted(found.groups, key=lambda wait: blamed not in {*wait.waiting, *wait.absent})
-    of_groups = [
-        waits.heading(wait, found) + "; ".join(_first(waits.clauses(wait), most, "and {} more"))
-        for wait in groups
-    ]
-    of_ranks = waits.describe_states(found, first_rank=blamed)
-    return [
-        *_first(of_groups, most, "ranks wait in {} more groups"),
-        *_first(of_ranks, most, "the other ranks are in {} more places"),
-    ]
+def _echoes(echoes: Sequence[LogLine]) -> Iterator[str]:
+    for first, ranks, count in fold_echoes(echoes):
+        details = [first.place]
+        if ranks:
+            details.append(one_line(name_ranks(ranks), 60))
+        if count > 1:
+            details.append(f"{count} times")
+        yield f"  echo ({', '.join(details)}): {one_line(first.text, 120)}"
 
 
-def _variables(scene: Scene, most: int | None) -> list[str]:
-    lines = []
-    for name, values in scene.variables.items():
-        parts = [f"{_shown(name, value)} on {name_ranks(ranks)}" for value, ranks in values.items()]
-        lines.append(f"  {name}: {'; '.join(_first(parts, most, 'and {} more values'))}")
-    caveat = f" (for {name_ranks(scene.unasked)}, the values at the start)" if scene.unasked else ""
-    heading = f"variables that differ between ranks{caveat}:"
-    return [heading, *_first(lines, most, "  and {} more")] if lines else []
+def _variables(states: RankStates, most: int | None) -> list[str]:
+    ranks, lines = states.ranks, []
+    for name in sorted({name for state in ranks.values() for name in state.variables}):
+        values = ranks_by_value({rank: state.variables.get(name) for rank, state in ranks.items()})
+        is_ours = name in _SET_PER_RANK and all("cudarepro" in (value or "") for value in values)
+        if len(values) > 1 and not is_ours:
+            parts = [f"{_shown(name, value)} on {name_ranks(of)}" for value, of in values.items()]
+            lines.append(f"  {name}: {'; '.join(first_few(parts, most, 'and {} more values'))}")
+    if not lines:
+        return []
+    heading = "variables that differ between ranks"
+    if unasked := [rank for rank, state in ranks.items() if not state.has_current_variables]:
+        heading += f" (for {name_ranks(unasked)}, the values at the start)"
+    return [f"{heading}:", *first_few(lines, most, "  and {} more")]
 
 
 def _shown(name: str, value: str | None) -> str:
     if value is None:
         return "unset"
-    return repr(value) if is_shareable(name, value) else "set (not shown)"
+    if is_shareable(name, value):
+        return repr(value)
+    return "set (not shown)"
 
 
-def _how_to_repeat(scene: Scene) -> str:
-    seeds = [
-        f"PYTHONHASHSEED={seed} on {name_ranks(ranks)}"
-        for seed, ranks in ranks_by_value(scene.hash_seeds).items()
-    ]
-    hash_seeds = "; ".join(_first(seeds, _MOST_MESSAGES, "and {} more"))
-    return f"{SEED_VARIABLE}={scene.seed} repeats the random numbers and hash seeds ({hash_seeds})"
+def _how_to_repeat(states: RankStates) -> list[str]:
+    if states.seed is None:
+        return []
+    by_seed = ranks_by_value({rank: state.hash_seed for rank, state in states.ranks.items()})
+    seeds = [f"PYTHONHASHSEED={seed} on {name_ranks(ranks)}" for seed, ranks in by_seed.items()]
+    listed = "; ".join(first_few(seeds, _MOST_MESSAGES, "and {} more"))
+    return [f"{SEED_VARIABLE}={states.seed} repeats the random numbers and hash seeds ({listed})"]

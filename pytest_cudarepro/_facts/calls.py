@@ -33,10 +33,12 @@ Element = int | float | _NotFinite
 
 
 class Tagged(Struct, tag_field="is", tag=str.lower, frozen=True):
-    pass
+    """In JSON, its field `is` has the name of its class."""
 
 
 class Tensor(Tagged, frozen=True):
+    """A tensor's layout, and perhaps some of its values."""
+
     dtype: _Name
     shape: _Shape
     device: _Name = "cpu"
@@ -74,6 +76,8 @@ Argument = Atom | tuple[Atom, ...]
 
 
 class Op(Struct, frozen=True):
+    """One call of a compute op, such as `aten.embedding`."""
+
     name: _Dotted
     overload: _Name
     arguments: dict[_Name, Argument]
@@ -82,6 +86,8 @@ class Op(Struct, frozen=True):
 
 
 class Group(Struct, frozen=True):
+    """A process group. Its members are a `span`, as for `range`, or else are `listed`."""
+
     id: str
     name: str
     span: tuple[RankNumber, RankNumber, int] | None = None
@@ -95,10 +101,18 @@ class Group(Struct, frozen=True):
 
     @property
     def members(self) -> Sequence[int]:
-        return range(*self.span) if self.span else self.listed
+        if self.span:
+            return range(*self.span)
+        return self.listed
+
+    @property
+    def is_default(self) -> bool:
+        return self.name == "default"
 
 
 class Call(Struct, frozen=True, gc=False):
+    """One rank's call of a collective, a send or a receive."""
+
     index: _Size
     """Its place among all calls of its rank."""
     at: float
@@ -129,4 +143,17 @@ class Call(Struct, frozen=True, gc=False):
     @property
     def channel(self) -> Hashable:
         """What its number counts in."""
-        return (self.group, self.name, self.peer) if self.is_between_two else self.group
+        if self.is_between_two:
+            return self.group, self.name, self.peer
+        return self.group
+
+    @property
+    def is_on_a_gpu(self) -> bool:
+        """Such a call returns at once, and its rank blocks at whatever next needs the GPU."""
+        layouts = [layout for layout, _ in self.inputs + self.outputs]
+        return any(isinstance(layout, Tensor) and layout.device != "cpu" for layout in layouts)
+
+    @property
+    def dtypes(self) -> frozenset[str]:
+        layouts = [layout for layout, _ in self.inputs + self.outputs]
+        return frozenset(layout.dtype for layout in layouts if isinstance(layout, Tensor))

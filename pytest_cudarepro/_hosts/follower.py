@@ -14,11 +14,11 @@ from pytest_cudarepro._hosts.remote import POLL_SECONDS
 from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, StoreChannel
 from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import messages
 from pytest_cudarepro._isolation.protocol.messages import SetUp
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.errors import BadInput
 
 _LOG_BYTES = 1 << 20
@@ -158,15 +158,10 @@ class _Follower:
         )
 
     def _send_evidence(self, rank: RankHandle) -> None:
-        # Only the leader knows whether the rank counts as stuck, so the stacks are always sent.
-        outcome = rank.with_evidence(replace(rank.outcome(), stuck=True))
-        evidence = host_messages.Evidence(
-            rank=rank.index,
-            stacks=outcome.stacks,
-            output=outcome.output,
-            variables=_sendable(outcome.variables),
-        )
-        self._send(evidence)
+        evidence = rank.evidence()
+        # The time of a provisional report is on this host's clock, which the leader cannot use.
+        evidence = replace(evidence, variables=_sendable(evidence.variables), provisional=None)
+        self._send(host_messages.RankEvidence(rank=rank.index, evidence=evidence))
 
     def _send_logs(self, rank: RankHandle) -> None:
         output = rank.take_output()  # this closes its files, so it comes first

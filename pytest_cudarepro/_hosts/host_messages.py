@@ -12,6 +12,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from pytest_cudarepro._hosts.orders import Order, Tagged
+from pytest_cudarepro._isolation.parent.outcome import Evidence, Vitals
 from pytest_cudarepro._isolation.parent.rank_link import RankStage
 from pytest_cudarepro._isolation.protocol.messages import (
     LiveText,
@@ -21,7 +22,6 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Report,
     Snapshot,
 )
-from pytest_cudarepro._isolation.protocol.outcome import Vitals
 from pytest_cudarepro._items.admission import NotRunnable
 
 LogName = Literal["stdout", "stderr", "stacks", "sanitizer"]
@@ -148,13 +148,11 @@ class RankQuit(Tagged, frozen=True, kw_only=True):
     request: Quit
 
 
-class Evidence(Tagged, frozen=True, kw_only=True):
+class RankEvidence(Tagged, frozen=True, kw_only=True):
     """The answer to `GiveEvidence`."""
 
     rank: int
-    stacks: str
-    output: str
-    variables: dict[str, str]
+    evidence: Evidence
 
 
 class Close(Tagged, frozen=True):
@@ -173,7 +171,7 @@ class Closed(Tagged, frozen=True):
     """The follower's ranks are gone, and their logs are sent."""
 
 
-AboutRank = RankStatus | RankText | RankQuit | Evidence | RankLogs
+AboutRank = RankStatus | RankText | RankQuit | RankEvidence | RankLogs
 Message = (
     Hello | Welcome | Heartbeat | GiveUp | Done | FinalExitCode
     | Arrived | Reported

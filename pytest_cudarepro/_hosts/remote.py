@@ -11,8 +11,8 @@ from pathlib import Path
 from pytest_cudarepro._hosts import host_messages, orders
 from pytest_cudarepro._hosts.host_messages import (
     AboutRank,
-    Evidence,
     Message,
+    RankEvidence,
     RankLogs,
     RankOrder,
     RankQuit,
@@ -22,10 +22,10 @@ from pytest_cudarepro._hosts.host_messages import (
 from pytest_cudarepro._hosts.store_channel import HostLost, Peer, StoreChannel
 from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
+from pytest_cudarepro._isolation.parent.outcome import Evidence, HarnessError, RankOutcome, Vitals
 from pytest_cudarepro._isolation.parent.rank_link import RankLink, RankStage
 from pytest_cudarepro._isolation.protocol import messages
 from pytest_cudarepro._isolation.protocol.messages import Snapshot
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError, RankOutcome, Vitals
 
 POLL_SECONDS = 0.005
 """How long to wait for local ranks, as they and the store cannot be waited for in one call."""
@@ -104,21 +104,13 @@ class RemoteRank:
         hash_seed = self.status.hash_seed if self.status else ""
         return self._vitals.outcome(self.index, self._reply, hash_seed, leaving=leaving)
 
-    def with_evidence(self, outcome: RankOutcome) -> RankOutcome:
+    def evidence(self) -> Evidence:
         self._evidence = None
         self._send_order(orders.GiveEvidence())
         self._hosts.wait_for(lambda: self._evidence is not None)
         assert self._evidence is not None
-        stacks = ""
-        if outcome.stuck or outcome.status is not None:
-            stacks = self._evidence.stacks
-        return replace(
-            outcome,
-            stacks=stacks,
-            output=self._evidence.output,
-            snapshot=self.snapshot,
-            variables=self._evidence.variables | self._hosts.unsent_variables(),
-        )
+        variables = self._evidence.variables | self._hosts.unsent_variables()
+        return replace(self._evidence, variables=variables)
 
     def take_output(self) -> dict[str, str]:
         return self._output
@@ -131,8 +123,8 @@ class RemoteRank:
                     self._mirror(message)
             case RankText() | RankQuit():
                 self._requests.append(message.request)
-            case Evidence():
-                self._evidence = message
+            case RankEvidence():
+                self._evidence = message.evidence
             case RankLogs():
                 self._output = message.output
                 for name, text in message.logs.items():
@@ -206,8 +198,7 @@ class SeveralHosts:
 
     def unsent_variables(self) -> dict[str, str]:
         """Our values of the variables that no host sends. The others are taken to have the same."""
-        rank = self._local.ranks[0]
-        variables = rank.with_evidence(rank.outcome()).variables
+        variables = self._local.ranks[0].evidence().variables
         return {name: value for name, value in variables.items() if stays_on_its_host(name)}
 
     def close(self) -> None:

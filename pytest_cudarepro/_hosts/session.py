@@ -16,10 +16,10 @@ from pytest_cudarepro._hosts.group import HostGroup
 from pytest_cudarepro._hosts.host_messages import Reported, Start
 from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, StoreChannel
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._isolation.protocol.messages import SetUp
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._items import admission, planning
 from pytest_cudarepro._items.admission import Admitted, NotRunnable
 from pytest_cudarepro._plan import options

@@ -13,7 +13,7 @@ from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._hardware.torchrun import Torchrun
 from pytest_cudarepro._hosts import host_messages
 from pytest_cudarepro._hosts.host_messages import Done, Envelope, GiveUp, Heartbeat, Message
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._util.text import as_ranges, one_line
 from pytest_cudarepro._util.unpatched import threading, time
 

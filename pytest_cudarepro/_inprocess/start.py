@@ -36,6 +36,9 @@ class RankDescriptors:
 
     It is truncated if recording turns off.
     """
+    rank: int = 0
+    size: int = 1
+    """The number of the test's ranks. Only calls in a world of just those are logged."""
 
 
 @cache
@@ -45,7 +48,7 @@ def prepare() -> Watcher:
     This imports torch, and starts neither CUDA nor a thread. A template calls it, so that its forks
     need not.
     """
-    from pytest_cudarepro._inprocess.listeners import call_log  # noqa: F401
+    from pytest_cudarepro._inprocess.listeners import rank_call_log  # noqa: F401
     from pytest_cudarepro._inprocess.watcher import Watcher
 
     return Watcher()
@@ -60,7 +63,7 @@ def start(destination: CaptureFolder | RankDescriptors) -> None:
         return
     stack_dumps.send_to(destination.stacks, with_crashes=True)
     if destination.calls is not None:
-        _log_calls_of_rank(destination.calls)
+        _log_calls_of_rank(destination.calls, destination.rank, destination.size)
 
 
 def start_if_captured() -> None:
@@ -72,8 +75,8 @@ def start_if_captured() -> None:
 
 
 @cache
-def _log_calls_of_rank(descriptor: int) -> None:
-    from pytest_cudarepro._inprocess.listeners.call_log import CallLog
+def _log_calls_of_rank(descriptor: int, rank: int, size: int) -> None:
+    from pytest_cudarepro._inprocess.listeners.rank_call_log import RankCallLog
 
     os.set_inheritable(descriptor, False)
-    prepare().add(CallLog(descriptor, on_fault=lambda error: os.ftruncate(descriptor, 0)))
+    prepare().add(RankCallLog(descriptor, rank=rank, size=size))

@@ -10,9 +10,9 @@ from typing import NoReturn
 import pytest
 
 from pytest_cudarepro._execution.executor import Executor
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._isolation.protocol.convert import key_of
 from pytest_cudarepro._isolation.protocol.messages import Selected, SelectedTest, TestKey
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._items import planning, usage
 from pytest_cudarepro._plan.names import BACKENDS
 from pytest_cudarepro._util.errors import BadInput

@@ -2,50 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from pytest_cudarepro._diagnosis import evidence
-from pytest_cudarepro._diagnosis.evidence import Evidence
 from pytest_cudarepro._diagnosis.patterns.row import Source
+from pytest_cudarepro._facts.failure import Failure, LogLine
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs import culprit
+from pytest_cudarepro._logs import culprit, ranking
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._logs.topology import Topology
+from pytest_cudarepro._util.text import one_line
 
 _NEARBY_LINES = 20
 
 
-@dataclass(frozen=True)
-class Triage:
-    kind: Kind
-    cause: Event
-    rank: int | None
-    rank_note: str | None
-    """Why the rank is unknown, or how it was inferred."""
-    echoes: tuple[Event, ...]
-    place: Place
-    """The blamed rank's own."""
-
-
-def triage(errors: LogErrors, *, any_exception: bool = False) -> Triage | None:
+def find_cause(errors: LogErrors, *, any_exception: bool = False) -> Failure | None:
     """A Python exception counts only where it has ended a job's rank, or if `any_exception`."""
     job = errors.settle()
     # An agent of torchrun logs that its port is taken, and may well go on.
-    every = [e for e in errors.events if not (e.is_stale and e.kind is Kind.RENDEZVOUS_ERROR)]
-    for events in ([event for event in every if not event.is_quoted], every):
-        all_count = any_exception or not all(each.is_plain for each in events)
-        suspects = [
-            each
-            for each in events
-            if each.kind and (all_count or _has_ended_a_rank(each, errors, job))
-        ]
-        if suspects and (cause := _cause(suspects)).kind:
-            rank, note = culprit.find(cause, events, job, hides_ranks=errors.hides_ranks)
-            echoes = tuple(event for event in events if event is not cause)
-            return Triage(cause.kind, cause, rank, note, echoes, _place(cause, rank, events))
+    every = [
+        event
+        for event in errors.events
+        if not (event.is_stale and event.kind is Kind.RENDEZVOUS_ERROR)
+    ]
+    unquoted = [event for event in every if not event.is_quoted]
+    for events in (unquoted, every):
+        suspects = [event for event in events if event.kind]
+        if not any_exception and all(event.is_plain for event in events):
+            suspects = [event for event in suspects if _has_ended_a_rank(event, errors, job)]
+        if suspects:
+            return _as_failure(_likeliest(suspects), events, errors, job)
     return None
+
+
+def log_lines(events: Iterable[Event], errors: LogErrors) -> tuple[LogLine, ...]:
+    return tuple(
+        LogLine(
+            kind=event.kind,
+            rank=event.rank,
+            file=event.file,
+            number=event.line,
+            text=event.text,
+            signal=event.signal,
+            count=event.count,
+            context=event.context,
+            is_of_many_files=errors.is_a_folder or errors.is_of_many_files,
+        )
+        for event in events
+    )
+
+
+def _as_failure(cause: Event, events: list[Event], errors: LogErrors, job: Topology) -> Failure:
+    assert cause.kind is not None
+    rank, note = culprit.find(cause, events, job, hides_ranks=errors.hides_ranks)
+    place = _place(cause, rank, events)
+    return Failure(
+        cause.kind,
+        rank,
+        rank_note=note,
+        location=one_line(place.where or "") or None,
+        called=one_line(place.call or "") or None,
+        signal=cause.signal or None,
+        message=cause.text,
+        printed=log_lines([cause], errors)[0],
+        echoes=log_lines([event for event in events if event is not cause], errors),
+    )
 
 
 def _has_ended_a_rank(event: Event, errors: LogErrors, job: Topology) -> bool:
@@ -55,39 +76,41 @@ def _has_ended_a_rank(event: Event, errors: LogErrors, job: Topology) -> bool:
     return errors.is_a_folder or event.is_uncaught or event.rank is not None or is_one_of_many
 
 
-def _cause(suspects: Sequence[Event]) -> Event:
-    first_hand = [each for each in suspects if each.source is not Source.INDIRECT]
-    roots = [each for each in first_hand if each.is_root]
-    if roots and all(each.is_a_death for each in first_hand):
+def _likeliest(suspects: list[Event]) -> Event:
+    first_hand = [event for event in suspects if event.source is not Source.INDIRECT]
+    roots = [event for event in first_hand if event.is_root]
+    if roots and all(event.is_a_death for event in first_hand):
         suspects = roots
     # A job that has got as far as a collective has had its store, so the clash was another's.
-    if any(each.is_waiting and "Watchdog caught" in each.text for each in suspects):
-        suspects = [each for each in suspects if each.kind is not Kind.RENDEZVOUS_ERROR]
-    # DeepEP's kernels trap after their timeout, which CUDA reports as a failed launch.
-    trapped_at = next(
-        (n for n, each in enumerate(suspects) if each.is_waiting and "DeepEP" in each.text),
-        len(suspects),
-    )
-    weighed = [
-        _as_evidence(each, position, position > trapped_at and each.kind is Kind.LAUNCH_FAILURE)
-        for position, each in enumerate(suspects)
-    ]
-    cause = suspects[evidence.cause(weighed, is_dated=False)]
-    if cause.kind is Kind.COLLECTIVE_TIMEOUT:
-        return next((each for each in suspects if each.absent), cause)
+    if any(event.is_waiting and "Watchdog caught" in event.text for event in suspects):
+        suspects = [event for event in suspects if event.kind is not Kind.RENDEZVOUS_ERROR]
+
+    weighed, has_deep_ep_timed_out = [], False
+    for position, event in enumerate(suspects):
+        # DeepEP's kernels trap after their timeout, which CUDA reports as a failed launch.
+        is_a_trap = has_deep_ep_timed_out and event.kind is Kind.LAUNCH_FAILURE
+        weighed.append(_as_printed_error(event, position, follows_a_peer=is_a_trap))
+        if event.is_waiting and "DeepEP" in event.text:
+            has_deep_ep_timed_out = True
+    cause = suspects[ranking.position_of_the_cause(weighed)]
+    if cause.kind is Kind.COLLECTIVE_TIMEOUT:  # one that names the absent ranks tells more
+        return next((event for event in suspects if event.absent), cause)
     return cause
 
 
-def _as_evidence(event: Event, position: int, is_an_echo: bool) -> Evidence:
-    assert event.kind is not None
-    return Evidence(
-        Kind.COLLECTIVE_TIMEOUT if event.source is Source.WAITING else event.kind,
-        event.rank,
-        position,
-        event.signal,
-        follows_a_peer=is_an_echo,
-        is_vague=event.is_vague,
+def _as_printed_error(event: Event, position: int, *, follows_a_peer: bool) -> ranking.PrintedError:
+    kind = event.kind
+    assert kind is not None
+    if event.source is Source.WAITING:
+        kind = Kind.COLLECTIVE_TIMEOUT
+    return ranking.PrintedError(
+        kind=kind,
+        rank=event.rank,
+        order=position,
         log=event.file,
+        signal=event.signal,
+        follows_a_peer=follows_a_peer,
+        is_vague=event.is_vague,
         is_indirect=event.source is Source.INDIRECT,
         is_stale=event.is_stale,
         is_last_words=event.is_last_words,
@@ -98,27 +121,22 @@ def _as_evidence(event: Event, position: int, is_an_echo: bool) -> Evidence:
 
 def _place(cause: Event, rank: int | None, events: Sequence[Event]) -> Place:
     """A library may print the cause before, or after, the traceback that leads to it."""
-    if cause.is_waiting and rank is not None:
+    if cause.is_waiting and rank is not None:  # its traceback is of a rank that only waited
         return Place()
-
-    def is_alike(event: Event) -> bool:
+    of_alike_errors, of_the_rank = [], []
+    for event in [cause, *events]:
+        place = event.place
+        if not (event.kind and place and (place.where or place.call)):
+            continue
+        if event is not cause and event.rank not in (rank, None):
+            continue
         is_near = event.file == cause.file and 0 <= cause.line - event.line <= _NEARBY_LINES
-        return event.kind is cause.kind or (is_near and event.label == cause.label)
-
-    own = [
-        each
-        for each in [cause, *events]
-        if each.kind
-        and each.place
-        and (each.place.where or each.place.call)
-        and (each.rank in (rank, None) or each is cause)
-    ]
-    fitting = [
-        *filter(is_alike, own),
-        *(e for e in own if rank is not None and e.rank == rank and not e.is_plain),
-    ]
-    places = [each.place for each in fitting if each.place]
+        if event.kind is cause.kind or (is_near and event.label == cause.label):
+            of_alike_errors.append(place)
+        if rank is not None and event.rank == rank and not event.is_plain:
+            of_the_rank.append(place)
+    places = of_alike_errors + of_the_rank
     if not places:
         return cause.place or Place()
-    where = next((each.where for each in places if each.where), None)
+    where = next((place.where for place in places if place.where), None)
     return Place(where, places[0].call)

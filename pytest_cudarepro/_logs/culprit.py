@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_cudarepro._diagnosis import evidence
 from pytest_cudarepro._diagnosis.patterns.row import Source
+from pytest_cudarepro._explain.advice import ALL_WAITED
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._logs.labels import Scope
 from pytest_cudarepro._logs.topology import Topology
 from pytest_cudarepro._util.text import name_ranks, one_line
 
-ALL_WAITED = "every rank waited, so none is singled out"
 _LONGEST_LIST = 80
 _Blame = tuple[int | None, str | None]
 """The rank, and why it is unknown or how it was inferred."""
@@ -130,14 +129,13 @@ def _absent(
         return None, "the log does not say which ranks were waiting, or for which"
 
     who = f"{_few(waiting)} waited"
-    ranks = range(topology.least_size)
-    culprit = evidence.absent_rank(ranks, waiting)
+    silent = set(range(topology.least_size)) - waiting
+    culprit = min(silent) if len(silent) == 1 else None
     is_enough = topology.size is not None or len(waiting) > 1 or culprit in topology.seen
     may_miss_ranks = hides_ranks or topology.may_be_larger
     if culprit is not None and is_enough and not may_miss_ranks:
         return culprit, f"{who}; rank {culprit} is the only one that did not report it"
 
-    silent = set(ranks) - waiting
     if topology.size and not silent:
         return None, ALL_WAITED
     if len(silent) > 1:

@@ -29,6 +29,7 @@ class LogErrors:
     """How many runs have failed before the one that is kept."""
     is_a_folder: bool = False
     """The logs come from a folder, so the launcher's own output may well be missing."""
+    is_of_many_files: bool = False
 
     def add(self, log: LogScanner, name: str) -> None:
         setup = SeenSetup()

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from pytest_cudarepro._logs.cause import triage
+from pytest_cudarepro._logs.cause import find_cause
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._util.text import in_natural_order
 
@@ -81,7 +81,7 @@ def last_failed(common: LogErrors, runs: Mapping[str, LogErrors]) -> LogErrors:
     """The errors of the last run that has failed, or else of the last, with the `common` ones."""
     if not runs:
         return common
-    failed = [name for name, errors in runs.items() if triage(errors)]
+    failed = [name for name, errors in runs.items() if find_cause(errors)]
     chosen = list(runs)[-1]
     if failed:
         chosen = failed[-1]

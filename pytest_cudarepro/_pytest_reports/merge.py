@@ -155,6 +155,8 @@ def _is_xfail(failure: Failure, result: RunResult, when: Phase) -> bool:
     marked = result.xfail_reasons.keys()
     if failure.report or phase.at_exit or not marked:
         return False
+    if failure.seen_by is not None and failure.seen_by not in marked:
+        return False
     if failure.rank is None or failure.is_a_hang:
         return all(outcome.rank in marked for outcome in phase.step.ranks if outcome.stuck)
     return failure.rank in marked

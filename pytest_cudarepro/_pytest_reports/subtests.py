@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._compat import pytest_api
+from pytest_cudarepro._isolation.parent.outcome import Step
 from pytest_cudarepro._isolation.protocol import convert
-from pytest_cudarepro._isolation.protocol.outcome import Step
 from pytest_cudarepro._util.text import name_ranks
 
 

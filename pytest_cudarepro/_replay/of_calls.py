@@ -7,14 +7,14 @@ call at the difference, and only ranks that repeat another are dropped.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from pytest_cudarepro._capture import matching
-from pytest_cudarepro._capture.matching import Mismatch
+from pytest_cudarepro._diagnosis import matching, waits
 from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Tensor
+from pytest_cudarepro._facts.situation import Mismatch
 from pytest_cudarepro._replay import call_code, tensors
 from pytest_cudarepro._replay.call_code import Form, RankCalls, Runs
 from pytest_cudarepro._replay.draft import CannotReplay, Draft
@@ -95,23 +95,17 @@ def _fewest_ranks(difference: Mismatch) -> list[int]:
 
 def _two_that_differ(calls: Mapping[int, Call]) -> list[int]:
     """The first rank of each of the first two sorts of call, or one rank if all are alike."""
-    for sort_of in (matching.signature, _dtypes_and_reduction):
+    for sort_of in (matching.signature, matching.meaning):
         sorts = ranks_by_value({rank: sort_of(call) for rank, call in calls.items()})
         if len(sorts) > 1:
             break
     return [ranks[0] for ranks in sorts.values()][:2]
 
 
-def _dtypes_and_reduction(call: Call) -> Hashable:
-    layouts = [layout for layout, _ in call.inputs + call.outputs]
-    dtypes = frozenset(layout.dtype for layout in layouts if isinstance(layout, Tensor))
-    return dtypes, call.reduction
-
-
 def _waiting_in_turn(difference: Mismatch) -> list[int]:
     """A rank and one that it waits for, or else the ranks of a short cycle."""
     absent, culprit = difference.absent, difference.culprit
-    core = matching.cycle(absent)
+    core = waits.cycle(absent)
     if core and culprit is None:
         return _short_cycle(absent, core, start=min(core))
     if culprit is not None and culprit in core:

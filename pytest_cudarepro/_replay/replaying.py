@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_cudarepro._capture import folder, report
+from pytest_cudarepro._capture import folder
 from pytest_cudarepro._capture.examination import await_a_sign_of_life, examine_capture
 from pytest_cudarepro._replay import search
 from pytest_cudarepro._replay.draft import MOST_LINES, CannotReplay, Draft, source
@@ -33,17 +33,20 @@ def replay(
     if not 0 < budget < math.inf:
         raise BadInput(f"--budget {budget:g}: expected a positive number of seconds")
     for path in captures:
-        if not (path.is_dir() and folder.host_folders(path)):
+        if not folder.is_a_capture(path):
             raise BadInput(f"{path} is not a capture; make one with cudarepro capture -o DIR")
     await_a_sign_of_life(captures)
-    analysis, document = examine_capture(captures, logs, catalogue)
-    if analysis.finding is None:
-        raise BadInput(f"there is nothing to replay: {report.headline(document)}")
-    warn(report.headline(document))
+    analysis, triage = examine_capture(captures, logs, catalogue)
+    if analysis.failure is None:
+        reason = triage.headline
+        if analysis.quiet_seconds is not None:
+            reason += ". It is only quiet, as in a slow step; capture --stall SECONDS ends a hang"
+        raise BadInput(f"there is nothing to replay: {reason}")
+    warn(triage.headline)
     address = addresses.github_address(url)
     url = address.url if address else without_credentials(url.strip())
     try:
-        found = search.plan(analysis, analysis.finding, url)
+        found = search.plan(analysis, analysis.failure, url)
         what = addresses.slug(name) or found.what
         path = paths.free_path(catalogue or Path("repros"), address, what)
         if not url:
@@ -75,10 +78,9 @@ def _try_and_write(found: search.Search, path: Path, seconds: float) -> int:
         _write(path, untried, found.first)
         warn(f"the test has not run, as {result.reason}")
         return _NOT_REPRODUCED
-    more_time = "; a larger --budget may help" * (
-        result.is_out_of_time and not result.lacks_hardware
-    )
-    raise CannotReplay(result.reason + more_time)
+    if result.is_out_of_time and not result.lacks_hardware:
+        raise CannotReplay(f"{result.reason}; a larger --budget may help")
+    raise CannotReplay(result.reason)
 
 
 def _write(path: Path, text: str, draft: Draft) -> None:

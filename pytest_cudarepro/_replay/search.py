@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from pytest_cudarepro._capture import report
-from pytest_cudarepro._capture.analysis import CaptureAnalysis, Finding
+from pytest_cudarepro._capture.analysis import CaptureAnalysis
+from pytest_cudarepro._capture.late_errors import surfaces_late
 from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.calls import Call, Op
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.situation import Mismatch
 from pytest_cudarepro._replay import of_calls, of_op
 from pytest_cudarepro._replay.draft import CannotReplay, Draft, ReplayedBug
 from pytest_cudarepro._replay.trials import DraftTester
@@ -20,12 +23,21 @@ from pytest_cudarepro._util.privacy import secrets_in
 from pytest_cudarepro._writing import addresses, match_pattern
 from pytest_cudarepro._writing.variables import relevant_variables
 
-_WAITS = (Kind.HANG, Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
 _OF_THE_LAUNCHER = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_ORDER")
 
 
-@dataclass(frozen=True)
+_NOT_FROM_A_CALL = (
+    Kind.STOPPED,
+    Kind.HOST_OUT_OF_MEMORY,
+    Kind.RENDEZVOUS_ERROR,
+    Kind.HARDWARE_FAULT,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Search:
+    """The search for a short test that fails as the job did."""
+
     what: str
     """A name for the file."""
     bug: ReplayedBug
@@ -33,79 +45,130 @@ class Search:
     run: Callable[[DraftTester], None]
 
 
-def plan(analysis: CaptureAnalysis, finding: Finding, url: str) -> Search:
-    fault, world, difference = finding.fault, analysis.world, finding.difference
-    blamed = None if fault.rank is None else world.ranks.get(fault.rank)
-    secrets = secrets_in(os.environ)
-    backend = "nccl" if "nccl" in (world.backend or "") and _uses_gpus(analysis) else "gloo"
-    # Under the plugin a rank that has left waits for the others, and the test's timeout is first.
-    kind = Kind.HANG if fault.kind in _WAITS and difference else fault.kind
+@dataclass(frozen=True, kw_only=True)
+class _Subject:
+    """The call or op that is to be replayed."""
+
+    name: str
+    original: str
+    """What the job did, in words."""
+    first: Draft
     run: Callable[[DraftTester], None]
-    if report.surfaces_late(finding, blamed):
-        command = report.command_again(analysis, blocking=True)
+
+
+def plan(analysis: CaptureAnalysis, failure: Failure, url: str) -> Search:
+    if surfaces_late(analysis):
+        command = report.command_again(analysis.capture, blocking=True)
         raise CannotReplay(f"CUDA reported the error late, so its op is not known. Run: {command}")
-    if difference:
-        drafts = _until_too_large(
-            of_calls.of_difference(difference, backend, is_a_hang=kind is Kind.HANG)
-        )
-        name, first, run = (
-            next(iter(difference.calls.values())).name,
-            drafts[0],
-            partial(_first_of, drafts),
-        )
-        absent = {rank: None for ranks in difference.absent.values() for rank in ranks}
-        original = of_calls.describe(dict(sorted({**absent, **difference.calls}.items())))
-    elif fault.op:
-        op = of_op.without_secrets(fault.op, secrets)
-        name, first, run = (
-            op.name.partition(".")[2],
-            of_op.first_draft(op),
-            partial(of_op.shrink, op),
-        )
-        odd = "; ".join(call_text.oddities(op))
-        original = call_text.op(op) + f", where {odd}" * bool(odd)
-    elif (call := fault.call) and fault.is_own:
-        made = {
-            rank: each
-            for rank, standing in analysis.ranks.items()
-            for each in standing.calls
-            if each is call
-            or (
-                not each.is_between_two and (each.group, each.number) == (call.channel, call.number)
-            )
-        }
-        drafts = _until_too_large(of_calls.of_one_call(call, made, backend))
-        name, first, run = call.name, drafts[0], partial(_first_of, drafts)
-        original = of_calls.describe(made)
+    kind = failure.kind
+    if failure.difference:
+        # Under the plugin a rank that has left waits for the others, and the timeout comes first.
+        if kind.is_of_waiting:
+            kind = Kind.HANG
+        subject = _of_difference(failure.difference, _backend(analysis), kind)
+    elif failure.op:
+        subject = _of_op(failure.op)
+    elif failure.call and not failure.is_collateral:
+        subject = _of_call(failure.call, analysis)
     else:
-        raise CannotReplay(_why_not(analysis, finding))
-    what = addresses.slug(f"{name}_{kind}")
-    failure = Failure(kind, fault.rank, message=fault.text, signal=fault.signal or None)
-    recording = blamed or next(iter(world.ranks.values()))
-    variables = {
+        raise CannotReplay(_why_not(analysis, failure))
+
+    who = "The job"
+    if failure.rank is not None:
+        who = f"Rank {failure.rank} of {analysis.world.size}"
+    expected = Failure(
+        kind,
+        failure.rank,
+        location=failure.location,
+        message=failure.message,
+        signal=failure.signal,
+    )
+    bug = ReplayedBug(
+        url=url,
+        kind=kind,
+        match=match_pattern.match(expected, secrets_in(os.environ)),
+        symptom=f"{who}: {expected.what}, replayed from a capture.",
+        original=subject.original,
+        variables=relevant_variables(_variables(analysis)),
+    )
+    what = addresses.slug(f"{subject.name}_{kind}")
+    return Search(what=what, bug=bug, first=subject.first, run=subject.run)
+
+
+def _of_difference(difference: Mismatch, backend: str, kind: Kind) -> _Subject:
+    drafts = of_calls.of_difference(difference, backend, is_a_hang=kind is Kind.HANG)
+    calls: dict[int, Call | None] = {}
+    for absent in difference.absent.values():
+        calls |= dict.fromkeys(absent)
+    calls |= difference.calls
+    name = next(iter(difference.calls.values())).name
+    return _of_drafts(name, of_calls.describe(dict(sorted(calls.items()))), drafts)
+
+
+def _of_op(recorded: Op) -> _Subject:
+    op = of_op.without_secrets(recorded, secrets_in(os.environ))
+    original = call_text.op(op)
+    if oddities := "; ".join(call_text.oddities(op)):
+        original += f", where {oddities}"
+    return _Subject(
+        name=op.name.partition(".")[2],
+        original=original,
+        first=of_op.first_draft(op),
+        run=partial(of_op.shrink, op),
+    )
+
+
+def _of_call(failed: Call, analysis: CaptureAnalysis) -> _Subject:
+    made = {}
+    for rank, recording in analysis.world.ranks.items():
+        for call in recording.calls:
+            has_met_it = (call.channel, call.number) == (failed.channel, failed.number)
+            if call is failed or (has_met_it and not call.is_between_two):
+                made[rank] = call
+    drafts = of_calls.of_one_call(failed, made, _backend(analysis))
+    return _of_drafts(failed.name, of_calls.describe(made), drafts)
+
+
+def _of_drafts(name: str, original: str, smallest_first: Iterator[Draft]) -> _Subject:
+    drafts = _until_too_large(smallest_first)
+    return _Subject(name=name, original=original, first=drafts[0], run=partial(_first_of, drafts))
+
+
+def _backend(analysis: CaptureAnalysis) -> str:
+    """A group that has both backends uses gloo for tensors on the CPU."""
+    recordings = analysis.world.ranks.values()
+    calls = [call for recording in recordings for call in recording.calls[-8:] if call.dtypes]
+    uses_gpus = not calls or any(call.is_on_a_gpu for call in calls)
+    if uses_gpus and "nccl" in (analysis.world.backend or ""):
+        return "nccl"
+    return "gloo"
+
+
+def _variables(analysis: CaptureAnalysis) -> dict[str, str]:
+    recording = analysis.blamed or next(iter(analysis.world.ranks.values()), None)
+    if recording is None:
+        return {}
+    return {
         name: value
         for name, value in recording.process.variables.items()
         if value is not None and name not in _OF_THE_LAUNCHER
     }
-    rank = "The job" if fault.rank is None else f"Rank {fault.rank} of {world.size}"
-    line = f" in {fault.where}" if fault.where else ""
-    symptom = f"{rank}: {failure.what}{line}, replayed from a capture."
-    match = match_pattern.match(failure, secrets)
-    bug = ReplayedBug(
-        url=url,
-        kind=kind,
-        match=match,
-        symptom=symptom,
-        original=original,
-        variables=relevant_variables(variables),
-    )
-    return Search(what, bug, first, run)
 
 
-def _uses_gpus(analysis: CaptureAnalysis) -> bool:
-    calls = (call for each in analysis.ranks.values() for call in each.calls[-8:])
-    layouts = [layout for call in calls for layout, _ in call.inputs + call.outputs]
-    return not layouts or any(getattr(each, "device", "") == "cuda" for each in layouts)
+def _why_not(analysis: CaptureAnalysis, failure: Failure) -> str:
+    if failure.kind.is_of_waiting:
+        detail = failure.rank_note or "no rank waits for another"
+        return f"the recorded calls do not differ ({detail})"
+    if failure.kind is Kind.STOPPED and analysis.quiet_seconds is not None:
+        return "the job was only quiet when it was stopped; capture --stall SECONDS ends a hang"
+    if failure.kind in _NOT_FROM_A_CALL:
+        return f"a failure of the kind {failure.kind} does not come from a call"
+    if analysis.capture.has_ops:
+        return (
+            f"no op has failed at {failure.location or 'the failure'}. The error lies in Python, in"
+            " autograd or in compiled code, which a replay of ops does not reach"
+        )
+    return f"ops were not recorded. Run: {report.command_again(analysis.capture, blocking=False)}"
 
 
 def _until_too_large(drafts: Iterator[Draft]) -> list[Draft]:
@@ -117,24 +180,6 @@ def _until_too_large(drafts: Iterator[Draft]) -> list[Draft]:
 
 
 def _first_of(drafts: list[Draft], trials: DraftTester) -> None:
-    any(map(trials.attempt, drafts))
-
-
-def _why_not(analysis: CaptureAnalysis, finding: Finding) -> str:
-    fault = finding.fault
-    if fault.kind in _WAITS:
-        return f"the recorded calls do not differ ({finding.note or 'no rank waits for another'})"
-    if fault.kind in (
-        Kind.STOPPED,
-        Kind.HOST_OUT_OF_MEMORY,
-        Kind.RENDEZVOUS_ERROR,
-        Kind.HARDWARE_FAULT,
-    ):
-        return f"a failure of the kind {fault.kind} does not come from a call"
-    if any(host.job.ops for host in analysis.capture.hosts):
-        return (
-            f"no op has failed at {fault.where or 'the failure'}. The error lies in Python, in"
-            f" autograd"
-            " or in compiled code, which a replay of ops does not reach"
-        )
-    return f"ops were not recorded. Run: {report.command_again(analysis, blocking=False)}"
+    for draft in drafts:
+        if trials.attempt(draft):
+            return

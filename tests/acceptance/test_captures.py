@@ -116,17 +116,23 @@ def test_the_rank_that_says_nothing_is_blamed(project, fault, expected):
 
 
 @slow
-def test_a_hang_while_it_lasts_and_after_ctrl_c(project):
+def test_a_quiet_job_while_it_lasts_and_after_ctrl_c(project):
     process = start(project, *training(project, "stuck"))
     try:
         while process.stdout.readline() not in ("step 3\n", ""):
             pass
-        while (live := triage(project, "run"))["kind"] is None:
+        while not (live := triage(project, "run"))["capture"]["quiet_seconds"]:
             assert process.poll() is None
     finally:
         os.killpg(process.pid, signal.SIGINT)
     assert finish(project, process).returncode == -signal.SIGINT
-    assert answer(live) == answer(triage(project, "run")) == ("hang", 1, None, line("stuck"))
+    after = triage(project, "run")
+    assert (live["kind"], after["kind"]) == (None, "stopped")
+    for report in (live, after):
+        assert report["capture"]["waits"] == [{"ranks": [0, 2], "for": [1]}]
+        assert {"ranks": [1], "state": f"still running at {line('stuck')}"} in report["capture"][
+            "states"
+        ]
     assert live["capture"]["state"] == "the job is still running"
 
 

@@ -3,10 +3,7 @@
 import re
 
 import pytest
-from harness import source, torch_is
-
-has_gloo_recorder = pytest.mark.skipif(not torch_is(">=2.9"), reason="gloo has no flight recorder")
-
+from harness import source
 
 SOURCE = """
 from datetime import timedelta
@@ -110,29 +107,26 @@ def test_kind_and_rank(run, name, kind, ranks):
     assert run[name].kind == kind and run[name].rank in ranks, run[name].text
 
 
-@has_gloo_recorder
 def test_a_missing_collective(run):
     text = run["test_missing_collective"].text
     assert "ranks 0, 2, 3 wait in all_reduce #12; rank 1 never called it" in text
 
 
-@has_gloo_recorder
 def test_mismatched_collectives(run):
     text = run["test_mismatched_collectives"].text
     assert "rank 0 waits in all_reduce #1; rank 1 waits in broadcast #1" in text
 
 
 @source("""
-    @pytest.mark.ranks(2, backend="gloo", timeout=2,
-        env={"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_TRACE_BUFFER_SIZE": "0"})
-    def test_it(process_group):
-        time.sleep(60) if process_group.rank else dist.all_reduce(torch.ones(1))
+    @pytest.mark.ranks(4, backend="gloo", timeout=3, env={"TORCH_FR_BUFFER_SIZE": "0"})
+    def test_it(shared_tmp_path):
+        pair, rank = divmod(int(os.environ["RANK"]), 2)
+        dist.init_process_group("gloo", f"file://{shared_tmp_path}/{pair}", rank=rank, world_size=2)
+        time.sleep(60) if (pair, rank) == (1, 1) else dist.all_reduce(torch.ones(1 + pair))
 """)
-def test_without_a_recorder_the_stacks_tell(run):
-    assert run["test_it"].rank == 1
-    assert re.search(
-        r"rank 1: still running.*\nrank 0: waiting in all_reduce at ", run["test_it"].text
-    )
+def test_in_worlds_of_the_tests_own_the_stacks_tell(run):
+    assert run["test_it"].rank == 3 and "first difference" not in run["test_it"].text
+    assert "\nrank 2: waiting in all_reduce at " in run["test_it"].text
 
 
 def test_a_rank_that_finished_is_not_given_anothers_line(run):

@@ -34,7 +34,7 @@ def died(rank, number):
 
 CASES = {
     "stall": ({"notes": {1: stands("data.py:7")}}, ("hang", 1, None, "data.py:7")),
-    "ctrl-c-in-a-hang": ({"state": interrupted(60)}, ("hang", 1, None, None)),
+    "ctrl-c-in-a-pause": ({"state": interrupted(60)}, ("stopped", None, None, None)),
     "ctrl-c-at-work": ({"state": interrupted(0.1)}, ("stopped", None, None, None)),
     "error-after-the-stall": (
         {"notes": {0: raised("ValueError: x", at=101)}},
@@ -171,3 +171,72 @@ def test_a_pause_that_a_live_host_saved_last_is_no_hang_if_the_job_goes_on(proje
     (host / "next").write_text(json.dumps({"at": time.time() + 1, "status": 0}))
     threading.Timer(1, os.replace, [host / "next", host / names.STATE]).start()
     assert triage(project, "run")["kind"] is None
+
+
+@pytest.mark.parametrize(
+    ("state", "kind", "status"),
+    [({"at": time.time() + 3600, "quiet": 25}, None, 2), (interrupted(25), "stopped", 1)],
+    ids=["running", "interrupted"],
+)
+def test_a_job_that_is_only_quiet_has_not_hung(project, state, kind, status):
+    made_up(project.folder / "run", HUNG, state=state)
+    printed = project.cli("triage", "run").stdout
+    assert "quiet for 25 s" in printed and "\n  ranks 0, 2 wait for rank 1\n" in printed
+    assert "hang" not in printed.splitlines()[0]
+    report = triage(project, "run")
+    assert (report["kind"], report["rank"], report["capture"]["quiet_seconds"]) == (kind, None, 25)
+    assert report["capture"]["waits"] == [{"ranks": [0, 2], "for": [1]}]
+    refusal = project.cli("new", "--capture", "run")
+    assert refusal.returncode == status and "only quiet" in refusal.stderr
+    assert not (project.folder / "repros").exists()
+
+
+def test_ranks_that_are_at_work_are_not_said_to_wait(project):
+    made_up(project.folder / "run", HUNG, state=interrupted(0.1))
+    assert "wait" not in project.cli("triage", "run").stdout
+
+
+def test_calls_that_differ_in_their_reduction_are_shown_though_the_job_ended_well(project):
+    notes = dict.fromkeys(range(2), FINISHED)
+    made_up(
+        project.folder / "run", ["all_reduce", "all_reduce/MAX"], notes=notes, state={"status": 0}
+    )
+    report = triage(project, "run")
+    assert report["kind"] is None and " by MAX " in report["capture"]["difference"][1]
+    assert "first difference:" in project.cli("triage", "run").stdout
+
+
+@pytest.mark.parametrize(
+    ("noted_code", "exit_code", "expected"),
+    [(3, 3, ("crash", 1)), (0, 3, ("crash", 1)), (3, 0, (None, None)), (3, None, (None, None))],
+    ids=["sys.exit", "raise SystemExit", "caught", "not known"],
+)
+def test_an_exit_code_that_the_launcher_has_swallowed(project, noted_code, exit_code, expected):
+    notes = {0: FINISHED, 1: {**FINISHED, "is_sure": False, "code": noted_code}}
+    host = made_up(project.folder / "run", ["barrier"] * 2, notes=notes, state={"status": 0})
+    if exit_code is not None:
+        (host / f"1-0-made{names.EXIT}").write_bytes(bytes([exit_code]))
+    assert answer(triage(project, "run"))[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "reason"),
+    [
+        ({0: "", 1: ""}, {"size": 4}, "each has ranks 0, 1"),
+        ({4: ""}, {"size": 8}, "4 ranks, and the other 8"),
+        ({2: "", 3: ""}, {"size": 4, "began": 200, "state": {"at": 300, "status": 0}}, "one had ended"),
+    ],
+)  # fmt: skip
+def test_the_folders_of_different_jobs_are_refused(project, ranks, options, reason):
+    made_up(project.folder / "a", {0: "barrier", 1: ""}, size=4)
+    made_up(project.folder / "b", ranks, **options)
+    for command in (["triage", "a", "b"], ["new", "--capture", "a", "--capture", "b"]):
+        result = project.cli(*command)
+        assert result.returncode == 2 and "different jobs" in result.stderr
+        assert reason in result.stderr
+
+
+def test_such_hosts_in_one_folder_still_open(project):
+    made_up(project.folder / "run", HUNG)
+    made_up(project.folder / "run", HUNG, host=1)
+    assert "may be of different jobs" in triage(project, "run")["capture"]["problems"][0]

@@ -1,8 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from outcomes import (
-    FILE,
+from states import (
     ILLEGAL,
     NCCL,
     OOM,
@@ -13,17 +12,21 @@ from outcomes import (
     failure_of,
     passed,
     raised,
+    skipped,
+    state_of,
 )
 
 from pytest_cudarepro._diagnosis.reading import from_errors, of_rank
-from pytest_cudarepro._isolation.protocol.messages import Refused
-from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 
 CUBLAS = "CUBLAS_STATUS_EXECUTION_FAILED"
 WARNING = "NCCL WARN Cuda failure 'out of memory'"
 NO_STORE = "The client socket has timed out after 9s"
 PORT_TAKEN = "The server socket has failed to listen on any local network address"
 TYPO = error("tpyo", 4, "NameError", lacks_a_name=True)
+
+
+def read(fields):
+    return of_rank(state_of(fields), "test_it.py")
 
 
 def handled(message, line=1):
@@ -56,35 +59,35 @@ def handled(message, line=1):
     ],
 )  # fmt: skip
 def test_kind_and_line(outcome, what):
-    assert of_rank(outcome, FILE).what == what
+    assert read(outcome).what == what
 
 
 def test_a_pass_is_no_failure():
-    assert of_rank(passed(), FILE) is None
+    assert read(passed()) is None
 
 
 def test_the_last_words_of_an_abort():
-    assert of_rank(died(-6, output="what():  old\n  what():  new"), FILE).message == "new"
+    assert read(died(-6, output="what():  old\n  what():  new")).message == "new"
 
 
 def test_a_refusal():
-    failure = of_rank(RankOutcome(2, Refused("not found\nbecause")), FILE)
-    assert (failure.summary, failure.notes) == ("rank 2: exception: not found", ("because",))
+    failure = read(skipped() | {"refusal": "not found\nbecause"})
+    assert (failure.summary, failure.notes) == ("rank 0: exception: not found", ("because",))
 
 
 @pytest.mark.parametrize(("last_words", "others"), [("", 1), (OOM, 0), (PEER_LOST, 0)])
 def test_a_death_after_an_error_counts_unless_it_says_the_same(last_words, others):
-    failure = of_rank(raised(OOM, status=-6, output=last_words), FILE)
+    failure = read(raised(OOM, status=-6, output=last_words))
     assert len(failure.others) == len(failure.related) == others
 
 
 def test_only_the_errors_that_ended_the_test_can_be_matched():
-    assert "earlier" not in of_rank(raised(handled("earlier"), "later"), FILE).text
-    assert "earlier" in of_rank(raised("earlier", "later"), FILE).text
+    assert "earlier" not in read(raised(handled("earlier"), "later")).text
+    assert "earlier" in read(raised("earlier", "later")).text
 
 
 def test_what_met_a_lost_context_is_listed_under_it():
-    failure = of_rank(raised(handled(CUBLAS), ILLEGAL, "wrapped"), FILE)
+    failure = read(raised(handled(CUBLAS), ILLEGAL, "wrapped"))
     listed = [each.message for each in failure.related]
     assert listed == [f"RuntimeError: {CUBLAS}", "RuntimeError: wrapped"]
 
@@ -94,7 +97,7 @@ def test_what_met_a_lost_context_is_listed_under_it():
     [([TYPO], [True]), ([TYPO, error("install it")], [True]), ([error(ILLEGAL), TYPO], [False, True]), ([TYPO, error(OOM)], [False])],
 )  # fmt: skip
 def test_a_missing_name_is_never_lost(chain, missing):
-    failure = of_rank(raised(*chain), FILE)
+    failure = read(raised(*chain))
     assert ["tpyo" in each.missing_name for each in failure.with_others()] == missing
 
 
@@ -117,7 +120,7 @@ def test_several_errors_of_one_process(messages, main, others):
     ],
 )
 def test_a_death_takes_the_kind_of_its_reason(outcome, kind):
-    assert of_rank(outcome, FILE).kind.value == kind
+    assert read(outcome).kind.value == kind
 
 
 @pytest.mark.parametrize(
@@ -134,7 +137,7 @@ def test_a_death_takes_the_kind_of_its_reason(outcome, kind):
     ],
 )
 def test_a_wait_for_the_store_is_a_timeout(outcome, is_a_timeout):
-    assert of_rank(outcome, FILE).is_a_timeout is is_a_timeout
+    assert read(outcome).is_a_timeout is is_a_timeout
 
 
 @pytest.mark.parametrize(
@@ -161,7 +164,7 @@ def test_a_rank_that_waited_for_the_store_is_not_the_cause():
 
 def test_what_match_can_search_is_kept():
     output = "what():  first\nwhat():  second\nwhat():  last\n"
-    aborted = of_rank(died(-6, output=output), FILE)
+    aborted = read(died(-6, output=output))
     assert (aborted.message, aborted.text) == ("last", output)
     for how in ("is_assertion", "is_exit"):
-        assert "the reason" in of_rank(raised(error("the reason", **{how: True})), FILE).message
+        assert "the reason" in read(raised(error("the reason", **{how: True}))).message

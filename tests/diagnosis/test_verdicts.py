@@ -1,6 +1,6 @@
 import pytest
-from outcomes import PEER_LOST, died, error, failure_of, raised, waiting
 from plans import plan_of
+from states import PEER_LOST, died, error, failure_of, raised, waiting
 
 from pytest_cudarepro._diagnosis import verdicts
 from pytest_cudarepro._diagnosis.verdicts import Verdict

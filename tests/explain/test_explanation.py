@@ -1,10 +1,8 @@
-from dataclasses import replace
-
 import pytest
-from outcomes import PEER_LOST, died, failure_of, raised, running, stack, waiting
+from states import PEER_LOST, died, dump, failure_of, passed, raised, running, waiting
 
 from pytest_cudarepro._explain.text import explain
-from pytest_cudarepro._isolation.protocol.messages import Group
+from pytest_cudarepro._facts.stacks import Stacks
 
 
 def test_equal_errors_and_stacks_are_shown_once():
@@ -18,17 +16,17 @@ def test_equal_errors_and_stacks_are_shown_once():
 
 
 def test_groups_are_named_with_their_members():
-    named, unnamed = Group("1", "tp", (0, 1)), Group("2", "", (1, 2))
-    text = explain(failure_of(waiting(group=named), waiting(group=unnamed), running(), timeout=1))
-    assert "\ntp [0, 1]: rank 0 waits in all_reduce #1; rank 1 is in group 2 [1, 2]\n" in text
-    assert "\ngroup 2 [1, 2]: rank 1 waits in all_reduce #1; rank 2 never called it\n" in text
+    named, unnamed = waiting("all_reduce@tp=0,1"), waiting("all_reduce@=1,2")
+    text = explain(failure_of(named, unnamed, running(), timeout=1))
+    assert "\ntp [0, 1]: rank 0 waits in all_reduce #1; rank 1 is in group =1,2 [1, 2]\n" in text
+    assert "\ngroup =1,2 [1, 2]: rank 1 waits in all_reduce #1; rank 2 never called it\n" in text
 
 
 def deep(rank):
     own = {f"NCCL_{n}": str(rank) for n in range(20)}
-    frames = "".join(stack(rank + n).partition("\n")[2] for n in range(30))
-    group = Group(str(rank // 2 + 1), "pair", (rank // 2 * 2, rank // 2 * 2 + 1))
-    return replace(waiting(group=group), stacks=f"Thread 0x1\n{frames}", variables=own)
+    frames = "".join(dump(rank + n).partition("\n")[2] for n in range(30))
+    pair = f"all_reduce@pair={rank // 2 * 2},{rank // 2 * 2 + 1}"
+    return waiting(pair, stacks=Stacks.of_dump(f"Thread 0x1\n{frames}"), variables=own, on_gpu=True)
 
 
 @pytest.mark.parametrize(
@@ -49,11 +47,20 @@ def test_a_brief_explanation_is_short_though_every_rank_differs(outcomes):
 
 def test_native_frames_are_demangled_and_the_handlers_left_out():
     handler = "/lib/libc.so.6(+0x3c050)[0xa0]\n"
-    dump = (
-        f"{stack(3)}/lib/libffi.so.8(+0x1)[0x10]\n{handler}/lib/libc.so.6(raise+0x1)[0xb0]\n{handler}"
+    text = (
+        f"{dump(3)}/lib/libffi.so.8(+0x1)[0x10]\n{handler}/lib/libc.so.6(raise+0x1)[0xb0]\n{handler}"
         "/lib/libk.so(_ZN2at4fillEi+0x1d)[0xc0]\n"
         + "/lib/libk.so(+0x77) [0xd0]\n" * 3
         + "python(_PyEval_EvalFrameDefault+0x9)[0xe0]\npython(main+0x1)[0xf0]\n"
     )
-    text = explain(failure_of(replace(died(), stacks=dump)))
+    text = explain(failure_of(died(stacks=Stacks.of_dump(text))))
     assert "crashed:\n    libk.so+0x77\n    at::fill(int) in libk.so\nCUDAREPRO_SEED=7" in text
+
+
+def test_only_variables_that_the_user_can_have_set_apart_are_shown():
+    def variables(rank):
+        return {"NCCL_HOSTID": f"cudarepro-rank-{rank}", "NCCL_SAME": "1", "NCCL_DEBUG": str(rank)}
+
+    text = explain(failure_of(died(variables=variables(0)), passed() | {"variables": variables(1)}))
+    heading = "variables that differ between ranks (for rank 0, the values at the start):"
+    assert f"{heading}\n  NCCL_DEBUG: '0' on rank 0; '1' on rank 1\nCUDAREPRO_SEED=7" in text

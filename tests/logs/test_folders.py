@@ -8,7 +8,7 @@ import pytest
 from agents import free_port
 from logs import ILLEGAL, PEER, timeouts, traceback
 
-from pytest_cudarepro._logs.cause import triage
+from pytest_cudarepro._logs.cause import find_cause
 from pytest_cudarepro._logs.files import read_logs
 
 OOM = "CUDA out of memory."
@@ -67,7 +67,7 @@ def fill(folder, files):
 def test_kind_and_rank(tmp_path, capsys, case):
     files, *expected = CASES[case]
     fill(tmp_path, files)
-    found = triage(read_logs([str(tmp_path)]))
+    found = find_cause(read_logs([str(tmp_path)]))
     assert [found and found.kind.value, found and found.rank] == expected
     assert capsys.readouterr().err == ""
 

@@ -138,7 +138,7 @@ def test_kind_and_rank(case):
     "bar", ["Epoch 1:  40%|####  | 4/10 [00:04<00:06,  1.0it/s, loss=2]", "12it [00:03,  4.0it/s]"]
 )
 def test_a_progress_bar_is_not_quoted(bar):
-    assert read(bar + ILLEGAL).cause.text == ILLEGAL
+    assert read(bar + ILLEGAL).message == ILLEGAL
 
 
 def test_a_taken_port_counts_only_if_the_job_ends_there():

@@ -57,10 +57,10 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_where(case):
     log, where = CASES[case]
-    assert read(log).place.where == where
+    assert read(log).location == where
 
 
 def test_the_call():
     c10d = f"{TORCH}distributed/distributed_c10d.py"
     log = traceback(ILLEGAL, OWN, (c10d, 1, "all_gather_object"), (c10d, 2, "all_gather"))
-    assert read(log).place.call == "all_gather_object"
+    assert read(log).called == "all_gather_object"

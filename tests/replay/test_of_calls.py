@@ -1,17 +1,18 @@
 import pytest
 from captures import calls
 from msgspec.structs import replace
+from states import passed, situation_of, waiting
 
-from pytest_cudarepro._capture import matching
 from pytest_cudarepro._facts.calls import Tensor
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.situation import Mismatch
 from pytest_cudarepro._replay import of_calls
 from pytest_cudarepro._replay.draft import CannotReplay, ReplayedBug, lines_of_calls, source
 
 
 def smallest(*texts):
-    ranks = {rank: matching.Rank(calls(text, len(texts))) for rank, text in enumerate(texts)}
-    difference = matching.first_mismatch(ranks) or matching.waits(ranks)
+    situation = situation_of(*(waiting(text) if text else passed() for text in texts))
+    difference = situation.mismatch or situation.as_difference()
     return next(of_calls.of_difference(difference, "gloo", is_a_hang=True))
 
 
@@ -52,7 +53,7 @@ def test_a_reduction_is_replayed_or_said_to_be_missing(reduction):
 
 def unfit(*made):
     """The smallest draft of calls that have met, and do not fit."""
-    mismatch = matching.Mismatch(calls=dict(enumerate(made)))
+    mismatch = Mismatch(calls=dict(enumerate(made)))
     return next(of_calls.of_difference(mismatch, "gloo", is_a_hang=False))
 
 

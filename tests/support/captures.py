@@ -54,18 +54,23 @@ def answer(report):
 
 
 def call_records(text, size):
-    """`all_reduce:4 send>1 barrier@tp=0,1`: each call with its elements, its peer and its group."""
+    """`all_reduce:4 send>1 barrier@tp=0,1`: each call with its elements, its peer and its group.
+
+    `all_reduce:4xint32/MAX` also has a dtype and a reduction.
+    """
     counts = Counter()
     for index, word in enumerate(text.split()):
         word, _, group = word.partition("@")
+        word, _, reduction = word.partition("/")
         word, _, elements = word.partition(":")
+        elements, _, dtype = elements.partition("x")
         name, _, peer = word.partition(">")
         label, _, members = (group or "default").partition("=")
         listed = [int(each) for each in members.split(",")] if members else list(range(size))
         channel = group, name in ("send", "recv") and word
         counts[channel] += 1
         side = "output" if name in ("recv", "all_gather") else "input"
-        layout = {"is": "tensor", "dtype": "float32", "shape": [int(elements or 1)]}
+        layout = {"is": "tensor", "dtype": dtype or "float32", "shape": [int(elements or 1)]}
         yield {
             "index": index,
             "at": index,
@@ -73,6 +78,7 @@ def call_records(text, size):
             "group": {"id": group or "0", "name": label, "listed": listed},
             "number": counts[channel],
             "where": f"train.py:{index + 1}",
+            "reduction": reduction or None,
             "peer": int(peer) if peer else None,
             f"{side}s": [[layout, 1]],
             f"{side}_bytes": 4 * int(elements or 1),

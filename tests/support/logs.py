@@ -5,7 +5,7 @@ import io
 
 from messages import HINTS
 
-from pytest_cudarepro._logs.cause import triage
+from pytest_cudarepro._logs.cause import find_cause
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._logs.scan import LogScanner
 
@@ -70,12 +70,12 @@ def read(*logs, **named):
     for name, log in {**{f"{n}.log": log for n, log in enumerate(logs)}, **named}.items():
         data = log.encode() if isinstance(log, str) else log
         errors.add(LogScanner(io.BufferedReader(io.BytesIO(data))), name)
-    return triage(errors)
+    return find_cause(errors)
 
 
 def answer(*logs, **named):
     found = read(*logs, **named)
-    return found and (found.kind.value, found.rank, found.cause.line)
+    return found and (found.kind.value, found.rank, found.printed.number)
 
 
 def traceback(error, *frames, prefix=""):

@@ -17,7 +17,6 @@ from pathlib import Path
 import msgspec
 
 from pytest_cudarepro._capture import folder as folders
-from pytest_cudarepro._capture import report
 from pytest_cudarepro._capture.examination import examine_capture
 from pytest_cudarepro._capture.records import Job, State
 from pytest_cudarepro._capture.run.output import fill_closed_descriptors
@@ -157,10 +156,11 @@ def _environ(host: Path, with_ops: bool) -> dict[str, str]:
 
 def _tell(folder: Path, *, has_failed: bool) -> None:
     """On standard error, as standard output is the job's."""
-    _, document = examine_capture([folder], [], None)
+    analysis, triage = examine_capture([folder], [], None)
     lines = [f"cudarepro: the capture is in {folder}"]
-    if has_failed or document["kind"] or document["capture"]["problems"]:
-        lines += [report.headline(document), *report.explanation(document)]
+    has_problems = triage.capture is not None and bool(triage.capture.problems)
+    if has_failed or triage.failure or has_problems or analysis.situation.mismatch:
+        lines += triage.as_text()
     print(printable("\n".join(lines)), file=sys.stderr)
 
 

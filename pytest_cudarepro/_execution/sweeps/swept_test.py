@@ -18,9 +18,9 @@ from pytest_cudarepro._execution.sweeps.engine import Found, Sweep
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code, pack
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._isolation.parent.outcome import HarnessError, Step
 from pytest_cudarepro._isolation.parent.request import RunRequest
 from pytest_cudarepro._isolation.protocol.messages import Observations, Report, Served, TestKey
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError, Step
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import counted
 from pytest_cudarepro._util.unpatched import time, traceback

@@ -7,12 +7,13 @@ connections while a peer is still in the last collective.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import NoReturn, Protocol
 
 import pytest
 
-from pytest_cudarepro._inprocess import native_stack
+from pytest_cudarepro._inprocess import native_stack, start
 from pytest_cudarepro._inprocess.checks import cuda_checks
 from pytest_cudarepro._isolation.child import debugger, fork_safety, rendezvous, snapshot
 from pytest_cudarepro._isolation.child.ending import shutdown
@@ -60,16 +61,21 @@ class Runner(Protocol):
 
 
 class Rank:
-    """The process: its link to the parent, and its life from the fork to its end."""
+    """The process of one rank: its link to the parent, and its life from the fork to its end.
+
+    It is made right after the fork, and waits there to be told which rank it is. Once the test's
+    module is imported, `serve` runs each test that the parent orders, until it is told to leave.
+    A process that the test has forked ends as soon as it comes back into this class.
+    """
 
     def __init__(self, descriptors: list[int], inheritance: fork_safety.Inheritance) -> None:
-        channel, side, stdout, stderr, self._stacks, self.relay = descriptors
+        channel, side, stdout, stderr, self._stacks, self.relay, calls = descriptors
         for descriptor, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(descriptor, standard)
             os.close(descriptor)
         os.set_inheritable(self._stacks, False)
         os.set_inheritable(self.relay, False)
-        snapshot.dump_stacks_to(self._stacks)
+        start.start(start.RankDescriptors(stacks=self._stacks))
         os.register_at_fork(after_in_child=native_stack.withdraw)
         self._pid = os.getpid()
         self._channel, self._side = Channel(channel), Channel(_moved_up(side))
@@ -89,13 +95,19 @@ class Rank:
         if identity.session is None:
             exit_handlers.watch_inherited_handlers(self._report_removal)
         self._store = rendezvous.StoreClient(identity.topology)
+        self._watched = start.RankDescriptors(stacks=self._stacks)
         if identity.has_peers:
             self._store.install()
+            size = len(identity.topology.hosts)
+            self._watched = replace(self._watched, calls=calls, rank=identity.rank, size=size)
+            start.start(self._watched)
+        else:
+            os.close(calls)
 
     def serve(self, runner: Runner) -> NoReturn:
         """Call this once the imports are done."""
         fork_safety.set_variables(self.identity.variables)  # again, whatever the imports have set
-        snapshot.dump_stacks_to(self._stacks)  # pytest's own plugin has pointed them at stderr
+        start.start(self._watched)  # again, as pytest's own plugin has sent the stacks to stderr
         debugger.install(self._channel, self.identity.rank)
         if self.identity.has_peers:
             snapshot.answer_inspections(self._side)
@@ -112,8 +124,10 @@ class Rank:
     def checks(self, test: cuda_checks.Defined, *, of_body: bool = False) -> Iterator[None]:
         """Goes around each phase, and around each example of a sweep."""
         __tracebackhide__ = True
-        leaks = of_body and self.test.check_leaks
-        with cuda_checks.no_leak(test) if leaks else nullcontext(), self.gpu_work.finished(test):
+        leak_check: AbstractContextManager[None] = nullcontext()
+        if of_body and self.test.check_leaks:
+            leak_check = cuda_checks.no_leak(test)
+        with leak_check, self.gpu_work.finished(test):
             try:
                 yield
             except BaseException as error:
@@ -125,7 +139,7 @@ class Rank:
         """End a phase. `describe` makes the message from its log."""
         self._end_if_forked()
         log, self.log = self.log, PhaseLog()
-        if self.identity.may_die and [type(each) for each in log.errors] == [SystemExit]:
+        if self.identity.may_die and [type(error) for error in log.errors] == [SystemExit]:
             raise _PermittedExit(shutdown.status_after(log.errors[0]))
         self.gpu_work.failures += log.errors
         message = describe(log)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._inprocess import native_stack
+from pytest_cudarepro._inprocess import native_stack, start
 from pytest_cudarepro._isolation.child import fork_safety, fork_server, rendezvous
 from pytest_cudarepro._isolation.child.ending.shutdown import WholeShutdown
 from pytest_cudarepro._isolation.child.importing import run_collector, run_rank, run_survey
@@ -33,6 +33,8 @@ def run_template(descriptor: int, seed: str, folder: Path, modules: Sequence[str
         if "numpy" in sys.modules:
             importlib.import_module("numpy.random")  # lazy in numpy 2, but needed for reseeding
         torch_api.remember()
+        if modules:
+            start.prepare()
         inheritance = fork_safety.Inheritance()
         with inheritance.importing(seed, folder):
             for module in modules[1:]:
@@ -64,6 +66,7 @@ def run_fresh_rank(*descriptors: str) -> NoReturn:
         with suppress(ImportError):
             importlib.import_module("numpy.random")
         torch_api.remember()
+        start.prepare()
         run_rank([int(descriptor) for descriptor in descriptors], fork_safety.Inheritance())
 
 
@@ -71,7 +74,8 @@ def _preload(module: str, channel: Channel) -> set[str]:
     """Returns the variables that the import has looked at."""
     with fork_safety.noting_variables() as names:
         importlib.import_module(module)
-    if module != "torch" and (own := names.intersection(RANK_VARIABLES) - os.environ.keys()):
+    own = names.intersection(RANK_VARIABLES) - os.environ.keys()
+    if own and module != "torch":
         channel.send(
             Ready(os.getpid(), f"importing {module} reads {min(own)}", unfit_module=module)
         )

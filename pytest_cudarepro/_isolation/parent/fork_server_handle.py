@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._isolation.parent.output import tail
 from pytest_cudarepro._isolation.parent.spawn import python_command
 from pytest_cudarepro._isolation.protocol.channel import Channel
@@ -26,7 +27,6 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Selected,
     Signal,
 )
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._util.unpatched import os, signal, subprocess, time
 
 _T = TypeVar("_T")

@@ -10,6 +10,7 @@ from pathlib import Path
 from pytest_cudarepro._isolation.parent.collector_cache import CollectorCache
 from pytest_cudarepro._isolation.parent.environment import HASH_SEED, hash_seed, read_at_import
 from pytest_cudarepro._isolation.parent.fork_server_handle import Collector, ForkServer
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._isolation.parent.preforked import PreforkedRanks
 from pytest_cudarepro._isolation.parent.start_up import (
     Imports,
@@ -20,7 +21,6 @@ from pytest_cudarepro._isolation.parent.start_up import (
 from pytest_cudarepro._isolation.parent.store import Port
 from pytest_cudarepro._isolation.parent.template_cache import TemplateCache
 from pytest_cudarepro._isolation.protocol.messages import Invocation, Selected, Spawn
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 from pytest_cudarepro._isolation.protocol.topology import Topology
 from pytest_cudarepro._plan.markers import Env
 

@@ -5,20 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pytest_cudarepro._facts.stacks import END_OF_NATIVE_FRAMES
+from pytest_cudarepro._diagnosis.reading import WATCHDOG_ALARM
+from pytest_cudarepro._facts.settings import settings_in
+from pytest_cudarepro._facts.stacks import END_OF_NATIVE_FRAMES, fatal_signal
+from pytest_cudarepro._inprocess.names import DUMP_SIGNAL
+from pytest_cudarepro._isolation.parent.call_ring import CallRing
 from pytest_cudarepro._isolation.parent.environment import HASH_SEED, seconds_to_abort
 from pytest_cudarepro._isolation.parent.fork_server_handle import Collector, ForkServer
+from pytest_cudarepro._isolation.parent.outcome import Evidence, RankOutcome, Vitals
 from pytest_cudarepro._isolation.parent.output import Output
 from pytest_cudarepro._isolation.parent.rank_link import RankStage
-from pytest_cudarepro._isolation.protocol import relay, stacks
+from pytest_cudarepro._isolation.protocol import relay
 from pytest_cudarepro._isolation.protocol.channel import Channel
 from pytest_cudarepro._isolation.protocol.messages import (
     INTERRUPT_SIGNAL,
-    WATCHDOG_ALARM,
     Connecting,
     Exec,
     Fork,
@@ -33,19 +36,23 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Report,
     Snapshot,
     WantTerminal,
-    settings_in,
 )
-from pytest_cudarepro._isolation.protocol.outcome import RankOutcome, Vitals
 from pytest_cudarepro._util.memory import kills_for_memory
 from pytest_cudarepro._util.unpatched import os, signal, time
 
 _STREAMS = ("stdout", "stderr", "stacks")
 _NATIVE_FRAMES_SECONDS = 2.0
 """Writing them needs the GIL, which a crashed process may never get."""
+_A_MOMENT_SECONDS = 0.25
 
 
 class RankHandle:
-    """A `RankLink` to a process on this machine. Only its own methods change its state."""
+    """A `RankLink` to a process on this machine.
+
+    Making one orders the fork, which may be ahead of any test. `start` tells the process which rank
+    it is. From then on its `LocalHost` calls the `readers` as data arrive, and `poll` sorts the
+    messages. `close` closes the parent's ends. Only its own methods change its state.
+    """
 
     def __init__(self, server: ForkServer, order: Fork | Exec) -> None:
         """Orders the fork. The process then waits to be told which rank it is."""
@@ -66,6 +73,7 @@ class RankHandle:
         self._fatal_signal: int | None = None
         self._kill_at = math.inf
         self._kills_for_memory = 0
+        self._calls = CallRing()
         self._channel, their_channel = Channel.pair()
         self._side, their_side = Channel.pair()
         pipes = [os.pipe() for _ in _STREAMS]
@@ -74,7 +82,7 @@ class RankHandle:
         self._live_texts: list[LiveText] = []
         theirs = [their_channel, their_side, *(end for _, end in pipes), their_relay]
         try:
-            self._promise = server.order_fork(order, theirs)
+            self._promise = server.order_fork(order, [*theirs, self._calls.descriptor])
         except BaseException:
             self.close()
             raise
@@ -112,10 +120,15 @@ class RankHandle:
     @property
     def vitals(self) -> Vitals:
         exited = self.server.exits.get(self.pid)
-        died_at = min(self._dying_since, exited.at if exited else math.inf)
-        status = exited.status if exited else None
-        for_memory = status == -signal.SIGKILL and kills_for_memory() > self._kills_for_memory
-        return Vitals(status, self._fatal_signal, died_at, for_memory)
+        if exited is None:
+            return Vitals(fatal_signal=self._fatal_signal, died_at=self._dying_since)
+        was_killed = exited.status == -signal.SIGKILL
+        return Vitals(
+            exit_status=exited.status,
+            fatal_signal=self._fatal_signal,
+            died_at=min(self._dying_since, exited.at),
+            ran_out_of_memory=was_killed and kills_for_memory() > self._kills_for_memory,
+        )
 
     @property
     def stack_bytes(self) -> int:
@@ -162,7 +175,7 @@ class RankHandle:
     def dump_stacks(self) -> None:
         if not self._fatal_signal:
             self._outputs["stacks"].restart()
-            self.server.signal(self.python_pid, stacks.DUMP_SIGNAL)
+            self.server.signal(self.python_pid, DUMP_SIGNAL)
 
     def interrupt(self) -> None:
         self.server.signal(self.python_pid, INTERRUPT_SIGNAL)
@@ -182,29 +195,33 @@ class RankHandle:
     def outcome(self, *, leaving: bool = False) -> RankOutcome:
         """Its outcome so far. Evidence such as stacks is added only where a step goes wrong."""
         vitals = self.vitals
-        reply = self._reply or (None if vitals.exit_status is None else self._provisional)
+        reply = self._reply
+        if reply is None and vitals.exit_status is not None:
+            reply = self._provisional
         return vitals.outcome(self.index, reply, self._hash_seed, leaving=leaving)
 
-    def with_evidence(self, outcome: RankOutcome) -> RankOutcome:
-        has_stacks = outcome.stuck or outcome.status is not None
-        return replace(
-            outcome,
-            reply=outcome.reply or self._provisional,
-            stacks=self._outputs["stacks"].text() if has_stacks else "",
+    def evidence(self) -> Evidence:
+        calls = self._calls.read()
+        return Evidence(
+            dump=self._outputs["stacks"].text(),
             output=f"{self._outputs['stdout'].text()}\n{self._outputs['stderr'].text()}",
-            snapshot=self.snapshot,
+            calls=calls,
+            is_making_calls=bool(calls and time.time() - calls[-1].at < _A_MOMENT_SECONDS),
             variables=self._settings,
+            provisional=self._provisional,
         )
 
     def log_to(self, folder: Path) -> None:
         for output in self._outputs.values():
             output.close()
-        stream = self._stream
-        labelled = (lambda line: stream(f"[rank {self.index}] {line}")) if stream else None
-        self._outputs = {
-            name: Output(folder, f"rank{self.index}.{name}", None if name == "stacks" else labelled)
-            for name in _STREAMS
-        }
+        for name in _STREAMS:
+            is_shown_live = self._stream is not None and name != "stacks"
+            show = self._show_live if is_shown_live else None
+            self._outputs[name] = Output(folder, f"rank{self.index}.{name}", show)
+
+    def _show_live(self, line: str) -> None:
+        assert self._stream is not None
+        self._stream(f"[rank {self.index}] {line}")
 
     def take_output(self) -> dict[str, str]:
         printed = {name: self._outputs[name] for name in ("stdout", "stderr")}
@@ -228,6 +245,7 @@ class RankHandle:
     def close(self) -> None:
         self._channel.close()
         self._side.close()
+        self._calls.close()
         for pipe in (*self._pipes.values(), self._relay):
             os.close(pipe)
         for output in self._outputs.values():
@@ -235,7 +253,9 @@ class RankHandle:
 
     @property
     def _settings(self) -> dict[str, str]:
-        return self.snapshot.variables if self.snapshot else self._variables
+        if self.snapshot:
+            return self.snapshot.variables
+        return self._variables
 
     def _wait_for_fork(self) -> None:
         self.pid = self.python_pid = self.server.pid_of(self._promise)
@@ -250,17 +270,19 @@ class RankHandle:
         return bool(data)
 
     def _follow_crash(self, dump: str) -> None:
-        self._fatal_signal = self._fatal_signal or stacks.fatal_signal(dump)
+        self._fatal_signal = self._fatal_signal or fatal_signal(dump)
         if self._fatal_signal:
             self._note_death()
-            is_done = END_OF_NATIVE_FRAMES in dump  # it may now be writing a core file
-            self._kill_at = math.inf if is_done else time.monotonic() + _NATIVE_FRAMES_SECONDS
+            self._kill_at = time.monotonic() + _NATIVE_FRAMES_SECONDS
+            if END_OF_NATIVE_FRAMES in dump:  # it may now be writing a core file
+                self._kill_at = math.inf
 
     def _note_death(self) -> None:
         self._dying_since = min(self._dying_since, time.monotonic())
 
     def _read_channel(self) -> bool:
-        if not (alive := self._channel.read()):
+        alive = self._channel.read()
+        if not alive:
             self._note_death()
         return alive
 
@@ -273,7 +295,8 @@ class RankHandle:
         return True
 
     def _read_side(self) -> bool:
-        if not (alive := self._side.read()):
+        alive = self._side.read()
+        if not alive:
             self._note_death()
         while self._side.inbox:
             snapshot, _ = self._side.inbox.popleft()

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import Protocol
 
+from pytest_cudarepro._isolation.parent.outcome import Evidence, RankOutcome
 from pytest_cudarepro._isolation.protocol.messages import Snapshot
-from pytest_cudarepro._isolation.protocol.outcome import RankOutcome
 
 
 class RankStage(Enum):
@@ -21,6 +21,8 @@ class RankStage(Enum):
 
 
 class RankLink(Protocol):
+    """The parent's end of one rank, on this machine or on another."""
+
     @property
     def index(self) -> int: ...
 
@@ -66,7 +68,7 @@ class RankLink(Protocol):
 
     def outcome(self, *, leaving: bool = False) -> RankOutcome: ...
 
-    def with_evidence(self, outcome: RankOutcome) -> RankOutcome: ...
+    def evidence(self) -> Evidence: ...
 
     def take_output(self) -> dict[str, str]:
         """What it has printed on each stream, unless that has been shown live."""

@@ -10,6 +10,7 @@ from pytest_cudarepro._isolation.parent.fork_server_handle import (
     ForkServerLost,
     Template,
 )
+from pytest_cudarepro._isolation.parent.outcome import HarnessError
 from pytest_cudarepro._isolation.parent.start_up import (
     Imports,
     InvocationMaker,
@@ -17,7 +18,6 @@ from pytest_cudarepro._isolation.parent.start_up import (
     TemplateKey,
 )
 from pytest_cudarepro._isolation.protocol.messages import RANK_VARIABLES, PytestInvocation
-from pytest_cudarepro._isolation.protocol.outcome import HarnessError
 
 MAX_TEMPLATES = 4
 _LEAST_ANSWER_SECONDS = 10

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pytest_cudarepro._facts.raised import Chain
+from pytest_cudarepro._facts.stacks import Thread
 from pytest_cudarepro._hardware.inventory import Gpu
 from pytest_cudarepro._isolation.protocol.topology import Topology
 
@@ -29,12 +29,6 @@ INTERRUPT_SECONDS = 3.0
 """How long an interrupted rank has to tear its fixtures down."""
 RANDOMLY_SEED, VARIES_SEED = "randomly_seed", "cudarepro_varies_seed"
 """pytest-randomly's option, and ours that says that the user has not chosen its value."""
-WATCHDOG_ALARM = "Watchdog caught collective operation timeout"
-_SETTING_PREFIXES = ("NCCL_", "CUDA_", "TORCH_", "PYTORCH_")
-
-
-def settings_in(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if name.startswith(_SETTING_PREFIXES)}
 
 
 # Between the parent and a server: a template, or a collector forked from one.
@@ -399,44 +393,11 @@ class Removed:
     """An exit handler from an import has removed a file that the next fork may need."""
 
 
-@dataclass(frozen=True)
-class Group:
-    """One of torch's process groups."""
-
-    id: str
-    """Empty for the default group."""
-    name: str
-    """Such as `mesh_tp`. Empty where it was given none."""
-    members: tuple[int, ...]
-    """Empty where torch does not say."""
-
-
-@dataclass(frozen=True)
-class Collective:
-    group: Group
-    name: str
-    number: int | None
-    """Its place among the group's collectives; `None` for a send or receive."""
-    inputs: str
-    pending: bool
-    frames: tuple[tuple[str, int], ...] = ()
-    """Where a pending call was made: files and lines, innermost first."""
-
-
-@dataclass(frozen=True)
-class BlockingCall:
-    """The call of `torch.distributed` that a rank's main thread is in, read from its arguments."""
-
-    ranks: tuple[int, ...]
-    """The peer if the call names one, and otherwise the members of its group."""
-    is_p2p: bool
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Snapshot:
+    """A rank's answer to `Inspect`."""
+
     variables: dict[str, str]
-    collectives: tuple[Collective, ...] | None
-    """`None` where torch has no flight recorder."""
-    stack: str = ""
-    """Of the main thread, as `faulthandler` would write it."""
-    blocked_in: BlockingCall | None = None
+    pending_calls: tuple[dict[str, Any], ...] = ()
+    """What torch's flight recorder has not seen finish, each as the JSON of a `Call`."""
+    main_thread: Thread = ()

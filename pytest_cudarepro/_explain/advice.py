@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 
+from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs.cause import Triage
-from pytest_cudarepro._logs.culprit import ALL_WAITED
+
+ALL_WAITED = "every rank waited, so none is singled out"
+"""The note on the rank of a log in which all ranks have timed out."""
 
 _FIND_THE_KERNEL = (
     "The error may have surfaced later than its cause. Run with CUDA_LAUNCH_BLOCKING=1, set in the"
@@ -52,7 +54,7 @@ _SHARED_MEMORY = (
     "/dev/shm is probably too small. cudarepro doctor shows its room; in a container, raise it"
     " with --shm-size or use --ipc=host."
 )
-_ALL_WAITED = (
+_COMPARE_THE_CALLS = (
     "Either the ranks are in different collectives, or the network has stalled. Compare SeqNum and"
     " OpType between the ranks, or run with TORCH_DISTRIBUTED_DEBUG=DETAIL."
 )
@@ -149,9 +151,8 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
     ),
     (
         (Kind.CUDA_ERROR, Kind.FORK_AFTER_INIT),
-        "CUDA unknown error|no nvidia driver|driver initialization|not yet initialized|stub"
-        " library|not compiled"
-        " with|CUDA initialization|cudaGetDeviceCount",
+        "CUDA unknown error|no nvidia driver|driver initialization|not yet initialized"
+        "|stub library|not compiled with|CUDA initialization|cudaGetDeviceCount",
         "CUDA did not start. Run nvidia-smi and cudarepro doctor, which check the driver and this"
         " build of torch.",
     ),
@@ -242,29 +243,47 @@ _LOGS_TO_FETCH = (
 )
 
 
-def next_step(found: Triage) -> str:
-    cause = found.cause
-    alike = [each.text for each in found.echoes if each.kind is found.kind][:100]
-    if found.kind is Kind.PEER_LOST:
-        return _only_echoes(found.rank, cause.text)
+def next_step(failure: Failure) -> str:
+    kind, rank = failure.kind, failure.rank
+    if kind is Kind.PEER_LOST:
+        return _only_echoes(failure)
+    if advice := _by_evidence(failure):
+        return advice
+    if failure.rank_note == ALL_WAITED:
+        return _COMPARE_THE_CALLS
+    if kind is Kind.COLLECTIVE_TIMEOUT and rank is not None:
+        return f"These errors are only echoes. Fetch the log of rank {rank}, the silent one."
+    if kind in _NEXT_STEPS:
+        return _NEXT_STEPS[kind]
+    if kind.loses_context:
+        return _FIND_THE_KERNEL
+    return "Read the lines before this error in its process's own output."
+
+
+def _by_evidence(failure: Failure) -> str | None:
+    texts = [failure.message]
     # The line that gives the reason need not be the first of its kind.
-    texts = [cause.text, *alike] if found.kind in (*_OF_NCCL, Kind.STOPPED) else [cause.text]
+    if failure.kind in (*_OF_NCCL, Kind.STOPPED):
+        texts += [echo.text for echo in failure.echoes if echo.kind is failure.kind][:100]
+    lines = [f"{failure.signal or ''} {text}" for text in texts]
     for kinds, pattern, advice in _BY_EVIDENCE:
-        signed = (f"{cause.signal} {text}" for text in texts)
-        if found.kind in kinds and any(re.search(pattern, each, re.IGNORECASE) for each in signed):
+        if failure.kind in kinds and any(re.search(pattern, line, re.IGNORECASE) for line in lines):
             return advice
-    if found.rank_note == ALL_WAITED:
-        return _ALL_WAITED
-    if found.kind is Kind.COLLECTIVE_TIMEOUT and found.rank is not None:
-        return f"These errors are only echoes. Fetch the log of rank {found.rank}, the silent one."
-    return _NEXT_STEPS.get(found.kind, _FIND_THE_KERNEL)
+    return None
 
 
-def _only_echoes(rank: int | None, text: str) -> str:
-    fitting = (log for pattern, log in _LOGS_TO_FETCH if re.search(pattern, text, re.IGNORECASE))
-    log = next(fitting, "the logs of all ranks") if rank is None else f"the log of rank {rank}"
+def _only_echoes(failure: Failure) -> str:
     return (
-        f"These errors are only echoes of another process's end. Fetch {log}. If a process has"
-        " finished without an error, it made fewer collective calls than the others. If its output"
-        " breaks off, dmesg on its node shows whether it was killed."
+        f"These errors are only echoes of another process's end. Fetch {_log_to_fetch(failure)}. If"
+        " a process has finished without an error, it made fewer collective calls than the others."
+        " If its output breaks off, dmesg on its node shows whether it was killed."
     )
+
+
+def _log_to_fetch(failure: Failure) -> str:
+    if failure.rank is not None:
+        return f"the log of rank {failure.rank}"
+    for pattern, log in _LOGS_TO_FETCH:
+        if re.search(pattern, failure.message, re.IGNORECASE):
+            return log
+    return "the logs of all ranks"

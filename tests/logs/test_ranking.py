@@ -2,9 +2,8 @@ from itertools import combinations
 
 import pytest
 
-from pytest_cudarepro._diagnosis import evidence
-from pytest_cudarepro._diagnosis.evidence import Evidence
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._logs.ranking import PrintedError, position_of_the_cause
 
 LIKELIEST_FIRST = [
     (Kind.SANITIZER_FINDING, {}),
@@ -21,16 +20,21 @@ LIKELIEST_FIRST = [
 ]
 
 
-def cause(*errors, is_dated=False):
+def cause(*errors):
     """Each error is a kind and a rank, in the order of printing."""
-    every = [Evidence(kind, rank, order) for order, (kind, rank) in enumerate(errors)]
-    return evidence.cause(every, is_dated=is_dated)
+    every = [
+        PrintedError(kind=kind, rank=rank, order=order) for order, (kind, rank) in enumerate(errors)
+    ]
+    return position_of_the_cause(every)
 
 
 def test_in_a_log_the_sort_of_error_counts_before_its_place():
     for (likely, of_likely), (other, of_other) in combinations(LIKELIEST_FIRST, 2):
-        pair = [Evidence(other, 0, 0, **of_other), Evidence(likely, 1, 1, **of_likely)]
-        assert evidence.cause(pair, is_dated=False) == 1, pair
+        pair = [
+            PrintedError(kind=other, rank=0, order=0, **of_other),
+            PrintedError(kind=likely, rank=1, order=1, **of_likely),
+        ]
+        assert position_of_the_cause(pair) == 1, pair
 
 
 @pytest.mark.parametrize(
@@ -47,22 +51,3 @@ def test_in_a_log_the_sort_of_error_counts_before_its_place():
 )
 def test_a_log(errors, position):
     assert cause(*errors) == position
-
-
-def test_among_live_ranks_the_first_fault_of_their_own_counts():
-    waits = [(Kind.PEER_LOST, 0), (Kind.COLLECTIVE_TIMEOUT, 1), (Kind.NCCL_ERROR, 2)]
-    errors = [*waits, (Kind.EXCEPTION, 3), (Kind.ILLEGAL_MEMORY_ACCESS, 4)]
-    assert [cause(*errors[:n], is_dated=True) for n in range(1, 6)] == [0, 1, 2, 3, 3]
-
-
-@pytest.mark.parametrize(("waiting", "absent"), [({0, 2}, 1), ({0}, None), ({0, 1, 2}, None)])
-def test_the_absent_rank(waiting, absent):
-    assert evidence.absent_rank(range(3), waiting) == absent
-
-
-@pytest.mark.parametrize(
-    ("states", "odd"),
-    [("aba", 1), ("baa", 0), ("ab", None), ("aaa", None), ("aabb", None), ("aabc", None)],
-)
-def test_the_odd_rank(states, odd):
-    assert evidence.odd_rank(dict(enumerate(states))) == odd

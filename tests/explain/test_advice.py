@@ -1,7 +1,7 @@
 import pytest
 from logs import PEER, read, summary, timeouts
 
-from pytest_cudarepro._logs.advice import next_step
+from pytest_cudarepro._explain.advice import next_step
 
 
 @pytest.mark.parametrize(

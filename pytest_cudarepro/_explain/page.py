@@ -1,0 +1,105 @@
+"""A capture as one page: a row for each set of equal ranks, with their last calls."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pytest_cudarepro._diagnosis import wait_text
+from pytest_cudarepro._explain.triage import Triage
+from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.calls import Call, Group
+from pytest_cudarepro._facts.situation import Mismatch, Situation
+from pytest_cudarepro._util.pages import render_page
+from pytest_cudarepro._util.privacy import credentials_in
+from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
+
+_CALLS_BEFORE, _CALLS_AFTER = 4, 2
+
+
+@dataclass(frozen=True)
+class _Cell:
+    title: str = ""
+    lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Row:
+    before: tuple[_Cell, ...]
+    at_difference: _Cell
+    after: tuple[_Cell, ...]
+    state: str
+    is_blamed: bool
+
+
+def as_html(triage: Triage) -> str:
+    assert triage.capture is not None
+    situation, failure = triage.capture.situation, triage.failure
+    difference = situation.first_difference(failure)
+    blamed = None
+    if failure and not failure.on_all_ranks:
+        blamed = failure.rank
+    rows = {rank: _row(rank, situation, difference, blamed) for rank in situation.states.ranks}
+    folded = sorted(ranks_by_value(rows).items(), key=lambda pair: not pair[0].is_blamed)
+    missing = situation.states.missing
+    title, *lines = triage.as_text()
+    return render_page(
+        "pytest_cudarepro._explain",
+        "capture.html",
+        title=title,
+        rows=[(one_line(name_ranks(ranks), 300), row) for row, ranks in folded],
+        columns_before=max((len(row.before) for row in rows.values()), default=0),
+        columns_after=max((len(row.after) for row in rows.values()), default=0),
+        has_difference=difference is not None,
+        missing=one_line(name_ranks(missing), 300) if missing else None,
+        # A page is made to be shared, and an error's message may quote a token.
+        explanation=credentials_in(os.environ).hide("\n".join(lines)),
+    )
+
+
+def _row(rank: int, situation: Situation, difference: Mismatch | None, blamed: int | None) -> _Row:
+    calls = list(situation.states.ranks[rank].calls)
+    names = _names_of({call.group for call in calls})
+    before, at_difference, after = calls, _Cell(), []
+    if difference and rank in difference.calls:
+        position = calls.index(difference.calls[rank])
+        before, after = calls[:position], calls[position + 1 :]
+        at_difference = _of_call(calls[position], rank, names)
+    elif difference and any(rank in absent for absent in difference.absent.values()):
+        at_difference = _Cell("no call")
+    return _Row(
+        before=tuple(_of_call(call, rank, names) for call in before[-_CALLS_BEFORE:]),
+        at_difference=at_difference,
+        after=tuple(_of_call(call, rank, names) for call in after[:_CALLS_AFTER]),
+        state=wait_text.state_of(rank, situation),
+        is_blamed=rank == blamed,
+    )
+
+
+def _of_call(call: Call, rank: int, names: Mapping[Group, str]) -> _Cell:
+    """It leaves out what differs between ranks that do the same, such as each one's own group."""
+    lines = [call_text.layouts(call)]
+    if call.reduction not in (None, "unknown"):
+        lines.append(f"by {call.reduction}")
+    if call.peer is not None and call.is_between_two:
+        direction = "to" if call.name == "send" else "from"
+        lines.append(f"{direction} own rank {call.peer - rank:+}")
+    lines += [names[call.group], call.where or ""]
+    return _Cell(f"{call.name} #{call.number}", tuple(one_line(line) for line in lines if line))
+
+
+def _names_of(groups: set[Group]) -> dict[Group, str]:
+    """A group with no name is known by its size, unless the rank has another of that size."""
+    sizes = Counter(len(group.members) for group in groups if not group.name)
+    names = {}
+    for group in groups:
+        size = len(group.members)
+        if group.name:
+            names[group] = f"{group.name} group"
+        elif sizes[size] > 1:
+            names[group] = f"group {group.id}, of {size}"
+        else:
+            names[group] = f"group of {size}"
+    return names

@@ -1,0 +1,34 @@
+"""The ring in which a rank logs its calls. The parent owns it, so it outlives the rank."""
+
+from __future__ import annotations
+
+from pytest_cudarepro._diagnosis import journal
+from pytest_cudarepro._facts.calls import Call
+from pytest_cudarepro._inprocess import names
+from pytest_cudarepro._util.unpatched import ctypes, os
+
+_BYTES = names.RING_BYTES[names.CALLS]
+_MFD_CLOEXEC = 1
+# `os.memfd_create` is missing from a Python that was built against a glibc before 2.27.
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+class CallRing:
+    """A file in memory, which takes room only as the rank writes to it."""
+
+    def __init__(self) -> None:
+        self.descriptor: int = _LIBC.memfd_create(b"cudarepro-calls", _MFD_CLOEXEC)
+        if self.descriptor < 0:
+            number = ctypes.get_errno()
+            raise OSError(number, os.strerror(number))
+        os.ftruncate(self.descriptor, _BYTES)
+
+    def read(self) -> tuple[Call, ...] | None:
+        """Its last calls. None if its recording has turned off, or it is writing one just now."""
+        calls, is_whole = journal.read_calls(os.pread(self.descriptor, _BYTES, 0))
+        if not is_whole:
+            return None
+        return tuple(calls)
+
+    def close(self) -> None:
+        os.close(self.descriptor)

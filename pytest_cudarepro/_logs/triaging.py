@@ -1,0 +1,52 @@
+"""All that `triage` says of a failure, from the logs in which it or its echoes stand."""
+
+from __future__ import annotations
+
+from itertools import islice
+from pathlib import Path
+
+from pytest_cudarepro._explain.advice import next_step
+from pytest_cudarepro._explain.triage import LookAlike, Triage
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._logs.cause import log_lines
+from pytest_cudarepro._logs.errors import LogErrors
+
+_MOST_COMPARED_LINES = 200
+
+
+def triage(failure: Failure | None, errors: LogErrors, catalogue: Path | None) -> Triage:
+    """`catalogue` is where to look for similar bugs, if not in the usual folders."""
+    seen = errors.facts
+    found = Triage(
+        failure=failure,
+        earlier_failures=errors.earlier_failures,
+        versions=seen.versions,
+        gpu=seen.gpu,
+        variables=dict(seen.variables),
+    )
+    if failure is None:
+        found.stray_errors = log_lines(errors.events, errors)
+    else:
+        found.next_step = next_step(failure)
+        found.look_alikes = _look_alikes(failure, list(seen.variables.values()), catalogue)
+    return found
+
+
+def _look_alikes(failure: Failure, clues: list[str], catalogue: Path | None) -> list[LookAlike]:
+    # Reading the catalogue takes imports that a log with no error does without.
+    from pytest_cudarepro._catalogue import loading
+    from pytest_cudarepro._catalogue.look_alikes import look_alikes
+
+    lines = [f"{failure.signal or ''} {failure.message}"]
+    lines += [f"{echo.signal} {echo.text}" for echo in failure.echoes]
+    text = "\n".join(islice(dict.fromkeys(lines), _MOST_COMPARED_LINES))
+    if failure.printed:
+        clues = [failure.printed.context, *clues]
+    entries = {}
+    for folder in reversed(loading.folders(catalogue)):
+        for entry in loading.read_catalogue(folder):
+            entries[entry.url] = entry
+    return [
+        LookAlike(name=entry.name, url=entry.url, file=entry.file, symptom=entry.symptom)
+        for entry in look_alikes(list(entries.values()), failure.kind, text, " ".join(clues))
+    ]
