@@ -188,6 +188,7 @@ class Mode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._around = around
         self._thread = _ThreadState()
+        self._kernels: object = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -199,12 +200,25 @@ class Mode(TorchDispatchMode):
 
     def enter(self) -> None:
         """Push it in this thread, unless the job has a mode, whose exit would pop this instead."""
+        if self._kernels is None:
+            self._kernels = under_a_mode.reroute_ops_that_a_mode_breaks(self._run_without_it)
         if not _stack_size():
             _native._push_on_torch_dispatch_stack(self)
 
-    def leave(self) -> None:
-        if _stack_size() == 1 and _native._get_dispatch_stack_at(0) is self:
-            _native._pop_torch_dispatch_stack(None)
+    def leave(self) -> bool:
+        """Pop it in this thread if it is the only mode, and tell whether it was."""
+        if _stack_size() != 1 or _native._get_dispatch_stack_at(0) is not self:
+            return False
+        _native._pop_torch_dispatch_stack(None)
+        return True
+
+    def _run_without_it(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        has_left = self.leave()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if has_left:
+                self.enter()
 
     @_hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

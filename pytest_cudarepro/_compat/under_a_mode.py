@@ -10,6 +10,8 @@ tests/inprocess/test_unchanged_*.py compare torch with and without the mode.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ _KEY = _native.DispatchKey
 _OpOverload: Any = torch._ops.OpOverload
 _AUTOGRAD_KEYS = (_KEY.AutogradFunctionality, _KEY.AutogradOther, _KEY.AutogradNestedTensor)
 _AUTOCAST_INSIDE = (
+    "aten::_foreach_mm",
     "aten::_native_multi_head_attention",
     "aten::_transformer_encoder_layer_fwd",
     "aten::_trilinear",
@@ -73,6 +76,23 @@ def with_tensors_for_numbers(args: tuple[Any, ...], places: tuple[int, ...]) -> 
         if place < len(args) and type(args[place]) in _DTYPE_OF_NUMBER:
             args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
     return args
+
+
+def reroute_ops_that_a_mode_breaks(without_the_mode: Callable[..., Any]) -> object:
+    """Have them run through `without_the_mode(function, *args, **kwargs)` while the result is kept.
+
+    Under any mode, `linalg.matrix_rank` of torch 2.13 leaves its `out` unwritten. It is taken apart
+    before it reaches the mode, so it needs a kernel higher up.
+    """
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    matrix_rank: Any = torch.ops.aten.linalg_matrix_rank
+    for overload in matrix_rank.overloads():
+        if "out" in overload:
+            op = getattr(matrix_rank, overload)
+            torchs_own = partial(op._op_dk, _KEY.CompositeImplicitAutograd)
+            for key in ("AutogradCPU", "AutogradCUDA"):
+                library.impl(op, partial(without_the_mode, torchs_own), key)
+    return library
 
 
 def _as_tensor(number: Any, args: tuple[Any, ...]) -> torch.Tensor:

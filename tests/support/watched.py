@@ -63,5 +63,7 @@ def _plain_tensor(tensor):
     facts["requires_grad"] = tensor.requires_grad
     with torch.inference_mode():
         dense = tensor.detach().to_dense().resolve_conj().resolve_neg()
+        if dense.is_complex():
+            dense = torch.view_as_real(dense)
         facts["values"] = repr(dense.tolist())
     return facts
