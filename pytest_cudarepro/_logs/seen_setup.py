@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-KEYWORDS = ("cuda", "nccl", "cublas", "torch", "driver", "nvidia", "tesla", "linux")
+from pytest_cudarepro._facts.settings import PREFIXES
+
+_OF_VARIABLES = [prefix.lower() for prefix in PREFIXES]
+KEYWORDS = (*_OF_VARIABLES, "cuda", "nccl", "torch", "driver", "nvidia", "tesla", "linux")
 _NUMBER = r"(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?"
 _VERSION_PATTERNS = {
     "torch": r"(?<![\w/-])(?:py)?torch(?: version)?(?: ?[:=]=? ?| {1,40})"
@@ -21,7 +24,7 @@ _GPU = re.compile(
     r"|(?:G[BH]|[ABHLPTV])\d{1,3}[A-Z]?(?:-[\w-]{1,20}| \d\dGB \w{3,6}| NVL| PCIe)?)\b"
 )
 _VARIABLE = re.compile(
-    r"\b((?:NCCL|CUDA|CUBLAS|TORCH|PYTORCH)_[A-Z0-9_]{1,60})"
+    rf"\b((?:{'|'.join(PREFIXES)})[A-Z0-9_]{{1,60}})"
     r"(?:=[\"']?|\\?\": ?\\?\"| set by environment to )"
     r"([\w:,^+=-][\w.:,^+=-]{0,200})(?=[\s\"'\\]|$)"
 )
