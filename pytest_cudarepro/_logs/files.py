@@ -11,11 +11,12 @@ from typing import cast
 
 from pytest_cudarepro._logs import folders
 from pytest_cudarepro._logs.errors import LogErrors
-from pytest_cudarepro._logs.scan import LogScanner, NotText
+from pytest_cudarepro._logs.scan import LogScanner
 from pytest_cudarepro._util.console import warn
 from pytest_cudarepro._util.errors import BadInput
 
 _STANDARD_INPUT = "-"
+_ELF = "\x7fELF"
 _MOST_WARNINGS = 10
 
 
@@ -82,18 +83,23 @@ class LogFiles:
         try:
             with _open(name) as stream:
                 log = LogScanner(stream)
-                errors.add(log, shown_name)
+                is_binary = _is_binary(name, log)
+                if not is_binary:
+                    errors.add(log, shown_name)
         except OSError as error:
             self._problems.append(f"{shown_name}: {error.strerror}")
+            return
         except BadInput as error:
-            is_expected = in_folder and isinstance(error, NotText)
-            if not is_expected:
-                self._problems.append(f"{shown_name} {error}")
-        else:
-            if log.head.strip():
-                self._has_text = True
-            elif not in_folder:
-                self._if_empty.append(f"{shown_name} is empty")
+            self._problems.append(f"{shown_name} {error}")
+            return
+
+        if is_binary:
+            if not in_folder:
+                self._problems.append(f"{shown_name} is a binary file, not a log")
+        elif log.head.strip():
+            self._has_text = True
+        elif not in_folder:
+            self._if_empty.append(f"{shown_name} is empty")
 
     def _note(self, error: OSError) -> None:
         self._problems.append(f"{error.filename}: {error.strerror}")
@@ -103,6 +109,11 @@ def _open(name: str) -> AbstractContextManager[BufferedReader]:
     if name == _STANDARD_INPUT:
         return nullcontext(cast(BufferedReader, sys.stdin.buffer))
     return open(name, "rb")
+
+
+def _is_binary(name: str, log: LogScanner) -> bool:
+    """A program or a core dump can have any name, and holds the words of errors that never were."""
+    return bool(folders.BINARY_NAME.search(name)) or log.head.startswith(_ELF)
 
 
 def _warn_of(problems: Sequence[str]) -> None:

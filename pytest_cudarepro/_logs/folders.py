@@ -12,9 +12,13 @@ from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._util.text import in_natural_order
 
 NO_RUN = ""
-_NO_LOG = re.compile(
+BINARY_NAME = re.compile(
     r"(?i)\.(?:pt|pth|bin|ckpt|safetensors|distcp|npy|npz|pkl|pickle|gguf|onnx|h5|arrow|parquet"
-    r"|notes|calls|ops|stopped|idx|so|o|zip|tar|tgz|pyc|wandb|core|dump|py|sh|sbatch|ipynb|md|rst|html|diff|patch|c|cc|cpp|cu|cuh|h)$"
+    r"|so|o|a|zip|whl|pyc|png|wandb)$"
+)
+_NO_LOG = re.compile(
+    r"(?i)\.(?:notes|calls|ops|stopped|idx|tar|tgz|core|dump"
+    r"|py|sh|sbatch|ipynb|md|rst|html|diff|patch|c|cc|cpp|cu|cuh|h)$"
     r"|/(?:core(?:[.-][^/]*\d)?|events\.out\.[^/]*|tokenizer\.json|vocab\.\w+|merges\.txt)$"
     # Ray's own services log errors that they recover from.
     r"|/(?:dashboard[^/]*|(?:log_)?monitor|runtime_env_agent)\.(?:log|err|out)$"
@@ -52,7 +56,7 @@ def _logs_in(
         visible = [name for name in folders if not name.startswith(".")]
         folders[:] = sorted(visible, key=in_natural_order)
         for name in sorted(names, key=in_natural_order):
-            if _NO_LOG.search(f"/{name}"):
+            if BINARY_NAME.search(name) or _NO_LOG.search(f"/{name}"):
                 continue
             path = Path(parent, name)
             try:

@@ -69,7 +69,8 @@ class LogMessage:
 
 def split(line: str, *, has_task_numbers: bool = False) -> Iterator[LogMessage]:
     """The messages on a line. There are several where processes have cut into each other."""
-    line = re.sub("[\xa0\ufffd]", " ", without_colour(line))
+    # A log that was copied from a web page has no-break spaces.
+    line = without_colour(line).replace("\xa0", " ")
     task = None
     if has_task_numbers:
         task, line = labels.without_task_number(line)

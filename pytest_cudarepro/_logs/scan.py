@@ -1,123 +1,189 @@
-"""Streaming a log of any size and encoding, to find the few lines that are worth reading.
+"""Streaming a log of any size, to find the few lines that are worth reading.
 
 A training log repeats a few shapes of line with other numbers in them. So each block is reduced to
 the set of its lines without digits, and only the shapes not yet known to be dull are searched.
+Shapes are bytes, because `str.translate` is slow on text that is not all ASCII.
 """
 
 from __future__ import annotations
 
-import gzip
 import io
 import re
 import string
-import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from itertools import chain, compress, count, islice
+from collections.abc import Collection, Iterator
+from itertools import chain, compress, count
 from typing import NamedTuple, Protocol
 
-import webencodings
-
 from pytest_cudarepro._diagnosis.signatures import MAX_LINE
-from pytest_cudarepro._util.errors import BadInput
+from pytest_cudarepro._logs.decoding import BLOCK, text_blocks
+from pytest_cudarepro._util.text import without_colour
 
-_BLOCK = 1 << 18
-_OVERLAP = 512
-_MAX_DULL_BYTES = 8 << 20
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_DIGITS = string.digits.encode()
+_MOST_DULL_BYTES = 8 << 20
+_BYTES_OF_AN_ENTRY = 100
 _MOST_TELLING_WORDS = 20_000
-_PREFIX = re.compile(rb"(?:\x1b\[[\d;]*m|\[[^]]*\]:?|\([^)]*\)| *\d+:| )+")
-_PREFIX_BYTES = 128
+_LONGEST_TELLING_WORD = 100
+
+# A line longer than MAX_LINE is read in pieces, each of which gets the line's prefix.
+_PREFIX = re.compile(r"(?:\[[^]]*\]:?|\([^)]*\)| *\d+:| )+")
+_LONGEST_PREFIX = 128
+_OVERLAP = 512
+_STEP = MAX_LINE - 2 * _OVERLAP - _LONGEST_PREFIX
 _MOST_PIECES = 32
 _MOST_OF_A_LINE = 16 << 20
 """Past either of these, only the end of a line is read."""
-_MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x89PNG", b"\x89HDF", b"\x93NUMPY", b"GGUF")
-_BINARY_BLOCKS, _BLOCKS_OF_A_HEADER = 4, 100
-_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-_DIGITS = string.digits.encode()
-_NEVER_IN_TEXT = bytes(set(range(1, 32)).difference(b"\a\b\t\n\f\r\x1b"))
 
 
 class Visitor(Protocol):
+    """What reads the lines that a scan finds."""
+
     wants_until: int
     """It gets every line up to this one, whatever they hold."""
 
     def visit(self, number: int, line: str, line_before: str) -> bool:
-        """False if no line of its shape matters."""
+        """Read a line, and return False if no line of its shape matters."""
 
 
 class Keywords(NamedTuple):
-    """In lower case, without spaces or digits. A line without one is not worth a visit."""
+    """Words in lower case, without spaces or digits. A line without one is not worth a visit."""
 
     of_lines: Collection[str]
     of_overlong_lines: Collection[str]
-    """Rarer ones: the pieces of such a line never repeat, so each hit costs a visit."""
-
-
-class NotText(BadInput):
-    pass
+    """These are rarer: the pieces of such a line never repeat, so each hit costs a visit."""
 
 
 class LogScanner:
+    """One pass over a log, in bounded memory.
+
+    `head` is read at once. `scan` reads the rest, and can be called only once. After it, `tail` and
+    `lines` hold the end of the log and its length. Only a line feed ends a line.
+    """
+
     def __init__(self, stream: io.BufferedReader) -> None:
-        self._blocks = _text_blocks(stream)
-        self._first = next(self._blocks, b"")
-        self._dull = _SeenShapes()
-        self.head = self.tail = _text(self._first)
-        """The start of the log and, once it is scanned, its end."""
+        self._blocks = text_blocks(stream)
+        self.head = next(self._blocks, "")
+        self.tail = self.head
         self.lines = 0
 
     def scan(self, keywords: Keywords, visitor: Visitor) -> None:
-        usual, rare = map(_Finder, keywords)
-        number, before, rest, pieces, length = 1, b"", b"", 0, 0
-        last = deque([self._first], maxlen=3)
-        for block in chain([self._first], self._blocks, [b"\n"]):
-            last.append(block)
-            text, newline, rest = (rest + block).rpartition(b"\n")
-            if newline:
-                number += self._scan_lines(text, number, before, (usual, rare), visitor)
-                before, pieces, length = text.rpartition(b"\n")[2], 0, 0
-            if len(rest) > 2 * _BLOCK:
-                if pieces < _MOST_PIECES and length < _MOST_OF_A_LINE:
-                    pieces += _scan_overlong(rest[: _OVERLAP - _BLOCK], number, rare, visitor)
-                rest, length = rest[-_BLOCK:], length + len(rest) - _BLOCK
-        self.lines = number
-        if last[1] is not self._first:
-            self.tail = _text(b"".join(last))
+        search = _LineSearch(keywords, visitor)
+        last_blocks: deque[str] = deque(maxlen=2)
+        for block in chain([self.head], self._blocks):
+            last_blocks.append(block)
+            search.feed(block)
+        # The last line may lack its end.
+        search.feed("\n")
+        self.tail = "".join(last_blocks)
+        self.lines = search.next_number
 
-    def _scan_lines(
-        self,
-        text: bytes,
-        first: int,
-        before: bytes,
-        finders: tuple[_Finder, _Finder],
-        visitor: Visitor,
-    ) -> int:
-        shapes = text.translate(_LOWER, _DIGITS).split(b"\n")
-        fresh = set(shapes).difference(self._dull.known)
-        wanted = finders[0].lines_with_keywords(fresh)
-        self._dull.add(fresh - wanted)
-        lines = text.split(b"\n") if wanted else []
-        hits = compress(count(), map(wanted.__contains__, shapes)) if wanted else iter(())
-        for index in _with_sequels(hits, lambda: min(visitor.wants_until - first, len(lines) - 1)):
-            line, previous = lines[index], lines[index - 1] if index else before
+
+class _LineSearch:
+    """Cuts blocks of text into lines, and shows the visitor those that have a keyword.
+
+    The unfinished line at the end of a block waits for the next. It never grows past a few blocks:
+    its start is then searched and dropped.
+    """
+
+    def __init__(self, keywords: Keywords, visitor: Visitor) -> None:
+        self.next_number = 1
+        self._visitor = visitor
+        self._finder = _KeywordFinder(keywords.of_lines)
+        self._overlong_finder = _KeywordFinder(keywords.of_overlong_lines)
+        self._dull_shapes = _DullTexts()
+        self._last_line = ""
+        self._unfinished = ""
+        # These two count what has been dropped of the unfinished line.
+        self._pieces_visited = 0
+        self._characters_dropped = 0
+
+    def feed(self, block: str) -> None:
+        text = self._unfinished + block
+        end = text.rfind("\n")
+        self._unfinished = text[end + 1 :]
+        if end >= 0:
+            self._search_lines(text)
+            self._last_line = text[text.rfind("\n", 0, end) + 1 : end]
+            self._pieces_visited = 0
+            self._characters_dropped = 0
+        if len(self._unfinished) > 2 * BLOCK:
+            self._shorten_unfinished_line()
+
+    def _shorten_unfinished_line(self) -> None:
+        line = self._unfinished
+        cut = len(line) - BLOCK
+        if self._pieces_visited < _MOST_PIECES and self._characters_dropped < _MOST_OF_A_LINE:
+            self._pieces_visited += self._search_overlong(self.next_number, line[: cut + _OVERLAP])
+        self._unfinished = line[cut:]
+        self._characters_dropped += cut
+
+    def _search_lines(self, text: str) -> None:
+        """Search all lines of the text but its last, which is unfinished."""
+        shapes = text.encode().translate(_LOWER, _DIGITS).split(b"\n")
+        shapes.pop()
+        fresh = set(shapes).difference(self._dull_shapes.known)
+        wanted = self._finder.lines_with_keywords(fresh)
+        self._dull_shapes.add(fresh - wanted)
+        if wanted:
+            self._visit_wanted(text.split("\n"), shapes, wanted)
+        self.next_number += len(shapes)
+
+    def _visit_wanted(self, lines: list[str], shapes: list[bytes], wanted: set[bytes]) -> None:
+        # This is lazy, so a shape that proves dull is passed over in the rest of the block.
+        hits = compress(count(), map(wanted.__contains__, shapes))
+        for index in self._with_following_lines(hits, len(shapes)):
+            number = self.next_number + index
+            line = lines[index]
             if len(line) > MAX_LINE:
-                _scan_overlong(line, first + index, finders[1], visitor)
-            elif not visitor.visit(first + index, _text(line), _text(previous[-MAX_LINE:])):
+                self._search_overlong(number, line)
+                continue
+            line_before = self._last_line
+            if index > 0:
+                line_before = lines[index - 1]
+            if not self._visitor.visit(number, line, line_before[-MAX_LINE:]):
                 wanted.discard(shapes[index])
-                self._dull.add({shapes[index]})
-        return len(shapes)
+                self._dull_shapes.add({shapes[index]})
+
+    def _with_following_lines(self, hits: Iterator[int], lines: int) -> Iterator[int]:
+        """The index of each hit, and of the lines after it for which the visitor then asks."""
+        index = 0
+        for hit in hits:
+            if hit < index:
+                continue
+            yield hit
+            index = hit + 1
+            while index < lines and self.next_number + index <= self._visitor.wants_until:
+                yield index
+                index += 1
+
+    def _search_overlong(self, number: int, line: str) -> int:
+        """Visit the pieces around the keywords, and return how many those were.
+
+        The pieces overlap, so that one of them has each message whole.
+        """
+        # With one byte for each character, a position holds for the line too.
+        lower = line.encode("ascii", "replace").translate(_LOWER)
+        starts = set()
+        for keyword in self._overlong_finder.keywords_in(lower.translate(None, _DIGITS)):
+            hit = lower.find(keyword)
+            while hit >= 0:
+                start = hit - hit % _STEP
+                starts.add(start)
+                hit = lower.find(keyword, start + _STEP)
+        chosen = sorted(starts)
+        del chosen[_MOST_PIECES // 2 : -_MOST_PIECES // 2]
+
+        prefix = _PREFIX.match(without_colour(line[:_LONGEST_PREFIX]))
+        for start in chosen:
+            piece = line[max(start - _OVERLAP, 0) : start + _STEP + _OVERLAP]
+            if prefix and start > 0:
+                piece = prefix[0] + piece
+            self._visitor.visit(number, piece, "")
+        return len(chosen)
 
 
-def _with_sequels(hits: Iterator[int], last_wanted: Callable[[], int]) -> Iterator[int]:
-    index = -1
-    for hit in hits:
-        if hit > index:
-            yield (index := hit)
-            while index < last_wanted():
-                yield (index := index + 1)
-
-
-class _SeenShapes:
+class _DullTexts:
     """Texts that need no second look. They are forgotten when they grow too many."""
 
     def __init__(self) -> None:
@@ -125,98 +191,65 @@ class _SeenShapes:
         self._bytes = 0
 
     def add(self, texts: set[bytes]) -> None:
-        if self._bytes > _MAX_DULL_BYTES:
-            self.known, self._bytes = set(), 0
+        if self._bytes > _MOST_DULL_BYTES:
+            self.known = set()
+            self._bytes = 0
         self.known |= texts
-        self._bytes += sum(map(len, texts)) + 100 * len(texts)
+        self._bytes += sum(map(len, texts)) + _BYTES_OF_AN_ENTRY * len(texts)
 
 
-class _Finder:
-    """Words repeat even where lines do not, so the number of keywords hardly matters."""
+class _KeywordFinder:
+    """Finds keywords in shapes, and remembers which words have them.
+
+    Words repeat even where lines do not, so the number of keywords hardly matters.
+    """
 
     def __init__(self, keywords: Collection[str]) -> None:
         self._keywords = [keyword.encode() for keyword in keywords]
-        self._dull = _SeenShapes()
-        self._telling: dict[bytes, list[bytes]] = {}
-
-    def keywords_in(self, shape: bytes) -> set[bytes]:
-        words = set(shape.split()).difference(self._dull.known)
-        if len(self._telling) > _MOST_TELLING_WORDS:
-            self._telling = {}
-        found = {key for word in words.intersection(self._telling) for key in self._telling[word]}
-        if new := words.difference(self._telling):
-            text = b"\n".join([b"", *new, b""])
-            for keyword in filter(text.__contains__, self._keywords):
-                found.add(keyword)
-                for word in _lines_with(keyword, text):
-                    new.discard(word)
-                    if len(word) < 100:
-                        self._telling.setdefault(word, []).append(keyword)
-            self._dull.add(new)
-        return found
+        self._dull_words = _DullTexts()
+        self._keywords_of_words: dict[bytes, list[bytes]] = {}
 
     def lines_with_keywords(self, shapes: set[bytes]) -> set[bytes]:
-        text = b"\n".join([b"", *shapes, b""])
-        return {line for keyword in self.keywords_in(text) for line in _lines_with(keyword, text)}
+        text = _as_lines(shapes)
+        found: set[bytes] = set()
+        for keyword in self.keywords_in(text):
+            found.update(_lines_with(keyword, text))
+        return found
+
+    def keywords_in(self, text: bytes) -> set[bytes]:
+        if len(self._keywords_of_words) > _MOST_TELLING_WORDS:
+            self._keywords_of_words = {}
+        words = set(text.split()).difference(self._dull_words.known)
+        found: set[bytes] = set()
+        for word in words.intersection(self._keywords_of_words):
+            found.update(self._keywords_of_words[word])
+        new_words = words.difference(self._keywords_of_words)
+        if new_words:
+            found |= self._learn(new_words)
+        return found
+
+    def _learn(self, words: set[bytes]) -> set[bytes]:
+        """Sort new words into dull and telling ones, and return the keywords that they have."""
+        text = _as_lines(words)
+        found = set(filter(text.__contains__, self._keywords))
+        for keyword in found:
+            for word in _lines_with(keyword, text):
+                words.discard(word)
+                if len(word) < _LONGEST_TELLING_WORD:
+                    self._keywords_of_words.setdefault(word, []).append(keyword)
+        self._dull_words.add(words)
+        return found
+
+
+def _as_lines(texts: set[bytes]) -> bytes:
+    """The texts with a line feed before and after each, as `_lines_with` needs them."""
+    return b"\n".join([b"", *texts, b""])
 
 
 def _lines_with(keyword: bytes, text: bytes) -> Iterator[bytes]:
-    end = 0
-    while (hit := text.find(keyword, end)) >= 0:
+    hit = text.find(keyword)
+    while hit >= 0:
+        start = text.rindex(b"\n", 0, hit) + 1
         end = text.index(b"\n", hit)
-        yield text[text.rindex(b"\n", 0, hit) + 1 : end]
-
-
-def _scan_overlong(line: bytes, number: int, finder: _Finder, visitor: Visitor) -> int:
-    """Visit the pieces around the keywords. They overlap, so that one has each message whole."""
-    lower, step = line.translate(_LOWER), MAX_LINE - 2 * _OVERLAP - _PREFIX_BYTES
-    starts = set()
-    for keyword in finder.keywords_in(lower.translate(None, _DIGITS)):
-        start = -step
-        while (hit := lower.find(keyword, start + step)) >= 0:
-            starts.add(start := hit - hit % step)
-    chosen, prefix = sorted(starts), _PREFIX.match(line, 0, _PREFIX_BYTES)
-    del chosen[_MOST_PIECES // 2 : -_MOST_PIECES // 2]
-    for start in chosen:
-        piece = line[max(start - _OVERLAP, 0) : start + step + _OVERLAP]
-        visitor.visit(number, _text(prefix[0] + piece if start and prefix else piece), "")
-    return len(chosen)
-
-
-def _text_blocks(stream: io.BufferedReader) -> Iterator[bytes]:
-    """The content in UTF-8, since bytes are faster to search than strings."""
-    try:
-        is_gzip = stream.peek(2)[:2] == b"\x1f\x8b"
-        is_known_format = stream.peek(8).startswith(_MAGIC)
-        read = gzip.GzipFile(fileobj=stream).read if is_gzip else stream.read
-        texts, _ = webencodings.iter_decode(iter(lambda: read(_BLOCK), b""), "utf-8")
-        raw = (text.encode() for text in texts)
-        start = next(raw, b"")
-        # A log that was truncated while open has runs of zeros, and so has UTF-16 without a mark.
-        blocks = filter(None, (block.replace(b"\0", b"") for block in chain([start], raw)))
-        first = next(blocks, b"")
-        if is_known_format or (start and _is_binary(first[:8192])):
-            raise NotText("is a binary file, not a log")
-        # Carriage returns end lines only in a short file with no other ends; else they redraw one.
-        is_short = len(first) < _BLOCK // 4
-        yield first.replace(b"\r", b"\n") if is_short and b"\n" not in first else first
-        # A checkpoint may begin with a long header in JSON.
-        in_a_row = 0
-        for block in islice(blocks, _BLOCKS_OF_A_HEADER):
-            in_a_row = in_a_row + 1 if _is_binary(block[:8192]) else 0
-            if in_a_row == _BINARY_BLOCKS:
-                raise NotText("is a binary file, not a log")
-            yield block
-        yield from blocks
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise BadInput(f"is a damaged gzip file ({error})") from None
-
-
-def _is_binary(sample: bytes) -> bool:
-    characters = sample.replace("\ufffd".encode(), b"?")
-    controls = len(characters) - len(characters.translate(None, _NEVER_IN_TEXT))
-    return not characters or controls > len(characters) * 0.08 + 4
-
-
-def _text(piece: bytes) -> str:
-    return piece.decode(errors="ignore")  # a piece may begin or end within a character
+        yield text[start:end]
+        hit = text.find(keyword, end)

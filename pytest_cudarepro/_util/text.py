@@ -9,9 +9,7 @@ from typing import TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
 
-# Pasting often loses a colour code's escape byte.
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\[[0-9]{1,2}(?:;[0-9]{1,3}){0,5}m(?![]a-z]\])")
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _CONTROL = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
 )
@@ -22,7 +20,7 @@ def without_colour(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    text = _ESCAPE.sub("", text)
+    text = without_colour(text)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return _CONTROL.sub("", text)
 

@@ -57,8 +57,8 @@ def test_every_encoding_gives_the_same_report(project, encoding):
     ("content", "message"),
     [
         (b"", "is empty"),
-        (bytes(range(256)) * 9, "is a binary file"),
-        (bytes(5000), "is a binary file"),
+        (b"\x7fELF" + bytes(range(256)), "is a binary file"),
+        (bytes(5000), "is empty"),
         (gzip.compress(REPORT.encode())[:-20], "damaged gzip"),
         (None, "No such file"),
         ("folder", "holds no log"),

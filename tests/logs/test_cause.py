@@ -37,9 +37,7 @@ ECHOES = [
     known=st.sampled_from([*EXAMPLES, *BEYOND_THE_EXAMPLES]),
     prefixes=st.lists(st.sampled_from(PREFIXES), max_size=3),
     wrapper=st.sampled_from(WRAPPERS),
-    colour=st.sampled_from(
-        ["{}", "\x1b[1;31m{}\x1b[0m", "[31m{}[0m", "{} [repeated 7x across cluster]"]
-    ),
+    colour=st.sampled_from(["{}", "\x1b[1;31m{}\x1b[0m", "{} [repeated 7x across cluster]"]),
     around=st.tuples(*[st.lists(st.sampled_from(ECHOES), max_size=4)] * 2),
     encoding=st.sampled_from(list(ENCODINGS)),
 )
@@ -119,7 +117,7 @@ CASES = {
         "failed (exitcode: -11) local_rank: 1 (pid: 4)\n  rank      : 9 (local_rank: 1)\n  exitcode  : -11 (pid: 4)",
         "crash", 9, 1,
     ),
-    "carriage returns alone": (f"step 1\rstep 2\r{ILLEGAL}", "illegal-memory-access", None, 3),
+    "carriage returns alone": (f"step 1\rstep 2\r{ILLEGAL}", "illegal-memory-access", None, 1),
     "no-break spaces": (f"[21:11:01 TP2] {ILLEGAL}".replace(" ", "\xa0"), "illegal-memory-access", 2, 1),
     "after NCCL's chatter": ("NCCL INFO step 2 CUDA error: misaligned address", "misaligned-address", None, 1),
     "spaces eaten": (ILLEGAL.replace(" ", ""), "illegal-memory-access", None, 1),

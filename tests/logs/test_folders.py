@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import random
@@ -10,9 +11,10 @@ from logs import ILLEGAL, PEER, timeouts, traceback
 
 from pytest_cudarepro._logs.cause import find_cause
 from pytest_cudarepro._logs.files import read_logs
+from pytest_cudarepro._util.errors import BadInput
 
 OOM = "CUDA out of memory."
-NOISE = random.Random(0).randbytes(1_500_000)
+NOISE = random.Random(0).randbytes(300_000)
 CASES = {
     "a local rank's file": ({"a_x/attempt_0/0/stderr.log": "", "a_x/attempt_0/1/stderr.log": traceback("KeyError: 1")}, "exception", 1),
     "a handled exception": ({"rank0.log": traceback("KeyError: 1") + "step\n" * 500}, None, None),
@@ -48,7 +50,7 @@ CASES = {
     "what is no log": (
         {
             "0.pt": OOM, "core.55": OOM, "a.py": f"x = {OOM}", "dumped": b"\x7fELF" + OOM.encode(),
-            "a_shard": f"{OOM}\n{' ' * 300_000}".encode() + NOISE, "rank1.log": ILLEGAL,
+            "a_shard": NOISE, "rank1.log": ILLEGAL,
         },
         "illegal-memory-access", 1,
     ),
@@ -70,6 +72,18 @@ def test_kind_and_rank(tmp_path, capsys, case):
     found = find_cause(read_logs([str(tmp_path)]))
     assert [found and found.kind.value, found and found.rank] == expected
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("model.pt", b"PK"), ("a.out", b"\x7fELF"), ("core.7.gz", b"\x7fELF")]
+)
+def test_the_words_in_a_binary_file_are_no_cause(tmp_path, name, start):
+    content = start + b"\0\n" + ILLEGAL.encode()
+    if name.endswith(".gz"):
+        content = gzip.compress(content)
+    fill(tmp_path, {name: content})
+    with pytest.raises(BadInput, match=f"{name} is a binary file, not a log"):
+        read_logs([str(tmp_path / name)])
 
 
 def test_what_cannot_be_read_is_left_out(project):
