@@ -47,8 +47,8 @@ def test_the_kind_survives_any_wrapping(known, prefixes, wrapper, colour, around
     before, after = (
         [line for line in lines if kind not in WEAK or TIMEOUT not in line] for lines in around
     )
-    if kind == "stopped":  # NCCL's banner would begin the next run
-        after = [line for line in after if not line.startswith("NCCL version")]
+    # After a stop or a launcher's last words, NCCL's banner would begin the next run.
+    after = [line for line in after if not line.startswith("NCCL version")]
     lines = [*before, "".join(prefixes) + colour.format(wrapper + message), HINTS, *after]
     assert read(ENCODINGS[encoding]("\n".join(lines) + "\n")).kind.value == kind
 
