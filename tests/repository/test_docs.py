@@ -190,6 +190,23 @@ def test_every_term_of_the_glossary_is_used():
     assert terms and [term for term in terms if not re.search(rf"(?i)\b{term}s?\b", prose)] == []
 
 
+def test_the_architecture_has_the_rows_of_the_import_rule():
+    table = section(PAGES[ROOT / "docs/architecture.md"], "The folders")
+    cells = re.findall(r"(?m)^\| (`.*?) \|", table)
+    rows = [" | ".join(re.findall(r"`(\w+)", cell)) for cell in cells]
+    # Python 3.10 has no reader of TOML. The first list of layers is that of the folders.
+    layers = re.search(r"(?ms)^layers = \[$(.*?)^\]", (ROOT / "pyproject.toml").read_text())[1]
+    assert rows == re.findall(r'"(.*)"', layers)
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_files_that_a_contributor_is_sent_to_exist(page):
+    text = PAGES[ROOT / page]
+    paths = [f"pytest_cudarepro/{path}" for path in re.findall(r"`(_\w+/[\w/.]*)`", text)]
+    paths += re.findall(r"[` ](tests/[\w/.]*)[` ]", text)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def options_of_subcommands(project):
     """The options of each subcommand of `cudarepro`, as its help lists them."""
     subcommands = re.search(r"\{(.*?)\}", project.cli("--help").stdout)[1].split(",")
