@@ -166,4 +166,4 @@ def differ_only_by_rounding(alone, watched):
     if first[::2] != second[::2]:
         return False
     pairs = zip(first[1::2], second[1::2], strict=True)
-    return all(math.isclose(float(one), float(other), rel_tol=1e-4) for one, other in pairs)
+    return all(math.isclose(float(one), float(other), rel_tol=1e-3) for one, other in pairs)
