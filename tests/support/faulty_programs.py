@@ -3,6 +3,7 @@
 Each is run both as a test and, through this file's `main`, as a job. The default group exists.
 """
 
+import contextlib
 import ctypes
 import os
 import queue
@@ -92,9 +93,19 @@ def two_sleep():
     dist.barrier()
 
 
-def skips_a_collective_under_ddp():
+def waits_deeper_than_faulthandler_shows():
+    wait = queue.Queue().get
+    for _ in range(120):
+        wait = contextlib.contextmanager(lambda: (yield))()(wait)
+    if rank_in(1):
+        wait()  # blamed
+    dist.barrier()
+
+
+def skips_a_collective_before_the_gradients():
     metrics = dist.new_group()
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    model = torch.nn.Linear(4, 1)
+    model.weight.register_hook(dist.all_reduce)
     for step in range(4):
         model(torch.ones(4)).sum().backward()  # blamed
         if not (step == 2 and rank_in(1)):

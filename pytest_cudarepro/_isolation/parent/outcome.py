@@ -96,11 +96,13 @@ class RankOutcome:
         return Progress.FINISHED
 
     def _stacks(self, evidence: Evidence, snapshot: Snapshot | None, test_file: Path) -> Stacks:
-        if evidence.dump and (self.stuck or self.status is not None):
-            return Stacks.of_dump(evidence.dump, test_file)
-        if self.stuck and snapshot:
+        stacks = Stacks()
+        if self.stuck or self.status is not None:
+            stacks = Stacks.of_dump(evidence.dump, test_file)
+        # There may be no dump yet, and faulthandler leaves out all but the innermost 100 frames.
+        if self.stuck and snapshot and stacks.where is None and not stacks.is_finishing_gpu_work:
             return Stacks.of_threads([snapshot.main_thread], test_file)
-        return Stacks()
+        return stacks
 
     @property
     def report(self) -> Report | None:
