@@ -82,11 +82,6 @@ class Stacks:
     """It is in the `process_group` fixture."""
 
     @classmethod
-    def of_frame(cls, innermost: FrameType | None) -> Stacks:
-        """The stack of one thread of this process."""
-        return cls.of_threads([frames_from(innermost)])
-
-    @classmethod
     def of_dump(cls, dump: str, test_file: Path | None = None, *, is_local: bool = True) -> Stacks:
         """What `faulthandler` has written. The source files are read only if it `is_local`."""
         crashes = list(_FATAL.finditer(dump))
@@ -141,6 +136,7 @@ class Stacks:
 
 
 def frames_from(innermost: FrameType | None) -> Thread:
+    """A live thread as plain data. Keeping its real frames would keep their tensors and groups."""
     frames = []
     frame = innermost
     while frame is not None:
