@@ -28,7 +28,7 @@ def read_records(content: bytes, size: int, sort: Any) -> tuple[list[tuple[ring.
 def read_calls(content: bytes) -> tuple[list[Call], bool]:
     """A rank's calls, oldest first, and whether the last ones are surely among them."""
     records, is_whole = read_records(content, names.RING_BYTES[names.CALLS], Call)
-    # The last call of each group is written again in each lap of the ring.
+    # A call is written again if it is refused, and in each lap while it is the last of its group.
     by_index = {call.index: call for _, call in records}
     return [by_index[index] for index in sorted(by_index)], is_whole
 

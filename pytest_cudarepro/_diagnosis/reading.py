@@ -148,7 +148,7 @@ def _with_what_it_called(failure: Failure, state: RankState) -> Failure:
     positions = {raised.op for raised in there}
     ops = [op for position, op in state.failed_ops.items() if position in positions]
     indices = {raised.call for raised in there}
-    calls = [call for call in state.calls if call.index in indices]
+    calls = [call for call in (*state.refused_calls, *state.calls) if call.index in indices]
 
     # A collective's error comes from the wait that follows it, and so has no tag.
     has_waited = failure.kind is Kind.NCCL_ERROR or any(raised.in_distributed for raised in there)

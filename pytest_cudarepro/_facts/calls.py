@@ -135,6 +135,8 @@ class Call(Struct, frozen=True, gc=False):
     """Its name in `ReduceOp`, or `unknown`. A sum has none."""
     handling: str | None = None
     """The exception that the rank was handling."""
+    was_refused: bool = False
+    """The backend has raised an error at once, so the next call has the same number."""
 
     @property
     def is_between_two(self) -> bool:

@@ -49,6 +49,8 @@ class RankState:
 
     calls: Sequence[Call] = ()
     """Its last collectives, sends and receives, as the watcher has recorded them."""
+    refused_calls: Sequence[Call] = ()
+    """Those that never reached a peer, as the backend raised an error. They are not in `calls`."""
     has_all_calls: bool = True
     """False if its recording is damaged or was turned off, so that it may have made later calls."""
     pending_calls: Sequence[Call] = ()

@@ -26,6 +26,7 @@ PROGRAMS = {
     "holds_the_gil": Answer("hang", 2),
     "spins_with_a_receive_for_later": Answer("hang", 2),
     "sleeps_after_a_receive_from_any": Answer("hang", 2),
+    "sleeps_after_a_peers_call_was_refused": Answer("hang", 2),
     "sleeps_before_a_new_group": Answer("hang", 1),
     "sleeps_in_a_module_of_the_project": Answer("hang", 1, size=2),
     "all_sleep": Answer("hang", 0, size=2),

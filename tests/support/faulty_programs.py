@@ -69,6 +69,16 @@ def sleeps_after_a_receive_from_any():
     dist.all_reduce(torch.ones(4))
 
 
+def sleeps_after_a_peers_call_was_refused():
+    if rank_in(0):
+        with contextlib.suppress(RuntimeError, ValueError):
+            dist.all_gather([torch.ones(1)], torch.ones(1))
+    dist.barrier()
+    if rank_in(2):
+        time.sleep(600)  # blamed
+    dist.all_reduce(torch.ones(1))
+
+
 def sleeps_before_a_new_group():
     if rank_in(1):
         time.sleep(600)  # blamed

@@ -66,6 +66,15 @@ class _LastCall(NamedTuple):
     json: bytes
 
 
+class _Logged(NamedTuple):
+    """A call on its way to the backend."""
+
+    position: int
+    channel: Hashable
+    call: _LastCall
+    previous: _LastCall | None
+
+
 class CallLog(Listener):
     """Writes a record to a ring before each call, so that it is there if the call never returns.
 
@@ -89,7 +98,7 @@ class CallLog(Listener):
         self._groups = {}
         self._last = {}
 
-    def before_collective(self, call: CollectiveCall) -> int | None:
+    def before_collective(self, call: CollectiveCall) -> _Logged | None:
         if call.op not in _OPS:
             return None
         name, input_place, output_place = _OPS[call.op]
@@ -120,15 +129,25 @@ class CallLog(Listener):
             fields.append(ring.encode(details)[1:-1])
         record = f"{{{','.join(fields)}}}".encode()
 
-        self._remember(channel, _LastCall(group.id, number, record))
+        latest = _LastCall(group.id, number, record)
+        self._remember(channel, latest)
         self._ring.write_json(record, ring.DONE)
-        return index
+        return _Logged(index, channel, latest, previous)
 
     def collective_raised(
-        self, call: CollectiveCall, note: int | None, error: BaseException
+        self, call: CollectiveCall, note: _Logged | None, error: BaseException
     ) -> None:
-        if note is not None:
-            raised.tag(error, call=note)
+        """A call that the backend has refused gives its number back, as no peer has seen it."""
+        if note is None:
+            return
+        raised.tag(error, call=note.position)
+        has_waited = call.op == "monitored_barrier_" or not isinstance(error, Exception)
+        if has_waited or self._last.get(note.channel) is not note.call:
+            return
+        del self._last[note.channel]
+        if note.previous is not None:
+            self._last[note.channel] = note.previous
+        self._ring.write_json(note.call.json[:-1] + b',"was_refused":true}', ring.DONE)
 
     def after_fault(self, error: Exception) -> None:
         self._on_fault(error)

@@ -57,11 +57,13 @@ class RankOutcome:
     ) -> RankOutcome:
         """This outcome with its `state`. The stacks are parsed here, and nowhere else."""
         outcome = replace(self, reply=self.reply or evidence.provisional)
+        calls = evidence.calls or ()
         state = RankState(
             rank=self.rank,
             progress=outcome._progress,
             stacks=self._stacks(evidence, snapshot, test_file),
-            calls=evidence.calls or (),
+            calls=[call for call in calls if not call.was_refused],
+            refused_calls=[call for call in calls if call.was_refused],
             has_all_calls=evidence.calls is not None,
             pending_calls=journal.as_calls(snapshot.pending_calls if snapshot else ()),
             is_making_calls=evidence.is_making_calls,
