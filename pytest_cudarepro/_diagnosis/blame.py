@@ -74,8 +74,11 @@ def the_only_rank(failure: Failure, situation: Situation) -> Blame | None:
 
 def ranks_that_still_go_on(failure: Failure, situation: Situation) -> Blame | None:
     """They are only slow, or loop together. Any of them may have been caught between two calls."""
-    ranks = situation.states.ranks
-    if failure.timeout is not None and all(state.is_making_calls for state in ranks.values()):
+    at_work = situation.states.at_work
+    if failure.timeout is None or len(at_work) < 2:
+        return None
+    if all(state.is_making_calls for state in at_work):
+        ranks = [state.rank for state in at_work]
         return Blame(rank=None, note="the ranks were still making calls", suspects=ranks)
     return None
 
@@ -173,6 +176,12 @@ def the_one_in_another_function(failure: Failure, situation: Situation) -> Blame
     names = {rank: wait.name for rank, wait in situation.waits.items()}
     if len(names) < len(situation.states.ranks) or not all(names.values()):
         return None
+    first_pending = set()
+    for state in situation.states.ranks.values():
+        pending = state.pending_calls
+        first_pending.add((pending[0].group, pending[0].number) if pending else None)
+    if len(first_pending) == 1 and None not in first_pending:
+        return None  # a call that all have made is stuck, and some have merely gone on further
     odd = odd_rank(names)
     if odd is None:
         return None

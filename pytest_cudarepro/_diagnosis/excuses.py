@@ -73,9 +73,10 @@ def _awaited_ranks(state: RankState, wait: Wait | None, unfinished: list[Wait]) 
         awaited = set(call.group.members)
     else:
         return None
-    # A GPU runs its calls in order, so any of those that are unfinished may be what keeps it.
+    # A GPU runs its calls in order, and a handle does not say of which call it is. So then any
+    # unfinished call may be what keeps the rank.
     for other in unfinished:
-        if other.call and other.call.is_on_a_gpu:
+        if other.call and (other.call.is_on_a_gpu or state.stacks.collective is None):
             awaited |= other.absent
     return awaited - {state.rank}
 

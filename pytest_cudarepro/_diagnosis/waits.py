@@ -105,19 +105,32 @@ def _wait_of(
         if wait.call and line and wait.call.where == line:
             return wait
     for wait in unfinished:
-        if wait.call and wait.call.is_on_a_gpu:
+        if wait.call and wait.call.is_on_a_gpu and not _has_ended_alone(wait.call, state):
             return wait
+    pending = state.pending_calls or ()
+    # A GPU runs its calls in order, so the rank may stand in a later one than that which keeps it.
+    if pending and pending[0].is_on_a_gpu and pending[0].where not in (None, line):
+        return Wait(name=pending[0].name, call=pending[0])
     is_in_a_call = has_failed or stacks.collective is not None
     if is_in_a_call and line and state.calls and state.calls[-1].where == line:
         return _wait_in(state.calls[-1])
     if unfinished and (has_failed or stacks.may_wait):
         return unfinished[0]
-    for call in state.pending_calls:
+    for call in pending:
         if call.is_on_a_gpu or not call.inputs or stacks.may_wait:
             return Wait(name=call.name, call=call)
     if is_in_a_call:
         return Wait(name=stacks.collective or "")
     return None
+
+
+def _has_ended_alone(call: Call, state: RankState) -> bool:
+    """Whether the rank has only had to send, and the flight recorder has nothing pending."""
+    if state.pending_calls is None or state.pending_calls:
+        return False
+    if call.name in ("broadcast", "scatter"):
+        return call.peer == state.rank
+    return call.peer not in (None, state.rank) and call.name != "recv"
 
 
 def _with_other_tags(ranks: Mapping[int, RankState], may_wait: set[int]) -> dict[int, Wait]:
@@ -165,7 +178,9 @@ def _in_another_order(ranks: Mapping[int, RankState], may_wait: set[int]) -> dic
         if not queue:
             continue
         call = queue[-1]
-        if rank not in may_wait or not is_recent(call, ranks[rank]):
+        # gloo runs the calls of different groups side by side, so their order does no harm.
+        is_on_the_cpu = bool(call.dtypes) and not call.is_on_a_gpu
+        if is_on_the_cpu or rank not in may_wait or not is_recent(call, ranks[rank]):
             return {}
         waits[rank] = _wait_in(call, set(call.group.members) - arrived[call.group, call.number])
     return waits

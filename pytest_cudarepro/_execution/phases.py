@@ -222,7 +222,7 @@ class PhaseRunner:
         )
 
     def _fold_echoes(self, intact: bool) -> None:
-        """StopReason in teardown that merely follows from an earlier failure or a lost rank."""
+        """Trouble in teardown that merely follows from an earlier failure or a lost rank."""
         teardown = self.result.phases.get("teardown")
         if teardown is None or teardown.failure is None:
             return

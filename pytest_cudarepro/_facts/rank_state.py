@@ -53,8 +53,8 @@ class RankState:
     """Those that never reached a peer, as the backend raised an error. They are not in `calls`."""
     has_all_calls: bool = True
     """False if its recording is damaged or was turned off, so that it may have made later calls."""
-    pending_calls: Sequence[Call] = ()
-    """Those that torch's flight recorder knows to be unfinished. It numbers them in its own way."""
+    pending_calls: Sequence[Call] | None = None
+    """Those that torch's flight recorder, if it was asked, has not seen finish, by its numbers."""
     is_making_calls: bool = False
     """It has made a call a moment ago."""
     open_ops: Sequence[Op] = ()

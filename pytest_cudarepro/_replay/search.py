@@ -68,7 +68,7 @@ def plan(analysis: CaptureAnalysis, failure: Failure, url: str) -> Search:
         subject = _of_difference(failure.difference, _backend(analysis), kind)
     elif failure.op:
         subject = _of_op(failure.op)
-    elif failure.call and not failure.is_collateral:
+    elif failure.call and not (failure.is_collateral or failure.is_a_hang):
         subject = _of_call(failure.call, analysis)
     else:
         raise CannotReplay(_why_not(analysis, failure))

@@ -115,7 +115,7 @@ def test_a_hang_is_placed_at_the_collective(ran):
     )
     text = run["test_missing_collective"].text
     assert f"4 s) in {sleeps}" in text and f"rank 0: called all_reduce at {waits}" in text
-    assert f"4 s) in {in_flight}" in run["test_left_in_flight"].text
+    assert f"rank 0: called all_reduce at {in_flight}" in run["test_left_in_flight"].text
 
 
 def test_a_sweep_finds_its_boundary(ran):

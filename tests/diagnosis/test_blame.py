@@ -9,6 +9,7 @@ from states import (
     raised,
     running,
     skipped,
+    state_of,
     waiting,
 )
 
@@ -18,6 +19,10 @@ from pytest_cudarepro._explain.text import explain
 TP0, TP1, DP0, DP1 = (f"all_reduce@{group}" for group in ("tp=0,1", "tp=2,3", "dp=0,2", "dp=1,3"))
 UNRECORDED = {"has_all_calls": False, "made": ""}
 CUT_SHORT = {"has_all_calls": False}
+STUCK = {
+    "on_gpu": True,
+    "pending_calls": state_of(running(made="all_reduce", on_gpu=True), size=3).calls,
+}
 ON_NCCL = {"on_gpu": True, "may_wait": True}
 
 # The ranks, and then the rank and the line of the headline.
@@ -55,6 +60,10 @@ HANGS = {
     "the stacks tell": ([waiting("barrier") | UNRECORDED, *[waiting() | UNRECORDED] * 2], 0, "train.py:1"),
     "the stacks tell who is busy": ([waiting() | UNRECORDED, running(7) | UNRECORDED], 1, "test_it.py:7"),
     "a recording that is cut short": ([waiting("barrier barrier"), waiting("barrier") | CUT_SHORT], None, None),
+    "two still make calls": ([waiting(f"{TP0} {TP0}", is_making_calls=True), running(7, TP0, is_making_calls=True), passed()], None, None),
+    "a call that all have made is stuck": (
+        [running(7, "all_reduce", **STUCK), *[waiting("all_reduce barrier", **STUCK)] * 2], None, None,
+    ),
     "all still make calls": ([waiting("barrier barrier", is_making_calls=True), running(7, "barrier", is_making_calls=True)], None, None),
 }  # fmt: skip
 

@@ -65,7 +65,7 @@ class RankOutcome:
             calls=[call for call in calls if not call.was_refused],
             refused_calls=[call for call in calls if call.was_refused],
             has_all_calls=evidence.calls is not None,
-            pending_calls=journal.as_calls(snapshot.pending_calls if snapshot else ()),
+            pending_calls=journal.as_calls(snapshot.pending_calls) if snapshot else None,
             is_making_calls=evidence.is_making_calls,
             output=evidence.output,
             variables=evidence.variables,
