@@ -76,7 +76,10 @@ def start_if_captured() -> None:
 
 @cache
 def _log_calls_of_rank(descriptor: int, rank: int, size: int) -> None:
-    from pytest_cudarepro._inprocess.listeners.rank_call_log import RankCallLog
-
     os.set_inheritable(descriptor, False)
-    prepare().add(RankCallLog(descriptor, rank=rank, size=size))
+    try:
+        from pytest_cudarepro._inprocess.listeners.rank_call_log import RankCallLog
+
+        prepare().add(RankCallLog(descriptor, rank=rank, size=size))
+    except Exception:  # a newer torch may lack a private name, and the stacks then tell
+        os.ftruncate(descriptor, 0)

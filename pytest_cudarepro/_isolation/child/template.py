@@ -34,7 +34,7 @@ def run_template(descriptor: int, seed: str, folder: Path, modules: Sequence[str
             importlib.import_module("numpy.random")  # lazy in numpy 2, but needed for reseeding
         torch_api.remember()
         if modules:
-            start.prepare()
+            _prepare_the_watcher()
         inheritance = fork_safety.Inheritance()
         with inheritance.importing(seed, folder):
             for module in modules[1:]:
@@ -66,8 +66,14 @@ def run_fresh_rank(*descriptors: str) -> NoReturn:
         with suppress(ImportError):
             importlib.import_module("numpy.random")
         torch_api.remember()
-        start.prepare()
+        _prepare_the_watcher()
         run_rank([int(descriptor) for descriptor in descriptors], fork_safety.Inheritance())
+
+
+def _prepare_the_watcher() -> None:
+    # It rests on torch's private API. If that has changed, ranks still run, and log no calls.
+    with suppress(Exception):
+        start.prepare()
 
 
 def _preload(module: str, channel: Channel) -> set[str]:
