@@ -89,7 +89,7 @@ class Endings:
             last_step = dis.opname[main.f_code.co_code[main.f_lasti]]
         if last_step.startswith("RETURN"):  # so any `SystemExit` has been caught
             self._end({}, is_sure=False, has_ended_well=True)
-        elif main is not None and last_step == "RAISE_VARARGS":
+        elif main is not None and last_step == "RAISE_VARARGS" and not _is_a_bare_raise(main):
             # Python keeps no trace of a `raise SystemExit` that lies deeper than this.
             where = _line_of([(main, main.f_lineno)])
             self._end({"where": where}, is_sure=False, has_ended_well=False)
@@ -120,6 +120,12 @@ def _exit_fields(status: object, where: str | None) -> Record:
         code = status
     # Hydra and torch.multiprocessing catch an exception, and exit while they handle it.
     return {"at": time.time(), "code": code, "where": where, "errors": _chain(sys.exc_info()[1])}
+
+
+def _is_a_bare_raise(frame: FrameType) -> bool:
+    """Such a `raise` only passes on the exit that was noted last."""
+    operands = frame.f_code.co_code[frame.f_lasti + 1]
+    return operands == 0
 
 
 def _chain(error: BaseException | None) -> list[Record]:
