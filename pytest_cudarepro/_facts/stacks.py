@@ -180,9 +180,13 @@ def _native_frames(dump: str) -> tuple[str, ...]:
     return tuple(takewhile(lambda name: "_PyEval_EvalFrame" not in name, names))
 
 
+def is_of_the_watcher(file: str) -> bool:
+    return bool(_WATCHER.search(file))
+
+
 def _is_the_users(thread: Thread) -> bool:
     """Whether the user's code has started the thread, and neither pytest nor the plugin."""
-    return not thread or not (_is_of_the_harness(thread[-1]) or _WATCHER.search(thread[-1].file))
+    return not thread or not (_is_of_the_harness(thread[-1]) or is_of_the_watcher(thread[-1].file))
 
 
 def _is_of_the_harness(frame: Frame) -> bool:
@@ -195,7 +199,7 @@ def _users_part(thread: Thread) -> Thread:
     for frame in thread:
         if _is_of_the_harness(frame):
             break
-        if not _WATCHER.search(frame.file):
+        if not is_of_the_watcher(frame.file):
             kept.append(frame)
         elif kept and kept[-1].file.endswith("/torch/_ops.py"):
             kept.pop()

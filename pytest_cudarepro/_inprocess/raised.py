@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_cudarepro._facts.raised import Chain, Raised
+from pytest_cudarepro._facts.stacks import is_of_the_watcher
 from pytest_cudarepro._util import exceptions, places
 from pytest_cudarepro._util.unpatched import traceback
 
@@ -45,6 +46,9 @@ def _link(
     message = exceptions.message_of(error)
     walk = traceback.walk_tb(error.__traceback__)
     innermost_first = [(frame.f_code.co_filename, line) for frame, line in walk][::-1]
+    # Before Python 3.11, the watcher cannot take its own frames out of a traceback.
+    while innermost_first and is_of_the_watcher(innermost_first[0][0]):
+        del innermost_first[0]
     file, origin = "", None
     if innermost_first:
         file, line = innermost_first[0]

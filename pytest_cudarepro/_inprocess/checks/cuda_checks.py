@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from os import PathLike
 from types import CodeType, FunctionType
 from typing import Any, NoReturn, Protocol
@@ -43,6 +44,7 @@ class GpuWork:
         self._probing = thread.allocate_lock()
         torch_api.remember()
         cuda_driver.load()
+        _pytest()
 
     @contextmanager
     def finished(self, test: Defined) -> Iterator[None]:
@@ -125,6 +127,7 @@ class GpuWork:
 def no_leak(test: Defined) -> Iterator[None]:
     """Fail a block that succeeds but leaves GPU memory allocated."""
     __tracebackhide__ = True
+    _pytest()
     tensors_before, reserved_before = _memory_held()
     yield
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
@@ -141,8 +144,12 @@ def no_leak(test: Defined) -> Iterator[None]:
     _warn(f"{message}, but took no more from the driver")
 
 
+@cache
 def _pytest() -> Any:
-    """Only pytest runs these checks, so it is loaded. Nothing in this package may import it."""
+    """Only pytest runs these checks, so it is loaded. Nothing in this package may import it.
+
+    It is first asked for before any test runs, as a test may take it out of `sys.modules`.
+    """
     return sys.modules["pytest"]
 
 
