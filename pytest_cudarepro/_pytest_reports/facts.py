@@ -64,8 +64,12 @@ class ReportFacts:
 
     def to_dict(self) -> dict[str, Any]:
         """The facts that differ from the defaults."""
-        values = msgspec.to_builtins(self)
-        return {name: value for name, value in values.items() if value != _DEFAULTS[name]}
+        facts = {}
+        # A marker's text may be of a subclass of `str`.
+        for name, value in msgspec.to_builtins(self, enc_hook=str).items():
+            if value != _DEFAULTS[name]:
+                facts[name] = list(value) if isinstance(value, tuple) else value
+        return facts
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> ReportFacts:
