@@ -39,6 +39,8 @@ def results(finished: Finished, expected_type: str | None) -> list[TrialResult]:
     failures = _exceptions(finished.output, expected_type)
     # A rank that leaves without a word shows only in the errors of its peers.
     only_echoes = all(failure.kind and failure.kind.is_collateral for failure in failures)
+    if not failures and _has_raised(finished.output):
+        only_echoes = False
 
     kinds = []
     if finished.exit_code is None or _TIMEOUT.search(finished.output):
@@ -74,3 +76,9 @@ def _result_of(error_type: str, message: str | None) -> TrialResult:
     if known_error:
         return TrialResult(outcome="failed", kind=known_error[0])
     return TrialResult(outcome="failed", kind=Kind.EXCEPTION, error_type=error_type)
+
+
+def _has_raised(output: str) -> bool:
+    """Python prints no traceback for a script that it cannot parse."""
+    is_unparsed = re.search(r"(?m)^(?:Syntax|Indentation|Tab)Error: ", output)
+    return bool(is_unparsed) or (_TRACEBACK in output and "SystemExit" not in output)

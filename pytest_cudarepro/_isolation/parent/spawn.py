@@ -25,7 +25,7 @@ def python_command(module: str, function: str, sys_path: Sequence[str]) -> list[
     )
     flags = python_api.interpreter_flags()
     # Unbuffered, so that a crash loses no output.
-    return [sys.executable, *flags, "-u", "-c", code, json.dumps(list(sys_path))]
+    return [sys.executable, *flags, "-u", "-c", code, json.dumps(list(map(str, sys_path)))]
 
 
 def run_guarded(
