@@ -1,1 +1,1 @@
-"""The catalogue of repros: reading it, listing it, its run records, and new entries."""
+"""The catalogue of repros: reading it, listing it, and its run records."""

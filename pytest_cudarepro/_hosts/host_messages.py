@@ -1,7 +1,8 @@
 """Everything that the leader and its followers say to each other, and its form as JSON.
 
 Whoever reaches torchrun's store can write to it. So a message is checked against its type, and
-holds no code, no path to open and no process to signal.
+holds no code and no process to signal. Of the files that its stacks name, single lines are read for
+the report.
 """
 
 from __future__ import annotations

@@ -53,8 +53,8 @@ class Runner:
        `finishing_gpu_work` goes around each phase and `judge_in_parent` sees each report.
     4. `finish_session` ends every process.
 
-    There is a current test only within `admitting`. Ranks and their lease outlast it only if the
-    next test is of the same series.
+    There is a current test within `admitting`, or from the failed report that has brought the
+    runner in. Ranks and their lease outlast it only if the next test is of the same series.
     """
 
     def __init__(

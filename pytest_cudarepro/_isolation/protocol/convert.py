@@ -18,6 +18,7 @@ from pytest_cudarepro._util.text import cut
 
 _MAX_TEXT = 100_000
 _MAX_ITEMS = 5_000
+_MAX_DEPTH = 20
 _ATOMS = frozenset({type(None), bool, int, float})
 _KNOWN_TO_PARENT = ("nodeid", "location", "keywords")
 _ABOVE_TESTS = (pytest.Session, pytest.Directory, pytest.File)
@@ -41,38 +42,43 @@ def of_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any
 
 
 def of_serialized(data: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value if type(value) in _ATOMS else _plain(value)
-        for name, value in data.items()
-        if name not in _KNOWN_TO_PARENT
-    }
+    return {name: _plain(value) for name, value in data.items() if name not in _KNOWN_TO_PARENT}
 
 
 def to_report(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
-    known = item.nodeid, item.location, dict.fromkeys(item.keywords, 1)
-    longrepr = data["longrepr"] and copy.deepcopy(data["longrepr"])  # pytest changes it in place
-    # A skip's is a tuple, which JSON has turned into a list.
-    data = data | {"longrepr": tuple(longrepr) if isinstance(longrepr, list) else longrepr}
-    report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(
-        config=item.config, data=data | dict(zip(_KNOWN_TO_PARENT, known, strict=True))
-    )
+    longrepr = data["longrepr"]
+    if isinstance(longrepr, list):  # a skip's is a tuple, which JSON has turned into a list
+        longrepr = tuple(longrepr)
+    elif longrepr:
+        longrepr = copy.deepcopy(longrepr)  # pytest changes it in place
+    whole = data | {
+        "longrepr": longrepr,
+        "nodeid": item.nodeid,
+        "location": item.location,
+        "keywords": dict.fromkeys(item.keywords, 1),
+    }
+    hook = item.config.hook.pytest_report_from_serializable
+    report: pytest.TestReport = hook(config=item.config, data=whole)
     return report
 
 
 def of_warning(warning: WarningMessage) -> Warned:
-    categories = tuple((each.__module__, each.__name__) for each in warning.category.__mro__)
-    return Warned(
-        categories, cut(str(warning.message), _MAX_TEXT), warning.filename, warning.lineno
-    )
+    categories = tuple((base.__module__, base.__name__) for base in warning.category.__mro__)
+    message = cut(str(warning.message), _MAX_TEXT)
+    return Warned(categories, message, warning.filename, warning.lineno)
 
 
 def to_warning(warned: Warned) -> WarningMessage:
     """The warning under the nearest of its classes that this process has already imported."""
-    classes = (getattr(sys.modules.get(module), name, None) for module, name in warned.categories)
-    known = (each for each in classes if isinstance(each, type) and issubclass(each, Warning))
-    category = next(known, Warning)
-    own_name = warned.categories[0][1] if warned.categories else category.__name__
-    message = warned.message if category.__name__ == own_name else f"{own_name}: {warned.message}"
+    category: type[Warning] = Warning
+    for module, name in warned.categories:
+        known = getattr(sys.modules.get(module), name, None)
+        if isinstance(known, type) and issubclass(known, Warning):
+            category = known
+            break
+    message = warned.message
+    if warned.categories and warned.categories[0][1] != category.__name__:
+        message = f"{warned.categories[0][1]}: {message}"
     try:
         instance: Warning | str = category(message)
     except Exception:
@@ -81,15 +87,17 @@ def to_warning(warned: Warned) -> WarningMessage:
 
 
 def _plain(value: object, depth: int = 0) -> Any:
-    if type(value) is str:
-        return cut(value, _MAX_TEXT)
+    """The value in built-in types only, and of a bounded size."""
     if type(value) in _ATOMS:
         return value
-    if depth < 20 and isinstance(value, dict):
+    if type(value) is str:
+        return cut(value, _MAX_TEXT)
+    if depth < _MAX_DEPTH and isinstance(value, dict):
         return {_plain(key, depth + 1): _plain(item, depth + 1) for key, item in value.items()}
-    if depth < 20 and isinstance(value, list | tuple):
-        half = _MAX_ITEMS // 2
-        kept = value if len(value) <= _MAX_ITEMS else [*value[:half], *value[-half:]]
+    if depth < _MAX_DEPTH and isinstance(value, list | tuple):
+        kept = value
+        if len(value) > _MAX_ITEMS:
+            kept = [*value[: _MAX_ITEMS // 2], *value[-_MAX_ITEMS // 2 :]]
         items = [_plain(item, depth + 1) for item in kept]
         return items if isinstance(value, list) else tuple(items)
     try:
