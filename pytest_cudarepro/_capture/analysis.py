@@ -96,6 +96,8 @@ class _Search:
         """A job that is only quiet has no failure. It has hung only if `--stall` has said so."""
         capture = self.capture
         printed = self._printed_failures(situation)
+        if capture.has_stalled:  # a job prints lost connections that it has got over
+            printed = [failure for failure in printed if failure.kind is not Kind.PEER_LOST]
         failures = [*situation.failures.values(), *printed]
         stop = self._stop()
         has_only_lost_peers = all(

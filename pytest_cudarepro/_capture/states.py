@@ -167,7 +167,7 @@ def _of_note(note: Stack) -> Stacks:
 
 
 def _with_short_paths(stacks: Stacks) -> Stacks:
-    """A capture's report and page are made to be shared, and a path may have its user's name."""
+    """Each file keeps only its own folder, as a capture's report and page are made to be shared."""
     threads = []
     for thread in stacks.threads:
         frames = [replace(frame, file="/".join(frame.file.split("/")[-2:])) for frame in thread]

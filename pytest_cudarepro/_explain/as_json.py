@@ -17,11 +17,14 @@ def as_json(failure: Failure | None) -> dict[str, Any]:
     document: dict[str, Any] = dict.fromkeys(_FIELDS)
     if failure is None:
         return document
+    text = one_line(failure.message, 600)
+    if not text and failure.signal:
+        text = f"it died of {failure.signal}"
     document.update(
         kind=failure.kind.value,
         rank=failure.rank,
         rank_note=failure.rank_note,
-        text=one_line(failure.message, 600) or failure.what,
+        text=text or failure.what,
         signal=failure.signal,
         where=failure.location,
         call=failure.called,

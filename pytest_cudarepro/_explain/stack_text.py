@@ -96,7 +96,7 @@ def _native_frames(innermost_first: Sequence[str], brief: bool) -> Iterator[str]
 def _readable(frame: str) -> str:
     parts = _NATIVE.match(frame)
     if parts is None:
-        return frame
+        return frame.rpartition("/")[2]
     library, symbol, offset = parts.groups()
     if symbol:
         return f"{_demangled(symbol)} in {library}"

@@ -36,6 +36,10 @@ CASES = {
     "stall": ({"notes": {1: stands("data.py:7")}}, ("hang", 1, None, "data.py:7")),
     "ctrl-c-in-a-pause": ({"state": interrupted(60)}, ("stopped", None, None, None)),
     "ctrl-c-at-work": ({"state": interrupted(0.1)}, ("stopped", None, None, None)),
+    "a-lost-connection-before-a-stall": (
+        {"output": "[rank0]: RuntimeError: [gloo] Connection closed by peer\n" + "step\n" * 300},
+        ("hang", 1, None, None),
+    ),
     "error-after-the-stall": (
         {"notes": {0: raised("ValueError: x", at=101)}},
         ("hang", 1, None, None),
