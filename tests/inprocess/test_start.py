@@ -55,6 +55,11 @@ if case == "caught":
         sys.exit(3)
     except SystemExit:
         pass
+if case == "raised-again":
+    try:
+        sys.exit(3)
+    except BaseException:
+        raise
 if case == "at-once":
     os._exit(3)
 if case == "failing-fork":
@@ -69,6 +74,7 @@ EXIT_FILES = {
     "raise-0": [0],
     "in-a-function": [4],
     "caught": [0],
+    "raised-again": [3],
     "at-once": [],
     "failing-fork": [0],
 }
@@ -115,6 +121,7 @@ def test_the_ending_has_the_line_of_a_raise_and_no_exit_that_was_caught(files):
     assert ending_of(files["raise-3"])["where"] == f"job.py:{line}"
     assert "where" not in ending_of(files["in-a-function"])
     assert "code" not in ending_of(files["caught"])
+    assert ending_of(files["raised-again"])["code"] == 3
 
 
 @pytest.mark.slow
