@@ -9,7 +9,8 @@ from typing import TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+# A log that is pasted into an issue loses its escape bytes, and Ray colours each line's prefix.
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\[[0-9]{1,2}(?:;[0-9]{1,3}){0,5}m(?![]a-z])")
 _CONTROL = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
 )
