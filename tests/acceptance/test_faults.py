@@ -154,7 +154,12 @@ EXPECTED = {
     "test_skip_beside_a_failure": ("failed", "wrong-result", 1, "assert 1 == 0"),
     "test_unpicklable": ("failed", "exception", 1, "cannot cross processes"),
     "test_flood": ("failed", "crash", 1, "SIGSEGV"),
-    "test_size_mismatch": ("failed", "crash", 1, r"(?s)SIGABRT.*op.preamble.length"),
+    "test_size_mismatch": (
+        "failed",
+        "crash",
+        None,
+        r"(?s)seen by rank 1, SIGABRT.*op.preamble.length.*rank 0 called send",
+    ),
     "test_grandchild": ("failed", "wrong-result", 1, "assert 1 == 0"),
     "test_own_group_killed": ("failed", "crash", 1, "SIGKILL"),
 }

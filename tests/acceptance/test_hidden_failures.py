@@ -189,7 +189,7 @@ BLAMED = {
     "test_xfail_beside_a_crash": ("crash", 1, "SIGSEGV"),
     "test_xfail_of_another_rank": ("crash", 1, "SIGSEGV"),
     "test_skip_beside_a_hang": ("hang", 1, "still running"),
-    "test_skip_beside_a_deadlock": ("hang", None, "ranks 0, 1: waiting in recv"),
+    "test_skip_beside_a_deadlock": ("hang", None, "ranks 0, 1: called recv at"),
     "test_xfail_in_set_up": ("wrong-result", 1, "rank 1: wrong-result"),
     "test_rejection_beside_a_crash": ("crash", 1, "failing example: n=9"),
 }

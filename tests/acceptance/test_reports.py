@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import source, torch_is
+from harness import source
 
 SOURCE = """
 import threading
@@ -91,11 +91,10 @@ def test_one_rank_raises(run):
 
 
 def test_the_rank_that_differs_is_in_the_headline(run):
-    headline = f"rank 5: hang (timeout after 4 s) in test_it.py:{line_of('broadcast')}\n"
+    headline = f"rank 5: hang (timeout after 4 s) in test_it.py:{line_of('broadcast')}, which"
     assert run["test_one_differs"].text.startswith(headline)
 
 
-@pytest.mark.skipif(not torch_is(">=2.9"), reason="gloo has no flight recorder")
 def test_a_hang_names_its_groups(run):
     line = "mesh_tp [2, 3]: rank 2 waits in all_reduce #1; rank 3 is in mesh_dp [1, 3]"
     assert line in run["test_mesh"].text.splitlines()

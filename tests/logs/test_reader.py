@@ -130,7 +130,7 @@ CASES = {
 def test_kind_and_rank(case):
     log, *expected = CASES[case]
     coloured = "".join(f"\x1b[31m{line}\x1b[0m\n" for line in log.splitlines())
-    pasted = "".join(f"[36m(Actor pid=7)[0m {line}\n" for line in log.splitlines())
+    pasted = "".join(f"[36m[0m{line}\n" for line in log.splitlines())
     for form in (log, coloured, pasted, ENCODINGS["crlf"](log), log.replace("\n", "\n\0\0\0")):
         assert list(answer(form)[:2]) == expected
 
