@@ -179,8 +179,8 @@ def test_a_pause_that_a_live_host_saved_last_is_no_hang_if_the_job_goes_on(proje
 
 @pytest.mark.parametrize(
     ("state", "kind", "status"),
-    [({"at": time.time() + 3600, "quiet": 25}, None, 2), (interrupted(25), "stopped", 1)],
-    ids=["running", "interrupted"],
+    [({"at": 100, "quiet": 25}, None, 2), (interrupted(25), "stopped", 1)],
+    ids=["unfinished", "interrupted"],
 )
 def test_a_job_that_is_only_quiet_has_not_hung(project, state, kind, status):
     made_up(project.folder / "run", HUNG, state=state)

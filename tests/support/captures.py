@@ -44,7 +44,9 @@ def capture(project, *args, **options):
 
 
 def triage(project, *folders):
-    result = project.cli("triage", "--json", *folders)
+    """Without look-alikes, as reading the catalogue takes longer than all the rest."""
+    (project.folder / "no-repros").mkdir(exist_ok=True)
+    result = project.cli("triage", "--json", "--catalogue=no-repros", *folders)
     assert result.stdout, result
     return json.loads(result.stdout)
 
