@@ -6,6 +6,8 @@ import pytest
 from harness import STAND_INS, beside, torch_is
 from sanitizer_logs import install, overrun
 
+pytestmark = pytest.mark.slow
+
 BASE = """
 from torch.testing._internal import common_distributed as harness
 
@@ -407,7 +409,6 @@ def test_a_lasting_worker_cannot_skip_by_an_exception(adopted):
     assert named(adopted, "test_skips").outcome == "failed"
 
 
-@pytest.mark.slow
 def test_each_repeat_has_its_own_set_up(project):
     project.write(
         f"""{BASE}
@@ -427,7 +428,6 @@ class TestIt(Base):
     assert len(list(project.folder.glob("folder?/?"))) == 6
 
 
-@pytest.mark.slow
 @beside("pytest_cov")
 def test_lines_of_an_adopted_rank_are_covered(project):
     project.write("def used():\n    return 1\n", "library/code.py", "")
@@ -442,7 +442,6 @@ class TestIt(Base):
     assert re.search(r"code.py +2 +0 +100%", run.output), run.output
 
 
-@pytest.mark.slow
 def test_the_sanitizer_checks_adopted_ranks(project):
     project.write(
         f"""{BASE}
@@ -457,7 +456,6 @@ class TestIt(Base):
     assert (test.outcome, test.kind, test.rank) == ("failed", "sanitizer-finding", 1), test.text
 
 
-@pytest.mark.slow
 @beside("pytest_timeout")
 def test_pytest_timeout_limits_the_parent_and_the_ranks(project):
     project.write(
@@ -478,7 +476,6 @@ class TestIt(Base):
     assert "Timeout" in run["TestIt::test_in_the_parent"].text
 
 
-@pytest.mark.slow
 def test_workers_do_not_pass_on_the_variables_of_the_ranks_option(project):
     project.write(
         f"{BASE}\nclass TestIt(Base):\n    def test_it(self): assert 'RANK' not in os.environ"

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 from harness import source, wait_until
 
+pytestmark = pytest.mark.slow
+
 ABORTING = {
     "module": "KEPT.append(Aborts())",
     "torch": "torch.kept = Aborts()",
@@ -194,7 +196,6 @@ def test_a_sweep_with_a_seed_leaves_the_imports_frozen(run):
     assert run.outcomes == {"test_seeded": "passed"}
 
 
-@pytest.mark.slow
 @source("""
     import threading
 
@@ -207,7 +208,6 @@ def test_a_thread_that_never_ends_is_a_hang(run):
     assert "in test_it.py:" in run["test_it"].text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("on_start", [True, False])
 def test_a_conftest_may_stop_threads_at_the_end_of_the_session(project, on_start):
     hook = "pytest_configure" if on_start else "never_called"
@@ -221,7 +221,6 @@ def test_a_conftest_may_stop_threads_at_the_end_of_the_session(project, on_start
     """).run().assert_all_passed(1)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 @pytest.mark.parametrize("is_preloaded", [False, True])
 def test_the_destructor_of_a_library_runs(project, is_preloaded):
@@ -239,7 +238,6 @@ def test_the_destructor_of_a_library_runs(project, is_preloaded):
     assert run.outcomes == {"test_it[False]": "passed", "test_it[True]": "error"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_only_the_fast_path_skips_what_came_before_torch(project, fast_path):
     project.write(
@@ -264,7 +262,6 @@ def test_only_the_fast_path_skips_what_came_before_torch(project, fast_path):
     run.assert_all_passed(2)
 
 
-@pytest.mark.slow
 def test_a_conftest_may_stop_a_daemon_that_is_busy_in_torch(project):
     project.write(
         """
@@ -287,7 +284,6 @@ def test_a_conftest_may_stop_a_daemon_that_is_busy_in_torch(project):
     ).write("@pytest.mark.cuda_isolated\ndef test_it(): pass").run().assert_all_passed(1)
 
 
-@pytest.mark.slow
 def test_what_python_stops_by_itself_needs_no_closing_hook(project):
     project.write("def pytest_sessionfinish(): Path('finished').touch()", "conftest.py")
     project.write("""
@@ -306,7 +302,6 @@ def test_what_python_stops_by_itself_needs_no_closing_hook(project):
     """).run().assert_all_passed(2)
 
 
-@pytest.mark.slow
 def test_no_wrapper_of_pytests_loop_resumes_in_a_rank(project):
     project.write(
         """
@@ -333,7 +328,6 @@ def test_pytest_exit_tears_down_every_rank(project):
     assert len(list(project.folder.glob("removed?"))) == 3
 
 
-@pytest.mark.slow
 def test_ctrl_c_tears_down_within_a_limit(project):
     process = project.write(f"""
 @pytest.fixture

@@ -166,7 +166,12 @@ EXPECTED = {
 
 
 @pytest.fixture(
-    scope="module", params=["fast", pytest.param("plain", marks=pytest.mark.slow), "reuse"]
+    scope="module",
+    params=[
+        "fast",
+        pytest.param("plain", marks=pytest.mark.slow),
+        pytest.param("reuse", marks=pytest.mark.slow),
+    ],
 )
 def run(new_project, request):
     project = new_project().write(f"REUSE = {request.param == 'reuse'}\n{SOURCE}")

@@ -3,6 +3,8 @@
 import pytest
 from harness import TWO_HASH_SEEDS, source
 
+pytestmark = pytest.mark.slow
+
 ENV_OF_SHARED_RUN = {"INHERITED": "yes", **TWO_HASH_SEEDS}
 
 
@@ -80,7 +82,6 @@ def test_the_fast_path_imports_a_module_once_for_each_rank_and_keeps_its_seed(ru
     assert len(run.lines("imports")) == 3  # the parent's, and each collector's
 
 
-@pytest.mark.slow
 def test_a_preloaded_module_is_imported_once(project):
     project.write("with open('imports', 'a') as file: print(1, file=file)", "heavy.py")
     for name in "ab":
@@ -90,7 +91,6 @@ def test_a_preloaded_module_is_imported_once(project):
     assert project.lines("imports") == ["1"]
 
 
-@pytest.mark.slow
 def test_few_templates_live_at_once(project):
     project.write("""
         @pytest.mark.parametrize("n", [
@@ -104,7 +104,6 @@ def test_few_templates_live_at_once(project):
     """).run().assert_all_passed(6)
 
 
-@pytest.mark.slow
 def test_a_module_runs_again_after_its_collectors_have_made_room(project):
     """Those in huge pages are ended when others move theirs."""
     many = """

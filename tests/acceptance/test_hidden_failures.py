@@ -212,7 +212,7 @@ VERDICTS = {
     "Case::test_typo_in_a_subtest": "different-failure",
     "test_passes_before_its_fix": "not-reproduced",
 }
-pytestmark = source(SOURCE)
+pytestmark = [pytest.mark.slow, source(SOURCE)]
 
 
 def test_a_death_is_never_blamed_on_the_peer_that_noticed(run):

@@ -8,6 +8,8 @@ import pytest
 from harness import source, wait_until
 from machines import ONE_4090, simulate, uuid
 
+pytestmark = pytest.mark.slow
+
 PTRACE_SEIZE = 0x4206
 BUSY = """
 @pytest.mark.ranks(2, backend="gloo")
@@ -19,9 +21,7 @@ def test_busy(process_group):
 """
 
 
-@pytest.mark.parametrize(
-    "options", [[], pytest.param(["-n1"], marks=pytest.mark.slow)], ids=["alone", "xdist"]
-)
+@pytest.mark.parametrize("options", [[], ["-n1"]], ids=["alone", "xdist"])
 @pytest.mark.parametrize(
     ("send", "number"),
     [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGKILL), (os.killpg, signal.SIGINT)],
@@ -53,7 +53,6 @@ def test_a_template_that_dies_costs_one_test(run):
     assert "Segmentation fault" in run["test_kills_its_template"].text
 
 
-@pytest.mark.slow
 def test_a_template_that_cannot_start_shows_its_output(project):
     project.write(
         """
@@ -89,7 +88,6 @@ def test_start_up_does_not_count_towards_the_timeout(run):
     run.assert_all_passed()
 
 
-@pytest.mark.slow
 def test_the_parent_does_not_grow_with_output_or_keep_descriptors(project):
     source = """
         import os, resource, pytest
@@ -122,7 +120,6 @@ def test_the_parent_does_not_grow_with_output_or_keep_descriptors(project):
         log.unlink()
 
 
-@pytest.mark.slow
 def test_a_process_that_outlives_sigkill_stops_the_run_and_keeps_its_lease(project):
     project.write("""
         @pytest.mark.cuda_isolated(timeout=2)

@@ -5,6 +5,8 @@ import re
 import pytest
 from harness import TWO_HASH_SEEDS, source
 
+pytestmark = pytest.mark.slow
+
 RANKED = """
 pytestmark = pytest.mark.ranks(3, backend="gloo", timeout=60)
 
@@ -167,7 +169,7 @@ if pytest.version_tuple >= (8, 4):  # an older pytest does not look for these ei
     NOT_PASSING["test_late_error_in_a_thread"] = ("error", "exception in test_it.py:")
 
 
-@pytest.fixture(scope="module", params=["fast", pytest.param("plain", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["fast", "plain"])
 def ran(new_project, request):
     project = new_project().write(RANKED + ON_IMPORT).write("", "temporary/keep")
     project.write("IN_CONFTEST = os.environ.get('RANK')", "conftest.py")
@@ -242,7 +244,6 @@ def test_a_file_that_an_exit_handler_removes_is_there_for_every_test(run):
     assert "registers an exit handler that removes files" in run.output
 
 
-@pytest.mark.slow
 def test_what_is_preloaded_is_as_if_each_rank_had_imported_it(project):
     project.write(
         "import numpy, random\nRNG = numpy.random.default_rng()\nrandom.seed(4)", "draws.py"
@@ -289,7 +290,6 @@ def test_a_patch_in_the_parent_does_not_reach_the_plugin(run):
     assert run["test_hangs"].kind == "hang"
 
 
-@pytest.mark.slow
 def test_the_collectors_are_few(project):
     source = """
         import os, psutil, pytest

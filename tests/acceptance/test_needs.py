@@ -3,6 +3,8 @@
 import pytest
 from machines import EIGHT_H100, MIXED, ONE_4090, gpu, simulate, uuid
 
+pytestmark = pytest.mark.slow
+
 ONLY_PYTEST = "import os, pytest\n"
 
 
@@ -86,7 +88,6 @@ def test_nothing_leaves_the_inherited_list(project, fast_path):
     assert run.outcomes == {"test_it": "passed", "test_too_many": "skipped"}
 
 
-@pytest.mark.slow
 def test_share_gpus(project):
     source = """
         @pytest.mark.ranks(2)

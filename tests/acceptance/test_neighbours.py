@@ -6,6 +6,8 @@ import xml.etree.ElementTree as ET
 import pytest
 from harness import beside
 
+pytestmark = pytest.mark.slow
+
 RANKED = 'pytestmark = pytest.mark.ranks(2, backend="gloo")\n'
 
 
@@ -14,10 +16,7 @@ RANKED = 'pytestmark = pytest.mark.ranks(2, backend="gloo")\n'
     "options",
     [
         [],
-        *(
-            pytest.param([each], marks=pytest.mark.slow)
-            for each in ("-n2", "-ocudarepro_fast_path=false")
-        ),
+        *([each] for each in ("-n2", "-ocudarepro_fast_path=false")),
     ],
     ids=["alone", "xdist", "plain"],
 )
@@ -39,7 +38,7 @@ def test_lines_that_run_only_in_a_rank_are_covered(project, options):
 
 
 @beside("pytest_timeout")
-@pytest.mark.parametrize("method", ["signal", pytest.param("thread", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["signal", "thread"])
 def test_pytest_timeouts_limit_is_the_tests_timeout(project, method):
     project.write(
         RANKED
@@ -53,7 +52,6 @@ def test_pytest_timeouts_limit_is_the_tests_timeout(project, method):
 
 
 @beside("pytest_timeout")
-@pytest.mark.slow
 def test_pytest_timeouts_func_only_spares_the_fixtures(project):
     project.write(
         RANKED
@@ -99,7 +97,6 @@ def test_second(): pass
 
 
 @beside("pytest_rerunfailures")
-@pytest.mark.slow
 def test_a_rerun_gets_fresh_ranks(project):
     project.write(
         RANKED
@@ -118,7 +115,6 @@ def test_never(): assert False
 
 
 @beside("pytest_randomly")
-@pytest.mark.slow
 def test_ranks_share_the_seed_of_a_shuffled_run(project):
     project.write(
         RANKED
@@ -135,7 +131,6 @@ def test_it(process_group, number):
 
 
 @beside("pytest_asyncio")
-@pytest.mark.slow
 def test_coroutines(project):
     project.write(
         RANKED
@@ -172,7 +167,6 @@ def test_exitfirst_and_last_failed(project):
     assert project.run("--lf").outcomes == {"test_b": "passed"}
 
 
-@pytest.mark.slow
 def test_importlib_mode_with_warnings_as_errors(project):
     source = (
         RANKED

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CONFTEST = """
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -65,7 +67,7 @@ OUTCOMES = {
 INI = "[pytest]\ncudarepro_ranks = 2\ncudarepro_ranks_backend = gloo\ncudarepro_ranks_reuse = true"
 
 
-@pytest.mark.parametrize("reuse", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reuse", [False, True])
 def test_each_test_has_one_outcome(project, reuse):
     project.write(CONFTEST, "conftest.py").write(TESTS)
     if reuse:
@@ -77,14 +79,12 @@ def test_each_test_has_one_outcome(project, reuse):
     assert (project.lines("first") == project.lines("second")) == reuse
 
 
-@pytest.mark.slow
 def test_nccl_is_the_default(project):
     run = project.write("def test_it(): pass").run("--ranks=2", env={"CUDA_VISIBLE_DEVICES": ""})
     assert run["test_it"].outcome == "skipped"
     assert "2 GPUs" in run["test_it"].text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["conftest.py", "test_it.py"])
 def test_a_group_made_on_import_fails_at_once(project, name):
     project.write("def test_it(): pass").write("dist.init_process_group('gloo')", name)
@@ -100,7 +100,6 @@ def test_a_wrong_number_is_refused(project, value):
     assert "from 1 to 64" in run.output
 
 
-@pytest.mark.slow
 def test_a_projects_own_option_wins(project):
     project.write("def pytest_addoption(parser): parser.addoption('--ranks')", "conftest.py")
     project.write(
@@ -163,7 +162,6 @@ def test_what_only_other_ranks_collect_is_run(project):
     assert (project.folder / "ran").exists() and "broken here" in run["collection"].text
 
 
-@pytest.mark.slow
 def test_a_test_that_some_ranks_lack_costs_no_other_its_failure(project):
     project.write(CONFTEST, "conftest.py").write("""
         from conftest import RANK

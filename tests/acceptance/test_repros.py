@@ -96,7 +96,11 @@ EXPECTED = {
 }
 
 
-@pytest.fixture(scope="module", params=[[], ["-n2"]], ids=["alone", "xdist"])
+@pytest.fixture(
+    scope="module",
+    params=[[], pytest.param(["-n2"], marks=pytest.mark.slow)],
+    ids=["alone", "xdist"],
+)
 def ran(new_project, request):
     project = new_project().write(SOURCE)
     return project, project.run("--junitxml=junit.xml", *request.param)

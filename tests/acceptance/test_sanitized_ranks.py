@@ -6,6 +6,8 @@ from sanitizer_logs import install, overrun
 
 from pytest_cudarepro._hardware.machine import Machine
 
+pytestmark = pytest.mark.slow
+
 SOURCE = f"""
 import functools, json
 
@@ -90,7 +92,7 @@ RARER = {
 }
 
 
-@pytest.mark.parametrize("expected", [EXPECTED, pytest.param(RARER, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("expected", [EXPECTED, RARER])
 def test_under_a_stand_in(project, expected):
     run = (
         project.write(SOURCE)
@@ -150,7 +152,6 @@ def test_the_real_program_is_never_clean_unless_it_attached(project):
         assert (project.folder / "ran").exists()
 
 
-@pytest.mark.slow
 def test_a_leak_check_that_can_see_nothing_says_so(project):
     project.write("def test_it(): pass", prelude="")
     env = {"CUDAREPRO_SANITIZER": install(project.folder / "bin")}

@@ -3,6 +3,8 @@
 import pytest
 from harness import source
 
+pytestmark = pytest.mark.slow
+
 BEFORE_A_DEATH = ["test_it_fails_before_it_dies"]
 if pytest.version_tuple >= (9,):
     BEFORE_A_DEATH.append("test_a_subtest_fails_before_it_dies")

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = """
 import unittest
 from hypothesis import Phase, assume, event, example, given, note, seed, settings, target
@@ -230,14 +232,12 @@ def mixed_failures(new_project):
         ("test_bug_and_then_a_crash", "(crash) at n=5"),
     ],
 )
-@pytest.mark.slow
 def test_the_bug_covers_no_other_examples_failure(mixed_failures, name, note):
     test = mixed_failures[name]
     assert (test.outcome, test.verdict) == ("failed", "different-failure"), test.text
     assert f"also fails in another way {note}" in test.text
 
 
-@pytest.mark.slow
 def test_an_example_marked_xfail_is_no_other_failure(mixed_failures):
     assert mixed_failures["test_bug_and_an_xfail_example"].verdict == "reproduced"
 
@@ -337,7 +337,6 @@ def features(new_project):
     return project, project.run("-n1", "--hypothesis-show-statistics")
 
 
-@pytest.mark.slow
 def test_a_passing_sweep_starts_its_ranks_once(features):
     project, run = features
     assert run["test_hundred"].outcome == "passed"
@@ -367,13 +366,11 @@ def test_a_passing_sweep_starts_its_ranks_once(features):
         ("test_all_rejected", "failed", "Unable to satisfy"),
     ],
 )
-@pytest.mark.slow
 def test_features_and_bad_input(features, name, outcome, text):
     test = features[1][name]
     assert test.outcome == outcome and text in test.text, test.text
 
 
-@pytest.mark.slow
 def test_events_reach_the_statistics(features):
     assert "got here" in features[1].output
 
@@ -391,7 +388,6 @@ def test_it(launch_blocking, n):
 """
 
 
-@pytest.mark.slow
 def test_profiles_seeds_the_database_and_reproduce_failure(project):
     profile = "from hypothesis import settings\nsettings.register_profile('few', max_examples=7, print_blob=True)"
     project.write(profile, "conftest.py", "").write(REPLAYED, prelude="import os\n")

@@ -171,7 +171,7 @@ def slow(*row):
     ("name", "does", "text"),
     [
         ("TestClass::test_method[3-1]", "passes", "import trainlib"),
-        ("test_shrunk", "fails (AssertionError)", "test_shrunk(n=4)"),
+        slow("test_shrunk", "fails (AssertionError)", "test_shrunk(n=4)"),
         slow("test_passes[all]", "passes", "torch.distributed.ReduceOp.MAX"),
         slow("test_own_group", "passes", "test_own_group(spec=TensorSpec("),
         slow("test_hangs", "fails (Timeout (0:00:01)", "dump_traceback_later(1, exit=True)"),

@@ -70,6 +70,7 @@ def assert_shows(run, shown):
         assert " ".join(line.split()) in " ".join(run.output.split()), run
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch_is("==2.13.*"), reason="the manual shows torch 2.13")
 @pytest.mark.parametrize("code, shown", list(examples(with_options=False)))
 def test_example(run, code, shown):
