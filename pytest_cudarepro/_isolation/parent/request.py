@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pytest_cudarepro._hardware.inventory import Gpu
@@ -47,7 +48,7 @@ class PytestTest:
     absent_from: frozenset[int] = frozenset()
     """The ranks that do not collect it."""
 
-    @property
+    @cached_property
     def file(self) -> Path:
         return Path(self.key[0])
 

@@ -42,7 +42,11 @@ def of_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any
 
 
 def of_serialized(data: dict[str, Any]) -> dict[str, Any]:
-    return {name: _plain(value) for name, value in data.items() if name not in _KNOWN_TO_PARENT}
+    plain = {name: value for name, value in data.items() if name not in _KNOWN_TO_PARENT}
+    for name, value in plain.items():
+        if type(value) not in _ATOMS:  # most are, and this runs for each phase of each test
+            plain[name] = _plain(value)
+    return plain
 
 
 def to_report(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
