@@ -10,7 +10,10 @@ from typing import TypeVar
 _Key = TypeVar("_Key", bound=Hashable)
 
 # A log that is pasted into an issue loses its escape bytes, and Ray colours each line's prefix.
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\[[0-9]{1,2}(?:;[0-9]{1,3}){0,5}m(?![]a-z])")
+# A duration in brackets, such as [5m] or [10ms], is no colour.
+_COLOUR = re.compile(
+    r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\[[0-9]{1,2}(?:;[0-9]{1,3}){0,5}m(?![a-z]{0,2}\])"
+)
 _CONTROL = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
 )

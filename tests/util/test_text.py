@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_cudarepro._util.text import first_few, in_natural_order, name_ranks
+from pytest_cudarepro._util.text import first_few, in_natural_order, name_ranks, without_colour
 
 
 @pytest.mark.parametrize(
@@ -28,3 +28,7 @@ def test_the_first_few(most, shown):
 
 def test_numbers_sort_as_numbers():
     assert sorted(["a#100", "b#1", "a#99"], key=in_natural_order) == ["a#99", "a#100", "b#1"]
+
+
+def test_a_pasted_colour_goes_and_a_duration_stays():
+    assert without_colour("[36m[0mtook [5m], [10ms], [2min]") == "took [5m], [10ms], [2min]"
