@@ -15,6 +15,7 @@ from pytest_cudarepro._execution.repeats import Gravity, Repeats, Sample, Turn, 
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._pytest_reports import publish
+from pytest_cudarepro._pytest_reports.facts import has_code_failed
 from pytest_cudarepro._pytest_reports.judge import ReportJudge
 
 
@@ -60,7 +61,7 @@ class AdoptedRepeats:
             reports = pytest_api.run_unlogged(self._item)
         # A subtest of the parent has logged its own report, which counts all the same.
         gravity = max(self._gravity(made) for made in self._made)
-        has_failed = any(_has_failed(made.report) for made in self._made)
+        has_failed = any(has_code_failed(made.report) for made in self._made)
         was_called = any(report.when == "call" and not report.skipped for report in reports)
         unlogged = {id(report) for report in reports}
         return Sample(
@@ -74,19 +75,9 @@ class AdoptedRepeats:
     def _gravity(self, made: Unjudged) -> Gravity:
         report, failure = made
         if not report.failed:
-            if _has_failed(report):  # under an xfail mark
+            if has_code_failed(report):  # under an xfail mark
                 return Gravity.EXPECTED
             return Gravity.NONE
         if self._bug and failure and report.when == "call" and is_expected(self._bug, failure):
             return Gravity.EXPECTED
         return Gravity.UNEXPECTED
-
-
-def _has_failed(report: pytest.TestReport) -> bool:
-    """Whether a report counts as a failure in the rate.
-
-    An xfail mark changes no rate, although a strict one reports a pass as a failure.
-    """
-    if report.failed:
-        return not str(report.longrepr).startswith(("[XPASS(strict)]", "Unexpected success"))
-    return report.skipped and hasattr(report, "wasxfail")

@@ -83,6 +83,16 @@ class ReportFacts:
 _DEFAULTS = msgspec.to_builtins(ReportFacts())
 
 
+def has_code_failed(report: pytest.TestReport) -> bool:
+    """Whether the test's code has failed, whatever an xfail mark has made of that."""
+    if report.skipped:
+        return hasattr(report, "wasxfail")
+    # A strict mark reports a pass as a failure, and so does unittest's `expectedFailure`. Their
+    # words are the only sign of it that `_pytest/skipping.py` and `_pytest/unittest.py` leave.
+    unexpected_pass = ("[XPASS(strict)]", "Unexpected success")
+    return report.failed and not report.longreprtext.startswith(unexpected_pass)
+
+
 def reason_for_skip(report: pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         _path, _line, reason = report.longrepr

@@ -10,7 +10,7 @@ import pytest
 from pytest_cudarepro._diagnosis.verdicts import Verdict
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._pytest_reports.facts import ReportFacts, reason_for_skip
+from pytest_cudarepro._pytest_reports.facts import ReportFacts, has_code_failed, reason_for_skip
 from pytest_cudarepro._trials.result import Outcome, TrialResult
 from pytest_cudarepro._util import places
 from pytest_cudarepro._util.exceptions import message_of
@@ -37,12 +37,12 @@ class TrialObserver:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         is_first = self._failure_in_this_process is None
-        if is_first and call.excinfo and _has_failed(report) and not _is_called_off(call):
+        if is_first and call.excinfo and has_code_failed(report) and not _is_called_off(call):
             self._failure_in_this_process = _failure_of(call.excinfo, item.path)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._decisive_report is None and (report.skipped or _has_failed(report)):
+        if self._decisive_report is None and (report.skipped or has_code_failed(report)):
             self._decisive_report = report
         if report.when != "teardown":
             return
@@ -90,7 +90,7 @@ def _outcome_of_report(
     """The outcome of a test that is no repro, and the reason for it."""
     if report is None:
         return "passed", ""
-    if not _has_failed(report):
+    if not has_code_failed(report):
         return "skipped", reason_for_skip(report)
     if is_diagnosed:
         return "failed", ""
@@ -99,15 +99,6 @@ def _outcome_of_report(
     if report.when == "call":
         return "failed", reason
     return "unknown", reason
-
-
-def _has_failed(report: pytest.TestReport) -> bool:
-    """Whether the test's code has failed, whatever an xfail mark has made of that."""
-    if report.skipped:
-        return hasattr(report, "wasxfail")
-    # This text is the only sign of it that `_pytest/skipping.py` leaves on the report.
-    is_strict_xpass = report.longreprtext.startswith("[XPASS(strict)]")
-    return report.failed and not is_strict_xpass
 
 
 def _is_called_off(call: pytest.CallInfo[None]) -> bool:

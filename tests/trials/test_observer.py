@@ -26,6 +26,9 @@ def test_fails_in_teardown(broken): pass
 
 class TestOfUnittest(unittest.TestCase):
     def test_unequal(self): self.assertEqual(1, 2)
+
+    @unittest.expectedFailure
+    def test_succeeds_unexpectedly(self): pass
 """
 CONFTEST = """
 import msgspec
@@ -57,6 +60,7 @@ def test_each_way_in_which_a_plain_test_can_end(project):
         "is_not_run": ("unknown", None),
         "fails_in_teardown": ("failed", "exception"),
         "unequal": ("failed", "wrong-result"),
+        "succeeds_unexpectedly": ("passed", None),
     }
     line = project.lines("test_it.py").index('def test_raises(): {}["hunter2"]') + 1
     assert results["raises"]["lines"] == [f"test_it.py:{line}"]
