@@ -86,7 +86,7 @@ def test_what_a_python_lacks_is_gathered_or_named(project):
     def lacking():
         result = call(project, python=python, PYTHONPATH=None)
         assert result.returncode == 1 and not result.stdout
-        return re.findall(r"(?:lacks|,) ([a-z-]+)", result.stderr.partition(". Where")[0])
+        return re.findall(r"(?:lacks|,) ([\w-]+)", result.stderr.partition(". Where")[0])
 
     assert {"jinja2", "msgspec", "pytest", "torch", "webencodings"} < set(lacking())
     gather = [sys.executable, ROOT / "tests/gpu/wheels.py", f"--wheels={project.folder / 'wheels'}"]
