@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SITE = HERE / "site"
+# The name makes its code a library's, so that no failure is placed in a pretend kernel.
+SITE = HERE / "dist-packages"
 """Its entry points make torch and pytest load the stand-in's Python."""
 NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
 HEADERS = ("cuda_runtime_api.h", "crt/host_config.h", "nv/target", "nvml.h", "nccl.h")
