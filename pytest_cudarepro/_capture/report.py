@@ -19,7 +19,7 @@ from pytest_cudarepro._logs import triaging
 from pytest_cudarepro._logs.cause import log_lines
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._util.privacy import HIDDEN
-from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
+from pytest_cudarepro._util.text import name_ranks_briefly, ranks_by_value
 
 _MOST_PROBLEMS, _MOST_HANDLED_ERRORS = 10, 3
 _UNSEEN = "No recorder sees CUDA graphs, direct Triton launches, or NCCL called through ctypes."
@@ -100,12 +100,12 @@ def _problems(analysis: CaptureAnalysis) -> Iterator[str]:
         yield "no rank was recorded: none got as far as its group, or PYTHONPATH did not reach it"
     if world.missing:
         yield (
-            f"nothing was recorded of {_few(world.missing)}. Give the folders of all hosts"
-            " together; python -I, -E and -S turn the recorder off"
+            f"nothing was recorded of {name_ranks_briefly(world.missing)}. Give the folders of all"
+            " hosts together; python -I, -E and -S turn the recorder off"
         )
     flaws = {rank: recording.flaw for rank, recording in world.ranks.items() if recording.flaw}
     for flaw, ranks in ranks_by_value(flaws).items():
-        yield f"the recording of {_few(ranks)} {flaw}"
+        yield f"the recording of {name_ranks_briefly(ranks)} {flaw}"
     if analysis.failure and analysis.blamed and analysis.blamed.lacks_ops:
         yield f"the ops of rank {analysis.failure.rank} are cut short or damaged"
     if world.earlier_runs:
@@ -116,7 +116,7 @@ def _problems(analysis: CaptureAnalysis) -> Iterator[str]:
             if recording.calls and recording.calls[-1].handling and not recording.ending:
                 handling[rank] = recording.calls[-1].handling
         for error, ranks in list(ranks_by_value(handling).items())[:_MOST_HANDLED_ERRORS]:
-            yield f"{_few(ranks)} made its last call while handling {error}"
+            yield f"{name_ranks_briefly(ranks)} made its last call while handling {error}"
 
 
 def _next_step(analysis: CaptureAnalysis) -> str | None:
@@ -147,7 +147,3 @@ def _next_step(analysis: CaptureAnalysis) -> str | None:
     if capture.has_ops:
         return "No op has failed, so the error lies in Python, in autograd or in compiled code."
     return f"To get the op and its values, run: {command_again(capture, blocking=False)}"
-
-
-def _few(ranks: list[int]) -> str:
-    return one_line(name_ranks(ranks), 80)

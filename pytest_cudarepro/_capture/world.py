@@ -8,7 +8,7 @@ from itertools import combinations
 
 from pytest_cudarepro._capture.folder import Capture, Host, Recording
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.text import name_ranks, one_line
+from pytest_cudarepro._util.text import name_ranks_briefly
 
 _CLOCK_ERROR_SECONDS = 600.0
 """By how much the clocks of two machines may differ."""
@@ -97,7 +97,7 @@ class _Start:
         if self.size and other.size and self.size != other.size:
             return f"one has {self.size} ranks, and the other {other.size}"
         if both := self.ranks & other.ranks:
-            return f"each has {one_line(name_ranks(both), 80)}"
+            return f"each has {name_ranks_briefly(both)}"
         ends = self.host.state.at, other.host.state.at
         leeway = 0.0 if self.host.machine == other.host.machine else _CLOCK_ERROR_SECONDS
         have_ended = self.host.state.status is not None and other.host.state.status is not None

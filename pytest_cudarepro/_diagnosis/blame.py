@@ -19,7 +19,7 @@ from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.rank_state import Progress, RankState
 from pytest_cudarepro._facts.situation import Mismatch, Situation
-from pytest_cudarepro._util.text import name_ranks, one_line
+from pytest_cudarepro._util.text import name_ranks, name_ranks_briefly
 
 _NO_CULPRIT = "the calls differ, but do not show which rank is wrong"
 
@@ -105,7 +105,7 @@ def the_end_of_the_waits(failure: Failure, situation: Situation) -> Blame | None
     if not awaited:
         return None
     if len(awaited) > 1:
-        note = f"the others wait for {one_line(name_ranks(awaited), 80)}"
+        note = f"the others wait for {name_ranks_briefly(awaited)}"
         return Blame(rank=None, note=note, suspects=awaited)
     [rank] = awaited
     if _may_wait_for_an_unseen_rank(situation.states.ranks[rank], situation):
@@ -136,7 +136,7 @@ def ranks_that_were_not_seen(failure: Failure, situation: Situation) -> Blame | 
         if not (state.has_all_calls or state.stacks.threads):
             unseen.append(state.rank)
     if unseen:
-        note = f"the calls of {one_line(name_ranks(unseen), 80)} are needed to tell"
+        note = f"the calls of {name_ranks_briefly(unseen)} are needed to tell"
         return Blame(rank=None, note=note)
     return None
 

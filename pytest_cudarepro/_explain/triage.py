@@ -14,7 +14,13 @@ from pytest_cudarepro._facts.failure import Failure, LogLine
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.situation import Situation
 from pytest_cudarepro._util.privacy import shown
-from pytest_cudarepro._util.text import counted, first_few, name_ranks, one_line, ranks_by_value
+from pytest_cudarepro._util.text import (
+    counted,
+    first_few,
+    name_ranks_briefly,
+    one_line,
+    ranks_by_value,
+)
 
 _MOST_DIFFERENCES = 12
 _MOST_FRAMES = 12
@@ -126,10 +132,10 @@ def _capture_as_text(capture: CaptureFacts, failure: Failure | None) -> Iterator
     is_only_quiet = failure is None or failure.kind is Kind.STOPPED
     if is_only_quiet and capture.quiet_seconds is not None:
         yield f"quiet for {capture.quiet_seconds:.0f} s: no rank has made a call or printed"
-        awaited = [
-            f"  {_few(ranks)} {'waits' if len(ranks) == 1 else 'wait'} for {_few(absent)}"
-            for absent, ranks in _ranks_by_awaited(situation).items()
-        ]
+        awaited = []
+        for absent, ranks in _ranks_by_awaited(situation).items():
+            verb = "waits" if len(ranks) == 1 else "wait"
+            awaited.append(f"  {name_ranks_briefly(ranks)} {verb} for {name_ranks_briefly(absent)}")
         yield from first_few(awaited, MOST_LINES, "  and {} more")
     if failure is None and (capture.quiet_seconds is not None or situation.mismatch):
         yield from wait_text.describe(situation, most=MOST_LINES)
@@ -185,7 +191,3 @@ def _stack_in_a_hang(situation: Situation, failure: Failure | None) -> list[str]
 def _ranks_by_awaited(situation: Situation) -> dict[frozenset[int], list[int]]:
     waits = situation.waits
     return ranks_by_value({rank: wait.absent for rank, wait in waits.items() if wait.absent})
-
-
-def _few(ranks: Sequence[int] | frozenset[int]) -> str:
-    return one_line(name_ranks(ranks), 80)

@@ -86,6 +86,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {as_ranges(numbers)}"
 
 
+def name_ranks_briefly(ranks: Iterable[int]) -> str:
+    """For a sentence about a job, which may have thousands of ranks."""
+    return one_line(name_ranks(ranks), 80)
+
+
 def as_ranges(ranks: Iterable[int]) -> str:
     """Ranks as `0-4, 6, 7`, or as `0, 2, ..., 62` where they are evenly spaced."""
     numbers = sorted(ranks)
