@@ -9,7 +9,10 @@ from typing import Any
 from pytest_cudarepro._facts.failure import Failure, LogLine
 from pytest_cudarepro._util.text import one_line
 
-_FIELDS = ("kind", "rank", "rank_note", "file", "line", "text", "signal", "where", "call")
+_FIELDS = (
+    *("kind", "rank", "process", "rank_note"),
+    *("file", "line", "text", "signal", "where", "call"),
+)
 
 
 def as_json(failure: Failure | None) -> dict[str, Any]:
@@ -23,6 +26,7 @@ def as_json(failure: Failure | None) -> dict[str, Any]:
     document.update(
         kind=failure.kind.value,
         rank=failure.rank,
+        process=failure.process,
         rank_note=failure.rank_note,
         text=text or failure.what,
         signal=failure.signal,

@@ -80,6 +80,8 @@ class Failure:
     _: KW_ONLY
 
     # The headline.
+    process: str | None = None
+    """The blamed process in words, where a rank's number is not enough: `Trainer rank 1`."""
     location: str | None = None
     """The blamed rank's line, as `train.py:14`, or else the test's file."""
     called: str | None = None
@@ -138,6 +140,8 @@ class Failure:
         headline = self.what
         if self.called and self.line:
             headline += f", which called {self.called}"
+        if self.process:
+            return f"{self.process}: {headline}"
         if self.on_all_ranks:
             return f"all ranks: {headline}"
         if self.rank is None:

@@ -29,6 +29,7 @@ class ReportFacts:
     failed: bool = False
     kind: str | None = None
     rank: int | None = None
+    process: str | None = None
     lines: tuple[str, ...] = ()
     """Each line at which a rank has failed or stands, such as `test_x.py:14`."""
     error_type: str | None = None
@@ -57,6 +58,7 @@ class ReportFacts:
             self,
             kind=failure.kind.value,
             rank=failure.rank,
+            process=failure.process,
             lines=tuple(sorted(failure.lines)),
             error_type=_error_type(failure),
             symptom=failure.symptom,
