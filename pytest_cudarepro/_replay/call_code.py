@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from pytest_cudarepro._facts.calls import Call, Group, Opaque, Tensor
+from pytest_cudarepro._facts.calls import Call, Opaque, Tensor
 from pytest_cudarepro._replay import tensors
 from pytest_cudarepro._replay.draft import CannotReplay
 from pytest_cudarepro._util.text import ranks_by_value
@@ -74,15 +74,11 @@ class Body:
 
 
 def body(calls: RankCalls) -> Body:
-    """Code that makes the groups, and then has one branch for the ranks that make each call."""
+    """Code that makes the group, and then has one branch for the ranks that make each call."""
     made = {rank: call for rank, call in calls.items() if call}
-    group_names = _group_names(made)
     lines = []
-    for group, name in group_names.items():
-        if len(group.members) < len(calls):
-            lines.append(f"{name} = dist.new_group({as_code(list(group.members))})")
-        else:
-            lines.append(f"{name} = dist.new_group()")
+    if not all(call.group.is_default for call in made.values()):
+        lines.append("group = dist.new_group()")
 
     imports = {_IMPORT}
     statements = {}
@@ -90,7 +86,7 @@ def body(calls: RankCalls) -> Body:
         tensor_arguments = _tensor_arguments(rank, call)
         if tensor_arguments:
             imports.add(tensors.IMPORT)
-        arguments = tensor_arguments + _options(call, group_names)
+        arguments = tensor_arguments + _options(call)
         statements[rank] = f"dist.{call.name}({', '.join(arguments)})"
 
     places = []
@@ -108,14 +104,6 @@ def body(calls: RankCalls) -> Body:
             lines += [f"elif {_is_among(ranks)}:", f"    {statement}"]
         places.append(len(lines) - 1)
     return Body(lines=tuple(lines), calls=tuple(places), imports=frozenset(imports))
-
-
-def _group_names(calls: Mapping[int, Call]) -> dict[Group, str]:
-    """A variable for each group that the test must make."""
-    groups = dict.fromkeys(call.group for call in calls.values() if call.group.name != "default")
-    if len(groups) == 1:
-        return dict.fromkeys(groups, "group")
-    return {group: f"group{number}" for number, group in enumerate(groups, 1)}
 
 
 def _is_among(ranks: list[int]) -> str:
@@ -162,7 +150,7 @@ def _tensors(runs: Runs, form: Form) -> str | None:
     return " + ".join(lists)
 
 
-def _options(call: Call, group_names: Mapping[Group, str]) -> list[str]:
+def _options(call: Call) -> list[str]:
     options = []
     if call.peer is not None:
         if call.name in ("broadcast", "scatter", "recv"):
@@ -177,6 +165,6 @@ def _options(call: Call, group_names: Mapping[Group, str]) -> list[str]:
         options.append(f"op=dist.ReduceOp.{call.reduction}")
     if call.tag:
         options.append(f"tag={call.tag}")
-    if call.group in group_names:
-        options.append(f"group={group_names[call.group]}")
+    if not call.group.is_default:
+        options.append("group=group")
     return options

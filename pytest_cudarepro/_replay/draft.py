@@ -44,7 +44,7 @@ class Draft:
     """The import statements that the body and the control need."""
     body: tuple[str, ...]
     calls: tuple[int, ...]
-    """The lines of the body at which it must fail or wait, counted from 0."""
+    """The lines of the body at which it must fail, counted from 0."""
     shrunk: str
     """What it calls, in words."""
     control: tuple[str, ...] = ()
@@ -95,7 +95,7 @@ def source(draft: Draft, bug: ReplayedBug, *, has_run: bool = True) -> str:
 
 
 def lines_of_calls(draft: Draft, text: str) -> list[int]:
-    """The numbers of the lines at which the draft must fail or wait, in its source `text`."""
+    """The numbers of the lines at which the draft must fail, in its source `text`."""
     line_of_def = text.split("\n").index(f"def test_replay({draft.fixture}):") + 1
     return [line_of_def + 1 + offset for offset in draft.calls]
 

@@ -15,7 +15,6 @@ from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Op
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._facts.situation import Mismatch
 from pytest_cudarepro._replay import of_calls, of_op
 from pytest_cudarepro._replay.draft import CannotReplay, Draft, ReplayedBug
 from pytest_cudarepro._replay.trials import DraftTester
@@ -62,13 +61,12 @@ def plan(analysis: CaptureAnalysis, failure: Failure, url: str) -> Search:
         raise CannotReplay(f"CUDA reported the error late, so its op is not known. Run: {command}")
     kind = failure.kind
     if failure.difference:
-        # Under the plugin a rank that has left waits for the others, and the timeout comes first.
-        if kind.is_of_waiting:
-            kind = Kind.HANG
-        subject = _of_difference(failure.difference, _backend(analysis), kind)
-    elif failure.op:
+        raise CannotReplay("the ranks' calls do not fit together, which is the job's own mistake")
+    if failure.kind.is_of_waiting or failure.is_a_hang:
+        raise CannotReplay("a replay does not show why a rank has waited in vain")
+    if failure.op:
         subject = _of_op(failure.op)
-    elif failure.call and not (failure.is_collateral or failure.is_a_hang):
+    elif failure.call and not failure.is_collateral:
         subject = _of_call(failure.call, analysis)
     else:
         raise CannotReplay(_why_not(analysis, failure))
@@ -95,16 +93,6 @@ def plan(analysis: CaptureAnalysis, failure: Failure, url: str) -> Search:
     return Search(what=what, bug=bug, first=subject.first, run=subject.run)
 
 
-def _of_difference(difference: Mismatch, backend: str, kind: Kind) -> _Subject:
-    drafts = of_calls.of_difference(difference, backend, is_a_hang=kind is Kind.HANG)
-    calls: dict[int, Call | None] = {}
-    for absent in difference.absent.values():
-        calls |= dict.fromkeys(absent)
-    calls |= difference.calls
-    name = next(iter(difference.calls.values())).name
-    return _of_drafts(name, of_calls.describe(dict(sorted(calls.items()))), drafts)
-
-
 def _of_op(recorded: Op) -> _Subject:
     op = of_op.without_secrets(recorded, secrets_in(os.environ))
     original = call_text.op(op)
@@ -125,13 +113,13 @@ def _of_call(failed: Call, analysis: CaptureAnalysis) -> _Subject:
             has_met_it = (call.channel, call.number) == (failed.channel, failed.number)
             if call is failed or (has_met_it and not call.is_between_two):
                 made[rank] = call
-    drafts = of_calls.of_one_call(failed, made, _backend(analysis))
-    return _of_drafts(failed.name, of_calls.describe(made), drafts)
-
-
-def _of_drafts(name: str, original: str, smallest_first: Iterator[Draft]) -> _Subject:
-    drafts = _until_too_large(smallest_first)
-    return _Subject(name=name, original=original, first=drafts[0], run=partial(_first_of, drafts))
+    drafts = _until_too_large(of_calls.of_one_call(failed, made, _backend(analysis)))
+    return _Subject(
+        name=failed.name,
+        original=of_calls.describe(made),
+        first=drafts[0],
+        run=partial(_first_of, drafts),
+    )
 
 
 def _backend(analysis: CaptureAnalysis) -> str:
@@ -156,9 +144,6 @@ def _variables(analysis: CaptureAnalysis) -> dict[str, str]:
 
 
 def _why_not(analysis: CaptureAnalysis, failure: Failure) -> str:
-    if failure.kind.is_of_waiting:
-        detail = failure.rank_note or "no rank waits for another"
-        return f"the recorded calls do not differ ({detail})"
     if failure.kind is Kind.STOPPED and analysis.quiet_seconds is not None:
         return "the job was only quiet when it was stopped; capture --stall SECONDS ends a hang"
     if failure.kind in _NOT_FROM_A_CALL:

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from pytest_cudarepro._diagnosis.verdicts import Verdict
-from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._replay.draft import MOST_LINES, Draft, ReplayedBug, lines_of_calls, source
 from pytest_cudarepro._trials.observer import TrialObserver
 from pytest_cudarepro._trials.result import TrialResult
@@ -21,7 +20,6 @@ from pytest_cudarepro._util.text import one_line
 
 _OP_SECONDS = 30
 _RUNS_TO_CONFIRM = 5
-_RUNS_TO_CONFIRM_A_HANG = 2
 _MOST_DRAFTS_TO_CONFIRM = 3
 _WITHOUT_THE_USERS_PLUGINS = {
     "PYTEST_ADDOPTS": "",
@@ -152,15 +150,12 @@ class DraftTester:
         """Run the best drafts again, as a crash that rests on a race may not come every time."""
         if not self._accepted:
             return
-        runs = _RUNS_TO_CONFIRM
-        if self._bug.kind is Kind.HANG:
-            runs = _RUNS_TO_CONFIRM_A_HANG
         reason = f"the replay fails alike, but could not be shrunk to {MOST_LINES} lines"
         for draft in self._short_drafts()[:_MOST_DRAFTS_TO_CONFIRM]:
             self._say(f"confirming: {one_line(draft.shrunk, 120)}")
             # Its first run was the one that had it accepted.
-            if not any(self._difference_from_the_job(draft) for _ in range(runs - 1)):
-                self._result = replace(self._result, draft=draft, runs=runs)
+            if not any(self._difference_from_the_job(draft) for _ in range(_RUNS_TO_CONFIRM - 1)):
+                self._result = replace(self._result, draft=draft, runs=_RUNS_TO_CONFIRM)
                 return
             reason = "the replay fails alike only at times"
         self._result = replace(self._result, reason=reason)
@@ -190,7 +185,7 @@ class DraftTester:
             return "passes"
         if not result.is_like(self._expected):
             return f"fails in another way ({one_line(result.reason, 160)})"
-        # A timeout alone does not prove the same hang, and building a tensor can crash too.
+        # Building a tensor can fail in the same way.
         calls = [f"{path.name}:{line}" for line in lines_of_calls(draft, text)]
         if not result.is_at(calls):
             return "fails at another line"

@@ -66,9 +66,7 @@ class TrialResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
         return self.error_type == other.error_type
 
     def is_at(self, lines: Collection[str]) -> bool:
-        """Whether it has failed at one of these lines or, if it hangs, has a rank at each."""
-        if self.kind is Kind.HANG:
-            return self.lines.issuperset(lines)
+        """Whether it has failed at one of these lines."""
         if self.kind and self.kind.loses_context:
             return True  # CUDA reports such an error late, at any line.
         return not self.lines.isdisjoint(lines)

@@ -76,10 +76,9 @@ def test_a_view_is_recorded_only_if_it_raises(project):
 
 
 @slow
-def test_from_an_abort_to_the_rank_that_differs_and_a_test(project):
+def test_from_an_abort_to_the_rank_that_differs(project):
     capture(project, *training(project, "uneven"))
     assert answer(triage(project, "run")) == ("crash", 1, "all_gather", line("gather"))
-    assert "ranks(2, " in replayed(project)[1]
 
 
 def test_by_default_no_value_is_recorded_so_no_op_is_replayed(project):

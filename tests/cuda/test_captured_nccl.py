@@ -30,10 +30,6 @@ def test_ranks_that_have_enqueued_the_same_calls_in_another_order(project):
         capture(project.write(SWAPPED, "job.py"), *job, env={"PRETEND_GPUS": 3}).returncode == 124
     )
     assert answer(triage(project, "run")) == ("hang", 2, "all_reduce", "job.py:13")
-    made = project.cli("new", "--capture", "run", env={"CUDA_VISIBLE_DEVICES": ""})
-    assert made.returncode == 1 and "the test has not run" in made.stderr
-    text = (project.folder / made.stdout.strip()).read_text()
-    assert 'backend="nccl"' in text and "It has never run" in " ".join(text.split())
 
 
 GATHER = """
@@ -50,14 +46,12 @@ GATHER = """
 """
 
 
-def test_a_gather_into_one_tensor_is_recorded_and_replayed(project):
+def test_a_gather_into_one_tensor_is_recorded(project):
     capture(
         project.write(GATHER, "job.py"), "-o", "run", "--stall=3", "--", sys.executable, "job.py"
     )
     assert answer(triage(project, "run"))[:2] == ("hang", 1)
     assert "rank 0 waits in gather_into_tensor #2" in project.cli("triage", "run").stdout
-    made = project.cli("new", "--capture", "run", env={"CUDA_VISIBLE_DEVICES": ""})
-    assert "dist.gather_into_tensor(" in (project.folder / made.stdout.strip()).read_text()
 
 
 @pytest.mark.parametrize("is_swapped", [False, True])

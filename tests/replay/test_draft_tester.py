@@ -11,26 +11,21 @@ from pytest_cudarepro._replay.draft import Draft, ReplayedBug
 from pytest_cudarepro._replay.trials import DraftTester
 from pytest_cudarepro._writing.repro_file import Marker
 
-waits = Draft(
-    marker=Marker("ranks", (2,), {"backend": "gloo", "timeout": 2}),
-    fixture="process_group",
-    imports=frozenset(["import torch", "import torch.distributed as dist"]),
-    body=(
-        "if process_group.rank == 0:",
-        "    dist.barrier()",
-        "else:",
-        "    dist.recv(torch.ones(1), 0, tag=7)",
-    ),
-    calls=(1, 3),
-    shrunk="both",
+divides = Draft(
+    marker=Marker("cuda_isolated"),
+    fixture="",
+    imports=frozenset(),
+    body=("divisor = 0", "1 / divisor"),
+    calls=(1,),
+    shrunk="division",
 )
 drafts = [
-    replace(waits, body=("pass",), calls=(0,), shrunk="nothing"),
-    replace(waits, body=("assert False",), calls=(0,), shrunk="assertion"),
-    replace(waits, calls=(0, 1), shrunk="one"),
-    waits,
+    replace(divides, body=("pass",), calls=(0,), shrunk="nothing"),
+    replace(divides, body=("assert False",), calls=(0,), shrunk="assertion"),
+    replace(divides, calls=(0,), shrunk="divisor"),
+    divides,
 ]
-bug = ReplayedBug(url="a-hang", kind=Kind.HANG, match=None, symptom="It hangs.", original="both")
+bug = ReplayedBug(url="zero", kind=Kind.EXCEPTION, match=None, symptom="It fails.", original="1/0")
 said = []
 result = DraftTester(bug, lambda tester: any(map(tester.attempt, drafts)), 600, said.append).run()
 print(*said, f"{result.draft.shrunk} in {result.runs} runs", sep="\\n")
@@ -38,7 +33,7 @@ print(*said, f"{result.draft.shrunk} in {result.runs} runs", sep="\\n")
 
 
 @pytest.mark.slow
-def test_a_hang_is_alike_only_with_a_rank_at_each_of_its_calls(project):
+def test_a_failure_is_alike_only_with_its_kind_and_at_its_call(project):
     finished = subprocess.run(
         [sys.executable, "-c", PROGRAM],
         cwd=project.folder,
@@ -49,8 +44,8 @@ def test_a_hang_is_alike_only_with_a_rank_at_each_of_its_calls(project):
     assert [line.partition(" (")[0] for line in finished.stdout.splitlines()] == [
         "trial 1: nothing: passes",
         "trial 2: assertion: fails in another way",
-        "trial 3: one: fails at another line",
-        "trial 4: both: fails alike",
-        "confirming: both",
-        "both in 2 runs",
+        "trial 3: divisor: fails at another line",
+        "trial 4: division: fails alike",
+        "confirming: division",
+        "division in 5 runs",
     ], finished

@@ -112,7 +112,7 @@ def test_the_guide_from_log_to_script(project):
 @pytest.mark.skipif(not torch_is("==2.13.*"), reason="the manual shows torch 2.13")
 def test_the_guide_from_a_hung_job_to_its_test(project):
     guide = blocks(PAGES[ROOT / "docs/capturing-a-job.md"])
-    job, test = (text for language, text in guide if language == "py")
+    [job] = (text for language, text in guide if language == "py")
     project.write(job, "train.py", "")
     torchrun = f"{sys.executable} -m torch.distributed.run --master-addr=127.0.0.1 --master-port={free_port()}"
     for text in (text for language, text in guide if language == "console"):
@@ -120,7 +120,6 @@ def test_the_guide_from_a_hung_job_to_its_test(project):
         name, *args = shlex.split(command)[2:]
         result = capture(project, *args) if name == "capture" else project.cli(name, *args)
         assert set(shown) <= set((result.stdout + result.stderr).splitlines()), result
-    assert test in (project.folder / "repros/local/test_all_reduce_hang.py").read_text()
 
 
 WIDGETS = """

@@ -35,8 +35,6 @@ def test_what_is_alike(one, other, are_alike):
 @pytest.mark.parametrize(
     ("kind", "lines", "is_there"),
     [
-        (Kind.HANG, {"a.py:1", "a.py:2", "a.py:3"}, True),
-        (Kind.HANG, {"a.py:1"}, False),
         (Kind.CRASH, {"a.py:1"}, True),
         (Kind.CRASH, {"a.py:12"}, False),
         (Kind.ILLEGAL_MEMORY_ACCESS, {"a.py:12"}, True),
