@@ -15,7 +15,7 @@ from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Op
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._replay import of_calls, of_op
+from pytest_cudarepro._replay import of_call, of_op
 from pytest_cudarepro._replay.draft import CannotReplay, Draft, ReplayedBug
 from pytest_cudarepro._replay.trials import DraftTester
 from pytest_cudarepro._util.privacy import secrets_in
@@ -113,10 +113,10 @@ def _of_call(failed: Call, analysis: CaptureAnalysis) -> _Subject:
             has_met_it = (call.channel, call.number) == (failed.channel, failed.number)
             if call is failed or (has_met_it and not call.is_between_two):
                 made[rank] = call
-    drafts = _until_too_large(of_calls.of_one_call(failed, made, _backend(analysis)))
+    drafts = _until_too_large(of_call.drafts(failed, made, _backend(analysis)))
     return _Subject(
         name=failed.name,
-        original=of_calls.describe(made),
+        original=of_call.describe(made),
         first=drafts[0],
         run=partial(_first_of, drafts),
     )

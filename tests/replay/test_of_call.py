@@ -3,18 +3,18 @@ from captures import calls
 from msgspec.structs import replace
 
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._replay import of_calls
+from pytest_cudarepro._replay import of_call
 from pytest_cudarepro._replay.draft import CannotReplay, ReplayedBug, lines_of_calls, source
 
 
 def smallest(text):
-    return next(of_calls.of_one_call(calls(text, 4)[0], {}, "gloo"))
+    return next(of_call.drafts(calls(text, 4)[0], {}, "gloo"))
 
 
 @pytest.mark.parametrize("reduction", [None, "MAX", "PREMUL_SUM", "unknown"])
 def test_a_reduction_is_replayed_or_said_to_be_missing(reduction):
     call = replace(calls("all_reduce", 2)[0], reduction=reduction)
-    draft = next(of_calls.of_one_call(call, {}, "gloo"))
+    draft = next(of_call.drafts(call, {}, "gloo"))
     assert ("op=" in draft.body[0]) == (reduction == "MAX")
     assert ("a sum stands in" in draft.caveat) == (reduction in ("PREMUL_SUM", "unknown"))
 
@@ -52,7 +52,7 @@ def test_one_call_is_first_made_by_two_ranks(text, body):
 )
 def test_what_cannot_be_replayed_is_named(text, size, reason):
     with pytest.raises(CannotReplay, match=reason):
-        next(of_calls.of_one_call(calls(text, size)[0], {}, "gloo"))
+        next(of_call.drafts(calls(text, size)[0], {}, "gloo"))
 
 
 def test_the_lines_at_which_a_rank_must_fail():

@@ -21,7 +21,7 @@ _MOST_RANKS_AROUND_A_PAIR = 8
 _TIMEOUTS = {"gloo": 10, "nccl": 60}
 
 
-def of_one_call(call: Call, made: Mapping[int, Call], backend: str) -> Iterator[Draft]:
+def drafts(call: Call, made: Mapping[int, Call], backend: str) -> Iterator[Draft]:
     """Drafts of a collective that has raised or crashed, the smallest first.
 
     `made` has each rank's own record of it. A rank that had not got there makes the call too.
