@@ -154,7 +154,7 @@ class _Parent:
         if self._pinned:
             self._pinned.check_worker()
         users = usage.users(self._config, items)
-        if usage.ranks_for_all(self._config):
+        if usage.ranks_for_all(self._config) or options.flag(self._config, "--cuda-isolate-reuse"):
             self._parts.runner.plan(items)
         elif users or self._pinned or usage.applies_to_all(self._config):
             self._parts.runner.plan(users)

@@ -68,8 +68,11 @@ def _make_plan(item: pytest.Item) -> Plan:
     if tool := item.config.getoption("cudarepro_sanitize"):
         sanitize_all = Sanitize(tool=tool)
     rank_all = None
+    isolate_all = None
     if adapter_of(item) is None:  # a harness says for itself how many ranks it has
         rank_all = _rank_all(item.config)
+        if options.flag(item.config, "--cuda-isolate-reuse"):
+            isolate_all = Processes(reuse=True)
     return make_plan(
         marks_of(item),
         usage.fixtures_of(item),
@@ -77,6 +80,7 @@ def _make_plan(item: pytest.Item) -> Plan:
         size=values.get(usage.SIZE_PARAMETER),
         sanitize_all=sanitize_all,
         rank_all=rank_all,
+        isolate_all=isolate_all,
     )
 
 

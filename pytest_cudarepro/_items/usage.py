@@ -97,11 +97,15 @@ def _depth_of_owner(test_class: type, mark: pytest.Mark) -> int:
 def isolates_all(config: pytest.Config) -> bool:
     """Whether an option puts every test in ranks."""
     return bool(
-        options.flag(config, "--cuda-isolate")
+        _isolates_by_option(config)
         or config.getoption("cudarepro_sanitize")
         or options.repeats(config)
         or ranks_for_all(config)
     )
+
+
+def _isolates_by_option(config: pytest.Config) -> bool:
+    return options.flag(config, "--cuda-isolate") or options.flag(config, "--cuda-isolate-reuse")
 
 
 def ranks_for_all(config: pytest.Config) -> int | None:
@@ -131,7 +135,7 @@ def templates_wanted(collector: pytest.Collector) -> int:
     markers = _markers_in_source(collector)
     if "ranks" in markers:
         return MOST_TEMPLATES
-    if "cuda_isolated" in markers or is_repeated or options.flag(config, "--cuda-isolate"):
+    if "cuda_isolated" in markers or is_repeated or _isolates_by_option(config):
         return 1
     return 0
 

@@ -53,6 +53,7 @@ _FLAGS = {
     "--strict-hardware": "fail a test that would be skipped for lack of hardware.",
     "--repro-hazards": "also run the repros that can harm the machine.",
     "--cuda-isolate": "run every selected test in a process of its own.",
+    "--cuda-isolate-reuse": "as --cuda-isolate, but keep the process until a test fails.",
     "--cuda-locate": "run a test that lost its CUDA context again with CUDA_LAUNCH_BLOCKING=1.",
     "--cuda-leaks": "fail a test that leaves GPU memory allocated.",
     "--ranks-reuse": "with --ranks, keep the ranks from one test to the next, until a test fails.",
@@ -242,5 +243,7 @@ def check(config: pytest.Config) -> None:
         for option in ("--ranks-backend", "--ranks-reuse"):
             if config.getoption(dest(option)):
                 raise pytest.UsageError(f"{option} needs --ranks=N, or --cudarepro-ranks=N")
+    elif flag(config, "--cuda-isolate-reuse"):
+        raise pytest.UsageError("--cuda-isolate-reuse cannot act with --ranks; use --ranks-reuse")
     for name in _CHOICES:
         choice(config, name)

@@ -117,11 +117,13 @@ def make_plan(
     size: int | None = None,
     sanitize_all: Sanitize | None = None,
     rank_all: Processes | None = None,
+    isolate_all: Processes | None = None,
 ) -> Plan:
     """Plan a test. `marks` has its marks of each name, the closest first.
 
     `backend` and `size` are the test's parameters.
-    `sanitize_all` and `rank_all` are what options ask of every test that has no such marker.
+    `sanitize_all`, `rank_all` and `isolate_all` are what options ask of every test that has no such
+    marker.
     """
 
     def read(reader: Callable[..., _T], default: _T | None = None) -> _T | None:
@@ -134,6 +136,8 @@ def make_plan(
     if ranked is None and "process_group" in fixtures:
         ranked = Processes(sizes=(2,), backends=("nccl",))
     isolated = read(markers.cuda_isolated)
+    if ranked is None and isolated is None:
+        isolated = isolate_all
     asked = read(markers.gpu)
     if asked is None and ("gpus" in fixtures or "cuda_device" in fixtures):
         asked = GpuNeeds()

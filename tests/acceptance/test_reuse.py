@@ -190,3 +190,39 @@ def test_the_same_test_may_follow_itself(project):
     project.write(ISOLATED + "def test_it(tmp_path): pass")
     run = project.run("--keep-duplicates", *["test_it.py"] * 3)
     assert "3 passed" in run.output
+
+
+@pytest.mark.slow
+def test_the_option_keeps_a_server_until_a_test_fails(project):
+    project.write("""
+        import unittest
+
+        class ServerTest(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls):
+                cls.server = subprocess.Popen(["sleep", "600"])
+
+            def setUp(self):
+                self.assertIsNone(self.server.poll())
+                with open("servers", "a") as file:
+                    print(self.server.pid, file=file)
+
+            def test_1(self): pass
+            def test_2(self): ctypes.string_at(0)
+            def test_3(self): pass
+            def test_4(self): pass
+
+            @pytest.mark.cuda_isolated
+            def test_5(self): pass
+    """)
+    tests = project.run("--cuda-isolate-reuse").tests.values()
+    assert [test.outcome for test in tests] == ["passed", "failed", "passed", "passed", "passed"]
+    first, crashed, third, fourth, marked = project.lines("servers")
+    assert first == crashed != third == fourth != marked
+
+
+@pytest.mark.slow
+def test_the_option_for_one_process_is_refused_for_ranks(project):
+    run = project.run("--cuda-isolate-reuse", "--ranks=2")
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "use --ranks-reuse" in run.output

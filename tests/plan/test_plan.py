@@ -1,7 +1,7 @@
 import pytest
 from plans import plan_of
 
-from pytest_cudarepro._plan.markers import Sanitize
+from pytest_cudarepro._plan.markers import Processes, Sanitize
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._util.errors import BadInput
 
@@ -64,6 +64,10 @@ def test_the_nearer_variables_win():
         (["ranks(1)"], {"backend": "gloo"}, RankSpec(backend="nccl")),
         (["cuda_isolated(reuse=True)", "sanitize()"], {}, RankSpec(sanitize=Sanitize())),
         ([], {"sanitize_all": Sanitize("initcheck")}, RankSpec(sanitize=Sanitize("initcheck"))),
+        ([], {"isolate_all": Processes(reuse=True)}, RankSpec(reuse=True)),
+        (["cuda_isolated()"], {"isolate_all": Processes(reuse=True)}, RankSpec()),
+        (["ranks(1)"], {"isolate_all": Processes(reuse=True)}, RankSpec(backend="nccl")),
+        (["sanitize()"], {"isolate_all": Processes(reuse=True)}, RankSpec(sanitize=Sanitize())),
         (["sanitize()"], {"sanitize_all": Sanitize("initcheck")}, RankSpec(sanitize=Sanitize())),
     ],
 )  # fmt: skip
