@@ -337,3 +337,12 @@ def test_a_suite_that_uses_none_of_this_pays_nothing(project):
     run = project.write(source, prelude="").run("-pno:hypothesispytest")
     assert list(run.outcomes.values()) == ["failed", "passed"], run
     assert "cudarepro:" not in run.output
+
+
+@pytest.mark.slow
+def test_a_hook_that_cannot_run_twice_is_shown_its_guard(project):
+    project.write("def pytest_sessionstart(): Path('made once').mkdir()", "conftest.py")
+    test = project.write("def test_it(): pass").run("--cuda-isolate")["test_it"]
+    assert test.outcome == "error"
+    assert "FileExistsError" in test.output
+    assert 'has_plugin("cudarepro-rank")' in test.output

@@ -48,6 +48,10 @@ _PARENT_ONLY: dict[str, Any] = {
     "usepdb": False,
 }
 _PARENT_ONLY_PLUGINS = ("rerunfailures", "timeout")
+_HOOKS_RUN_AGAIN = (
+    "The conftests' pytest_configure and pytest_sessionstart run again in each rank. Guard what"
+    f' must happen only once with `if not config.pluginmanager.has_plugin("{RANK_PLUGIN}")`'
+)
 
 
 def run(invocation: PytestInvocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
@@ -93,7 +97,9 @@ class _ChildPlugin:
             # Conftests and plugins know an xdist worker by these attributes.
             vars(config).update(workerinput=invocation.workerinput, workeroutput={})
         status = config.hook.pytest_cmdline_main(config=config)
-        raise RuntimeError(f"pytest ended with {status!r} before it ran the test")
+        raise RuntimeError(
+            f"pytest ended with {status!r} before it ran the test. {_HOOKS_RUN_AGAIN}"
+        )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
