@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_cudarepro._compat import torch_api
+from pytest_cudarepro._hooks import script_exit
 from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
 from pytest_cudarepro._items import planning, usage
 from pytest_cudarepro._plan.names import RANK_PLUGIN
@@ -71,10 +72,16 @@ class InRank:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        if not self._runner.rank.test.swept:
+        if self._runner.rank.test.swept:
+            with self._serving(pyfuncitem):
+                return (yield)
+        try:
             return (yield)
-        with self._serving(pyfuncitem):
-            return (yield)
+        except SystemExit as stop:
+            if script_exit.completes_the_test(stop, pyfuncitem.obj):
+                return True
+            script_exit.advise(stop)
+            raise
 
     def _serving(self, item: pytest.Function) -> AbstractContextManager[None]:
         from pytest_cudarepro._compat.hypothesis_api import Given
