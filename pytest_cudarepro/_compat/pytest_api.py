@@ -6,6 +6,7 @@ it uses there is in both pytest 8.0 and pytest 9.2.
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -109,6 +110,11 @@ def log_handlers(config: pytest.Config) -> tuple[Any, Any]:
     if not plugin._log_cli_enabled():
         return None, plugin.log_file_handler
     return plugin.log_cli_handler, plugin.log_file_handler
+
+
+def capturing_log_handler(config: pytest.Config) -> logging.Handler | None:
+    """The handler behind a report's sections of logs, if that plugin is on (`logging`)."""
+    return getattr(config.pluginmanager.get_plugin("logging-plugin"), "report_handler", None)
 
 
 def phase_of_live_log(handler: Any) -> str | None:

@@ -18,6 +18,7 @@ from pytest_cudarepro._isolation.child import rendezvous
 from pytest_cudarepro._isolation.child.ending.threads import Threads
 from pytest_cudarepro._isolation.child.phase_log import PhaseLog
 from pytest_cudarepro._isolation.child.rank import Rank
+from pytest_cudarepro._isolation.child.running import log_file
 from pytest_cudarepro._isolation.child.running.reports import Skip, blank_report, skip_at
 from pytest_cudarepro._isolation.protocol import convert, junit, parameters, relay
 from pytest_cudarepro._isolation.protocol.messages import (
@@ -77,6 +78,7 @@ class PytestRunner:
         identity = rank.identity
         pytest_api.move_basetemp(session.config, identity.folder / f"rank{identity.rank}")
         relay.divert(session.config, rank.relay)
+        log_file.keep_records(session.config, rank)
         if session.config.getoption(VARIES_SEED, False):
             # A rerun gets other random numbers from pytest-randomly too.
             vars(session.config.option)[RANDOMLY_SEED] += identity.run - 1
