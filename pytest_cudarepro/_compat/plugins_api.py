@@ -1,4 +1,4 @@
-"""All use of the private API of pytest-cov, pytest-timeout and pytest-rerunfailures.
+"""All use of the private API of other plugins, such as pytest-cov and pytest-timeout.
 
 None of them is imported here. Each function also works where its plugin is not installed.
 """
@@ -13,6 +13,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import pytest
+
+from pytest_cudarepro._compat import pytest_api
+
+
+def annotate_at(config: pytest.Config, report: pytest.TestReport, path: str, line: int) -> None:
+    """Make pytest-github-actions-annotate-failures mark this line, if it is at work.
+
+    It reads a report's location only if there is no traceback, and otherwise the first entry.
+    """
+    is_loaded = config.pluginmanager.has_plugin("pytest_github_actions_annotate_failures")
+    if is_loaded and os.environ.get("GITHUB_ACTIONS") == "true":
+        pytest_api.begin_traceback_at(report, path, line, "the blamed line")
 
 
 def coverage_arguments(config: pytest.Config) -> dict[str, Any] | None:

@@ -23,6 +23,7 @@ from _pytest import skipping as _skipping
 from _pytest import threadexception as _threads
 from _pytest import unraisableexception as _unraisable
 from _pytest import warnings as _warnings
+from _pytest._code import code as _code
 
 Phase = Literal["setup", "call", "teardown"]
 _CASES: pytest.StashKey[dict[str, list[dict[str, object]]]] = pytest.StashKey()
@@ -390,6 +391,37 @@ def traceback_of(
     return excinfo.getrepr(
         showlocals=shows_locals, style=style, tbfilter=lambda _: entries, funcargs=True
     )
+
+
+def _with_only(
+    entries: _code.Traceback, excinfo: pytest.ExceptionInfo[BaseException]
+) -> pytest.ExceptionInfo[BaseException]:
+    """The same error, with a traceback of just these entries if there are any."""
+    traceback = None
+    for entry in reversed(entries):
+        raw = entry._rawentry
+        traceback = TracebackType(traceback, raw.tb_frame, raw.tb_lasti, raw.tb_lineno)
+    if traceback is None:
+        return excinfo
+    return pytest.ExceptionInfo.from_exc_info((excinfo.type, excinfo.value, traceback))
+
+
+def begin_traceback_at(report: pytest.TestReport, path: str, line: int, why: str) -> None:
+    """Put a line before the report's traceback, unless that begins there (`_code.code`)."""
+    traceback = getattr(report.longrepr, "reprtraceback", None)
+    if traceback is None or not traceback.reprentries:
+        return
+    first = getattr(traceback.reprentries[0], "reprfileloc", None)
+    if first is None or (first.path, first.lineno) == (path, line):
+        return
+    entry = _code.ReprEntry(
+        lines=[],
+        reprfuncargs=None,
+        reprlocals=None,
+        reprfileloc=_code.ReprFileLocation(path, line, why),
+        style="short",
+    )
+    traceback.reprentries = [entry, *traceback.reprentries]
 
 
 def serialized(report: pytest.TestReport) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from pytest_cudarepro._plan.markers import VERSION_KEYS
 from pytest_cudarepro._plan.names import PREFIX, REPORT_ATTRIBUTE
 from pytest_cudarepro._plan.plan import Plan
 from pytest_cudarepro._pytest_reports.facts import ReportFacts, reason_for_skip
+from pytest_cudarepro._pytest_reports.location import point_at_blamed_line
 from pytest_cudarepro._pytest_reports.merge import add_explanation
 from pytest_cudarepro._util.text import one_line
 
@@ -61,6 +62,8 @@ class ReportJudge:
             self.facts = replace(self.facts, failed=True)
         if self._bug:
             self._judge(report, failure)
+        if failure and report.failed:
+            point_at_blamed_line(self._item, report, failure)
 
     def stamp(self, report: pytest.TestReport) -> None:
         """Put the facts on the report: some as user properties, and all on that of the teardown."""
