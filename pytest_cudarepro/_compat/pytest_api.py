@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any, Literal, TextIO
 
 import pytest
@@ -388,6 +388,8 @@ def traceback_of(
     if style == "auto":  # the first and the last entry are long, and those between are short
         style = "long"
         entries[1:-1] = [entry.with_repr_style("short") for entry in entries[1:-1]]
+    if style == "native":  # which takes no filter, and shows all that follows the first entry
+        excinfo = _with_only(entries, excinfo)
     return excinfo.getrepr(
         showlocals=shows_locals, style=style, tbfilter=lambda _: entries, funcargs=True
     )

@@ -256,6 +256,14 @@ def c10d() -> Any:
     return torch.c10d
 
 
+def without_how_to_run(message: str) -> str:
+    """An error's message without the command that PyTorch's `TestCase` adds to each.
+
+    Its words are in `print_repro_on_failure`, in `torch.testing._internal.common_utils`.
+    """
+    return message.partition("\n\nTo execute this test, run the following")[0]
+
+
 def skipped_its_body(test_case: Any) -> bool:
     """Whether a `MultiProcessTestCase` only waited for processes, of which it had started none.
 

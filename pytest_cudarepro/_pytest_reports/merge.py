@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pytest
 
+from pytest_cudarepro._compat import torch_api
 from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._execution.result import PhaseResult, RunResult
 from pytest_cudarepro._explain.text import explain
@@ -50,7 +51,8 @@ def add_explanation(report: pytest.TestReport, text: str, headline: str | None =
     if hasattr(longrepr, "addsection"):
         longrepr.addsection("cudarepro", text)
         if headline and longrepr.reprcrash:
-            longrepr.reprcrash.message = f"{headline}: {longrepr.reprcrash.message}"
+            message = torch_api.without_how_to_run(longrepr.reprcrash.message)
+            longrepr.reprcrash.message = f"{headline}: {message}"
     else:
         report.longrepr = f"{report.longreprtext}\n\n{text}".strip()
 

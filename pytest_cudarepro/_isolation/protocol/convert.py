@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from warnings import WarningMessage
 
 import pytest
 
-from pytest_cudarepro._facts.raised import Chain
+from pytest_cudarepro._compat import torch_api
+from pytest_cudarepro._facts.raised import Chain, Raised
 from pytest_cudarepro._inprocess import raised
 from pytest_cudarepro._isolation.protocol.messages import TestKey, Warned
 from pytest_cudarepro._util.text import cut
@@ -34,7 +36,12 @@ def key_of(item: pytest.Item) -> TestKey:
 
 
 def describe(errors: Iterable[BaseException | None], test_file: Path) -> tuple[Chain, ...]:
-    return raised.describe(errors, test_file, assertions=(AssertionError, pytest.fail.Exception))
+    chains = raised.describe(errors, test_file, assertions=(AssertionError, pytest.fail.Exception))
+    return tuple(tuple(map(_with_own_message, chain)) for chain in chains)
+
+
+def _with_own_message(error: Raised) -> Raised:
+    return replace(error, message=torch_api.without_how_to_run(error.message))
 
 
 def of_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any]:
