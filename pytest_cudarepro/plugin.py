@@ -129,6 +129,10 @@ class _Parent:
             from pytest_cudarepro._pytest_reports.run_record import RunRecordWriter
 
             config.pluginmanager.register(RunRecordWriter(config, self._parts.allocation))
+        if config.getoption(names.ARTIFACTS_OPTION) is not None:
+            from pytest_cudarepro._pytest_reports.artifacts import ArtifactWriter
+
+            config.pluginmanager.register(ArtifactWriter(config))
 
     def pytest_report_header(self) -> list[str]:
         lines = []

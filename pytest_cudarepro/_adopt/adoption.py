@@ -24,7 +24,7 @@ from pytest_cudarepro._items import planning
 from pytest_cudarepro._plan.markers import Env, GpuNeeds
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._plan.plan import Plan, RankSpec
-from pytest_cudarepro._pytest_reports import merge
+from pytest_cudarepro._pytest_reports import artifacts, merge
 from pytest_cudarepro._util.unpatched import pickle
 
 
@@ -144,6 +144,7 @@ class Adoption:
     def amend(self, report: pytest.TestReport) -> Failure | None:
         """Put into a report of the parent what the ranks have printed, and how they have failed."""
         trouble, self._trouble = self._trouble, None
+        artifacts.note_ranks(self._item.config, report, self._results)
         self._add_output(report)
         if report.when == "teardown" and not self._class_goes_on:
             # The last test of a class may have skipped, and left the ranks of an earlier one.

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import pytest
 
 from pytest_cudarepro._plan.names import (
+    ARTIFACTS_OPTION,
     BACKENDS,
     MAX_RANKS,
     MAX_REPEATS,
@@ -118,6 +119,12 @@ def add(parser: pytest.Parser, taken_ini: Collection[str]) -> None:
     group = parser.getgroup("cudarepro", "CUDA and NCCL repros")
     for short in SHORT_OPTIONS:
         group.addoption(long_option(short), **attributes(short))
+    # It has no short form, as many a project has an --artifacts of its own.
+    group.addoption(
+        ARTIFACTS_OPTION,
+        metavar="DIR",
+        help="keep each failed test's report, output and logs in a folder under DIR.",
+    )
     on_the_command_line = set(map(dest, SHORT_OPTIONS))
     for name, option in INI.items():
         if name not in taken_ini:

@@ -14,7 +14,8 @@ from pytest_cudarepro._explain.text import explain
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._pytest_reports import sections
-from pytest_cudarepro._util.text import name_ranks, ranks_by_value
+from pytest_cudarepro._pytest_reports.artifacts import WHOLE_REPORT
+from pytest_cudarepro._util.text import name_ranks, ranks_by_value, under_titles
 
 _FEW_RANKS = 4
 
@@ -137,11 +138,10 @@ def _explanation(item: pytest.Item, result: RunResult, when: Phase, failure: Fai
     for traceback, ranks in ranks_by_value(tracebacks).items():
         parts.append((f"Traceback ({name_ranks(ranks)})", traceback))
     parts += sections.whole(result, when)
-    path = result.folder / "report.txt"
+    path = result.folder / WHOLE_REPORT
     try:
         with path.open("a", encoding="utf-8", errors="replace") as file:
-            for title, text in parts:
-                file.write(f"----- {title} -----\n{text}\n")
+            file.write(under_titles(parts))
     except OSError:
         return whole
     brief = explain(failure, brief=True)

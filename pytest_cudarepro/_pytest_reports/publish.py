@@ -11,7 +11,7 @@ from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._execution.result import RunResult
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._isolation.protocol.messages import Warned
-from pytest_cudarepro._pytest_reports import merge, subtests
+from pytest_cudarepro._pytest_reports import artifacts, merge, subtests
 from pytest_cudarepro._pytest_reports.judge import ReportJudge
 
 EXAMPLE: pytest.StashKey[dict[str, object] | None] = pytest.StashKey()
@@ -27,6 +27,7 @@ def reports(item: pytest.Item, result: RunResult, judge: ReportJudge) -> list[py
         if phase is None and when == "call":
             continue
         report = merge.merge(item, result, when)
+        artifacts.note_ranks(item.config, report, [result])
         if phase is None:
             judge.apply(report, None)
         else:

@@ -28,8 +28,7 @@ class OwnFile:
             raise BadInput(f"{path} is a folder; give the name of a file")
         if _is_a_stream(path):
             return
-        folder = _target(path).parent
-        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        if not can_write_in(_target(path).parent):
             raise BadInput(f"{path} is not in a folder that exists and is writable")
         if not path.exists():
             return
@@ -75,6 +74,10 @@ def replace_atomically(
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def can_write_in(folder: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)
 
 
 def start_of(path: Path) -> str:

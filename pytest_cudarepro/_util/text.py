@@ -51,6 +51,11 @@ def join_ends(*, head: str, left_out: str, tail: str) -> str:
     return f"{head}\n[... {left_out} ...]\n{tail}"
 
 
+def under_titles(parts: Iterable[tuple[str, str]]) -> str:
+    """Pairs of a title and a text, as the content of one file."""
+    return "".join(f"----- {title} -----\n{text}\n" for title, text in parts)
+
+
 def counted(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"

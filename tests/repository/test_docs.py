@@ -247,7 +247,7 @@ def test_the_reference_has_each_option_under_its_subcommand(project):
 def test_the_reference_has_exactly_the_options_of_pytest_and_the_ini_options():
     first_cells = " ".join(re.findall(r"(?m)^\| (.*?) \|", section(REFERENCE, "Options")))
     listed = re.findall(r"`(--[\w-]+|cudarepro_\w+)", first_cells)
-    assert sorted(listed) == sorted([*options.SHORT_OPTIONS, *options.INI])
+    assert sorted(listed) == sorted([*options.SHORT_OPTIONS, names.ARTIFACTS_OPTION, *options.INI])
 
 
 def keys_of(value):
