@@ -133,6 +133,10 @@ class _Parent:
             from pytest_cudarepro._pytest_reports.artifacts import ArtifactWriter
 
             config.pluginmanager.register(ArtifactWriter(config))
+        if pytest_api.writes_junit(config) and config.getini("junit_logging") != "no":
+            from pytest_cudarepro._pytest_reports.junit_output import JunitOutput
+
+            config.pluginmanager.register(JunitOutput())
 
     def pytest_report_header(self) -> list[str]:
         lines = []

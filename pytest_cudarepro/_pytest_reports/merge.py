@@ -90,16 +90,26 @@ def sections_of(result: RunResult, when: Phase) -> list[tuple[str, str]]:
 
 
 def _properties(item: pytest.Item, result: RunResult) -> list[tuple[str, object]]:
-    """The properties that the parent and the ranks have recorded, each once."""
+    """The properties of the parent and the ranks. Where ranks differ, the name has the rank."""
     recorded = list(item.user_properties)
-    for report in result.reports:
-        recorded += map(tuple, report.data["user_properties"])
-    # A value need not be hashable, so a set cannot do this.
-    distinct = []
-    for pair in recorded:
-        if pair not in distinct:
-            distinct.append(pair)
-    return distinct
+    for name, values_of_ranks in _recorded_by_ranks(result).items():
+        do_ranks_agree = len(set(map(repr, values_of_ranks.values()))) == 1
+        for rank, values in values_of_ranks.items():
+            shown_name = name
+            if not do_ranks_agree:
+                shown_name = f"{name} (rank {rank})"
+            recorded += [(shown_name, value) for value in values]
+    # A value need not be hashable, or equal to itself, but its text is.
+    return list({repr(pair): pair for pair in recorded}.values())
+
+
+def _recorded_by_ranks(result: RunResult) -> dict[str, dict[int, list[object]]]:
+    """For the name of each property, the values that each rank has given it."""
+    by_name: dict[str, dict[int, list[object]]] = {}
+    for rank, report in sorted(sections.latest_reports(result, "teardown").items()):
+        for name, value in report.data["user_properties"]:
+            by_name.setdefault(str(name), {}).setdefault(rank, []).append(value)
+    return by_name
 
 
 def _of_failure(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._execution.result import RunResult, Section
+from pytest_cudarepro._isolation.protocol.messages import Report
 from pytest_cudarepro._util.text import name_ranks, ranks_by_value
 
 _MOST_SECTIONS = 4
@@ -81,18 +82,22 @@ def _by_title(
     return by_title, of_no_rank
 
 
-def _sections_until(result: RunResult, when: Phase) -> list[Section]:
-    # A report of pytest holds the sections of the earlier phases too, so the latest has them all.
-    latest: dict[int, list[tuple[str, str]]] = {}
+def latest_reports(result: RunResult, when: Phase) -> dict[int, Report]:
+    """Each rank's last report up to this phase. It has the earlier sections and properties too."""
+    latest = {}
     for name, phase in result.phases.items():
         for outcome in phase.step.ranks:
             if outcome.report:
-                latest[outcome.rank] = outcome.report.data["sections"]
+                latest[outcome.rank] = outcome.report
         if name == when:
             break
+    return latest
+
+
+def _sections_until(result: RunResult, when: Phase) -> list[Section]:
     sections = []
-    for rank, of_rank in latest.items():
-        for title, text in of_rank:
+    for rank, report in latest_reports(result, when).items():
+        for title, text in report.data["sections"]:
             sections.append(Section(title, text, rank))
     if when != "setup" or "call" not in result.phases:
         sections += result.output
