@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 
 from pytest_cudarepro._diagnosis.rates import Rate
 from pytest_cudarepro._diagnosis.verdicts import Verdict, short_name
+from pytest_cudarepro._pytest_reports import step_summary
 from pytest_cudarepro._pytest_reports.facts import ReportFacts
 from pytest_cudarepro._util.text import counted, in_natural_order, one_line
 
@@ -71,6 +72,7 @@ class Summary:
                 terminalreporter.write_line(line, **{colour: True})
             else:
                 terminalreporter.write_line(line)
+        step_summary.add(terminalreporter, [line for line, _ in lines])
 
 
 def closing_lines(

@@ -10,6 +10,7 @@ import pytest
 from pytest_cudarepro._diagnosis.verdicts import Verdict
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._pytest_reports import step_summary
 from pytest_cudarepro._pytest_reports.facts import ReportFacts, has_code_failed, reason_for_skip
 from pytest_cudarepro._trials.result import Outcome, TrialResult
 from pytest_cudarepro._util import places
@@ -30,6 +31,9 @@ class TrialObserver:
         self.result: TrialResult | None = None
         self._decisive_report: pytest.TestReport | None = None
         self._failure_in_this_process: Failure | None = None
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[step_summary.IS_OFF] = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -167,6 +167,8 @@ class Project:
             "CI": None,
             "COLUMNS": "200",
             "CUDAREPRO_LOCK_DIR": self.locks,
+            "GITHUB_ACTIONS": None,
+            "GITHUB_STEP_SUMMARY": None,
             "OUTCOMES_FILE": self._outcomes,
             "PYTHONDONTWRITEBYTECODE": None,
             "PYTHONHASHSEED": 0,
