@@ -8,18 +8,25 @@ import re
 import socket
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_cudarepro._util import secrets
 from pytest_cudarepro._util.secrets import Secrets
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./>~])(?:/[\w.@+~-]+)+/?")
 _SECRET_NAME = re.compile(
-    r"KEY|TOKEN|SECRET|(?<!BY)PASS|PWD|AUTH|CRED|LOGIN|COOKIE|SESSION|PRIVATE|ACCOUNT|LICEN[CS]E"
-    r"|HOST(?!_ENABLE|_REGISTER)|ADDR|URL|COMM_ID|(?<![A-Z])(?:PIN|PW|OTP|PAT|USER)(?![A-Z])",
+    r"KEY|TOKEN(?!IZ)|SECRET|(?<!BY)PASS|PWD|AUTH|CRED|LOGIN|COOKIE|SESSION|PRIVATE|ACCOUNT"
+    r"|LICEN[CS]E|HOST(?!_ENABLE|_REGISTER)|ADDR|URL|COMM_ID"
+    r"|(?<![A-Z])(?:PIN|PW|OTP|PAT|USER)(?![A-Z])",
     re.IGNORECASE,
 )
-_NUMBER = r"[+-]?[0-9]{1,20}(?:\.[0-9]{1,20})?"
+_NUMBER = r"[+-]?[0-9]{1,20}(?:\.[0-9]{1,20})?(?:e[+-]?[0-9]{1,2})?"
+_LOOPBACK = re.compile(
+    r"(?:(?:https?|tcp|ray)://)?(?:localhost|127(?:\.[0-9]{1,3}){3}|::1|\[::1\])(?::[0-9]{1,5})?/?"
+)
+_COUNTS_TOKENS = re.compile("TOKENS", re.IGNORECASE)
 _SWITCH = "true|false|on|off|yes|no"
 _INTERFACE = r"(?:lo|eth|en[ops]?|em|ib[ps]?|bond|hsn|docker|veth|virbr)(?:[0-9][0-9dfnps]{0,12})?"
 _ALLOCATOR = (
@@ -65,7 +72,12 @@ _OPTION = re.compile(r"-[A-Za-z]|--(?:[A-Za-z][\w.-]{0,60})?")
 _ASSIGNMENT = re.compile(r"((?:--|\+{0,2})[A-Za-z_][\w.-]{0,60})=([^=].*)", re.DOTALL)
 _MODULE = re.compile(r"[A-Za-z_][\w.]*")
 _PARAMETER_IN_ADDRESS = re.compile(r"(?<=[?&#])(?P<name>[\w.-]+)=[^&#\s]*")
-_LAUNCHERS = ("python", "python3", "torchrun", "deepspeed", "accelerate", "launch", "run", "bash")
+_COMMON_WORD = re.compile(
+    r"python3?|pytest|bash|sh|env|uv|torchrun|deepspeed|accelerate|ray|srun|mpirun|launch|run|job"
+    r"|submit|start|serve|c10d|static|gloo|nccl|cpu|cuda|gpu|auto|bf16|fp16|fp32|b?float(?:16|32)"
+)
+"""Programs that start others, their subcommands, and the usual values of their options."""
+_SCRIPTS = (".py", ".sh")
 _MAX_VALUE = 400
 
 
@@ -91,8 +103,10 @@ def looks_secret(name: str) -> bool:
 
 def is_shareable(name: str, value: str) -> bool:
     """The one rule for showing a variable's value: only what is known to be harmless."""
-    if looks_secret(name) or len(value) > _MAX_VALUE:
+    if _is_secret_by_name(name, value) or len(value) > _MAX_VALUE:
         return False
+    if _LOOPBACK.fullmatch(value):
+        return True
     own_words = _WORDS_OF_SETTING.get(name)
     words = [value]
     pattern = f"{_NUMBER}|{_SWITCH}"
@@ -100,6 +114,14 @@ def is_shareable(name: str, value: str) -> bool:
         words = re.split(r"[\s,;:^=\[\]>]+", value)
         pattern += f"|{own_words}"
     return all(re.fullmatch(pattern, word, re.IGNORECASE | re.ASCII) for word in words if word)
+
+
+def _is_secret_by_name(name: str, value: str) -> bool:
+    if _LOOPBACK.fullmatch(value):
+        return secrets.names_a_credential(name)  # a password stays one, whatever it looks like
+    if value.isdecimal():
+        return looks_secret(_COUNTS_TOKENS.sub("", name))
+    return looks_secret(name)
 
 
 def shown(name: str, value: str) -> str | None:
@@ -161,41 +183,102 @@ def without_secrets(text: str, environ: Mapping[str, str]) -> str:
 
 
 def shown_command(command: Sequence[str]) -> list[str]:
-    """A command line with its programs, scripts and options' names, and only harmless values."""
-    words = []
-    before = None
-    for word in command:
-        words.append(_shown_word(word, before))
-        before = word
+    """A command line with its programs, files and options' names, and only harmless values."""
+    if not command:
+        return []
+    words = [_shown_program(command[0])]
+    for before, word in pairwise(command):
+        words.append(_shown_argument(word, _option_named_by(before)))
     return words
 
 
-def _shown_word(word: str, before: str | None) -> str:
-    """What is shown of one word of a command. No word comes `before` the program."""
-    option = ""
-    if before is not None and before.startswith("-") and "=" not in before:
-        option = before
-    if looks_secret(option):
+def _option_named_by(word: str) -> str:
+    """The option whose value the next word may be, or an empty string."""
+    if word.startswith("-") and "=" not in word:
+        return word
+    return ""
+
+
+def _shown_program(word: str) -> str:
+    if _ASSIGNMENT.fullmatch(word):
+        return _shown_argument(word, "")
+    path = Path(word)
+    if not path.is_absolute():
+        return word
+    shown_path = _shown_path(word)
+    if shown_path == HIDDEN or path.parent.name == "bin":
+        return path.name
+    if shown_path.startswith(HIDDEN):
+        return shown_path
+    return f"./{shown_path}"
+
+
+def _shown_argument(word: str, option: str) -> str:
+    if _is_secret_by_name(option, word):
         return HIDDEN
-
-    assignment = _ASSIGNMENT.fullmatch(word)
-    if assignment:
+    if assignment := _ASSIGNMENT.fullmatch(word):
         name, value = assignment.groups()
-        if is_shareable(name, value):
-            return word
-        return f"{name}={HIDDEN}"
+        return f"{name}={_shown_value(name, value)}"
+    if _OPTION.fullmatch(word) or (option == "-m" and _MODULE.fullmatch(word)):
+        return word
+    return _shown_value(option, word)
 
-    is_program = before is None
-    if is_program or (word.endswith((".py", ".sh")) and Path(word).is_file()):
-        if Path(word).is_absolute():
-            return Path(word).name
-        return word
 
-    if before == "-m" and _MODULE.fullmatch(word):
+def _shown_value(name: str, value: str) -> str:
+    if _is_secret_by_name(name, value):
+        return HIDDEN
+    if is_shareable(name, value) or _COMMON_WORD.fullmatch(value):
+        return value
+    return _shown_path(value)
+
+
+def _shown_path(word: str) -> str:
+    """A path that exists, from the current folder. Of a script elsewhere only the name is shown."""
+    if not os.path.exists(word) or Secrets({}).first_in(word):
+        return HIDDEN
+    path = Path(word)
+    if not path.is_absolute():
         return word
-    if _OPTION.fullmatch(word) or word in _LAUNCHERS or is_shareable(option, word):
-        return word
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    if word.endswith(_SCRIPTS):
+        return f"{HIDDEN}/{path.name}"
     return HIDDEN
+
+
+class TypedCommand(NamedTuple):
+    """A command line that its user has asked to have written down."""
+
+    words: list[str]
+    """They are as they were typed, but for the values whose name or shape looks secret."""
+    hidden: list[str]
+    """Those values, which must not be copied from the job's errors either."""
+
+
+def typed_command(command: Sequence[str], environ: Mapping[str, str]) -> TypedCommand:
+    """`environ` is the user's, whose credentials a shell may have put into the command."""
+    credentials = credentials_in(environ)
+    typed = TypedCommand(words=[], hidden=[])
+    for before, word in pairwise(["", *command]):
+        name, value = _option_named_by(before), word
+        if word.startswith("--"):  # so the option before it has no value
+            name = ""
+        assignment = _ASSIGNMENT.fullmatch(word)
+        if assignment and not looks_secret(name):
+            name, value = assignment.groups()
+        is_named_secret = _is_secret_by_name(name, value) and not os.path.isfile(value)
+        if is_named_secret or _holds_a_credential(value, credentials):
+            typed.words.append(word.removesuffix(value) + HIDDEN)
+            typed.hidden.append(value)
+        else:
+            typed.words.append(word)
+    return typed
+
+
+def _holds_a_credential(value: str, credentials: Secrets) -> bool:
+    if credentials.first_in(value) or any(secrets.credentials_within(value)):
+        return True
+    return "://" in value and without_credentials(value) != value
 
 
 def without_credentials(address: str) -> str:

@@ -5,6 +5,7 @@ from pytest_cudarepro._util.privacy import (
     is_shareable,
     secrets_in,
     shown_command,
+    typed_command,
     without_credentials,
 )
 
@@ -17,7 +18,11 @@ SECRET = "hf_MADEUP"
         "NCCL_CUMEM_ENABLE=0",
         "NCCL_CUMEM_HOST_ENABLE=1",
         "TORCH_ANYTHING=-1.5",
+        "TORCH_ANYTHING=1e-4",
         "TORCH_ANYTHING=True",
+        "MASTER_ADDR=127.0.0.1",
+        "STORE_URL=tcp://localhost:29500",
+        "MAX_TOKENS=4096",
         "TORCH_ANYTHING=",
         "NCCL_ALGO=Ring",
         "NCCL_ALGO=^nvls,tree",
@@ -43,6 +48,10 @@ def test_shown(setting):
         "TORCH_ANYTHING=word",
         "TORCH_ANYTHING=10.1.2.3",
         "TORCH_ANYTHING=1,2",
+        "MASTER_ADDR=localhost.example",
+        "STORE_URL=tcp://me:pw@localhost:1",
+        "DB_PASSWORD=localhost",
+        "API_TOKENS_PIN=1234",
         f"TORCH_ANYTHING={'7' * 40}",
         f"NCCL_ALGO={SECRET}",
         f"NCCL_ALGO=Ring,{SECRET}",
@@ -75,6 +84,53 @@ def test_hidden(setting):
 )
 def test_command_lines(command, shown):
     assert shown_command(command.split()) == shown.split()
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("python train.py --config a.yaml --data=. b.yaml", "python train.py --config a.yaml --data=. <hidden>"),
+        ("python {here}/train.py --config={here}/a.yaml", "python train.py --config=a.yaml"),
+        ("{here}/train.py --key a.yaml", "./train.py --key <hidden>"),
+        ("{here}/bin/python {above}/other.py {above}", "python <hidden>/other.py <hidden>"),
+        ("{above}/other.py", "<hidden>/other.py"),
+        ("ray job submit --address http://127.0.0.1:8265", "ray job submit --address http://127.0.0.1:8265"),
+        ("torchrun --master-addr=10.0.0.5 --rdzv-backend c10d", "torchrun --master-addr=<hidden> --rdzv-backend c10d"),
+        ("python " + "x" * 300 + ".py", "python <hidden>"),
+    ],
+    ids=range(8),
+)  # fmt: skip
+def test_the_files_and_addresses_of_a_command(tmp_path, monkeypatch, command, shown):
+    here = tmp_path / "project"
+    (here / "bin").mkdir(parents=True)
+    for name in ("train.py", "a.yaml", "bin/python", "../other.py"):
+        (here / name).touch()
+    monkeypatch.chdir(here)
+    assert shown_command(command.format(here=here, above=tmp_path).split()) == shown.split()
+
+
+@pytest.mark.parametrize(
+    ("words", "written"),
+    [
+        (["--model", "Qwen/Qwen3-4B", "trainer.name=ppo", "-c", "import os; x = 1"], None),
+        (["--tokenizer", "gpt2", "--max-tokens", "128", "--no-auth", "--lr", "1"], None),
+        (["--master-addr=127.0.0.1", "--host", "localhost", "--key-file", __file__], None),
+        (["--hf-token", "abc", "--api-key=a=b"], ["--hf-token", "<hidden>", "--api-key=<hidden>"]),
+        (["--password", "a=b", "+db.pwd=x"], ["--password", "<hidden>", "+db.pwd=<hidden>"]),
+        (["--master-addr", "node7"], ["--master-addr", "<hidden>"]),
+        (["hf_AbCdEfGh1234", "--id=swordfish"], ["<hidden>", "--id=<hidden>"]),
+        (["--store=redis://opensesame@db/0"], ["--store=<hidden>"]),
+        (["--env-json", '{"env_vars": {"WANDB_API_KEY": "abcd"}}'], ["--env-json", "<hidden>"]),
+        (["-c", "cd x && HF_TOKEN=abcd python a.py"], ["-c", "<hidden>"]),
+    ],
+)  # fmt: skip
+def test_a_typed_command_loses_only_what_looks_secret(words, written):
+    typed = typed_command(["job", *words], {"HUB_LOGIN": "bob:swordfish"})
+    assert typed.words == ["job", *(written or words)]
+    restored = "\n".join(typed.words)
+    for value in typed.hidden:
+        restored = restored.replace("<hidden>", value, 1)
+    assert restored == "\n".join(["job", *words])
 
 
 @pytest.mark.parametrize(
