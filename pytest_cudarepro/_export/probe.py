@@ -82,6 +82,11 @@ def _describe(item: pytest.Item, *, has_failed: bool) -> Exportable:
         raise plan
     if not isinstance(item, pytest.Function) or inspect.iscoroutinefunction(item.obj):
         raise BadInput("it is not a plain function or method")
+    if "job" in plan.fixtures:
+        raise BadInput(
+            "it runs a command through the fixture job, which needs no script; send that command"
+            " and its files as they are"
+        )
     adapter = adapter_of(item)
     if adapter:
         raise BadInput(
