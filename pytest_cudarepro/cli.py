@@ -24,7 +24,7 @@ _Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = _parse(argv)
     try:
         command = import_module(f"pytest_cudarepro._commands.{options.module}")
         status: int = command.run(options)
@@ -42,6 +42,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    if argv is None:
+        argv = sys.argv[1:]
+    if "new" not in argv[:1] or "--" not in argv:
+        return _parser().parse_args(argv)
+    # argparse would take the command's first word for the URL, which may be left out.
+    end = argv.index("--")
+    options = _parser().parse_args(argv[:end])
+    options.job = list(argv[end + 1 :])
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -100,10 +112,20 @@ def _add_triage(commands: _Commands) -> None:
 
 
 def _add_new(commands: _Commands) -> None:
-    new = _add_command(commands, "new", "start a repro for an issue, or make one of a capture")
-    new.add_argument("url", nargs="?", metavar="URL", help="with --capture, any text or none")
+    new = _add_command(commands, "new", "make a repro of an issue, a command or a capture")
+    new.usage = "%(prog)s [OPTIONS] [URL] [--capture DIR | -- COMMAND...]"
+    new.set_defaults(job=None)
     new.add_argument(
-        "--capture", action="append", type=Path, metavar="DIR", help="replay this capture's failure"
+        "url", nargs="?", metavar="URL", help="with a command or a capture, any text or none"
+    )
+    new.add_argument(
+        "--capture", action="append", type=Path, metavar="DIR", help="make a test of this capture"
+    )
+    new.add_argument(
+        "--stall",
+        type=float,
+        metavar="SECONDS",
+        help="a job that is quiet for this long has hung; default: 60, or as in the capture",
     )
     new.add_argument(
         "--budget", type=float, default=120, metavar="SECONDS", help="for shrinking; default: 120"

@@ -1,1 +1,1 @@
-"""From the cause in a capture to a short test that replays it."""
+"""From the cause in a capture to a test: a short replay, or a run of the job's own command."""

@@ -1,60 +1,60 @@
-"""`cudarepro new --capture`: write a test that replays the failure of a captured job."""
+"""`cudarepro new --capture`: write a short replay of a job's failure, or else a test of the job."""
 
 from __future__ import annotations
 
-import math
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from pytest_cudarepro._capture import folder
 from pytest_cudarepro._capture.examination import await_a_sign_of_life, examine_capture
-from pytest_cudarepro._replay import search
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._replay import of_job, search
 from pytest_cudarepro._replay.draft import MOST_LINES, CannotReplay, Draft, source
 from pytest_cudarepro._replay.trials import DraftTester
 from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._util.privacy import without_credentials
 from pytest_cudarepro._util.text import printable
-from pytest_cudarepro._writing import addresses, paths
+from pytest_cudarepro._writing import paths
+from pytest_cudarepro._writing.paths import Destination
 
 _NOT_REPRODUCED = 1
+_ONLY_QUIET = "It is only quiet, as in a slow step; capture --stall SECONDS ends a hang"
 
 
 def replay(
     captures: list[Path],
+    destination: Destination,
     *,
     logs: list[str],
-    url: str,
-    name: str,
-    catalogue: Path | None,
     budget: float,
+    stall: float | None,
 ) -> int:
-    if not 0 < budget < math.inf:
-        raise BadInput(f"--budget {budget:g}: expected a positive number of seconds")
     for path in captures:
         if not folder.is_a_capture(path):
             raise BadInput(f"{path} is not a capture; make one with cudarepro capture -o DIR")
     await_a_sign_of_life(captures)
-    analysis, triage = examine_capture(captures, logs, catalogue)
-    if analysis.failure is None:
-        reason = triage.headline
+    analysis, triage = examine_capture(captures, logs, None)
+    failure = analysis.failure
+    if failure is None or failure.kind is Kind.STOPPED:
+        reason = f"there is no failure to make a test of: {triage.headline}"
         if analysis.quiet_seconds is not None:
-            reason += ". It is only quiet, as in a slow step; capture --stall SECONDS ends a hang"
-        raise BadInput(f"there is nothing to replay: {reason}")
-    warn(triage.headline)
-    address = addresses.github_address(url)
-    url = address.url if address else without_credentials(url.strip())
-    try:
-        found = search.plan(analysis, analysis.failure, url)
-        what = addresses.slug(name) or found.what
-        path = paths.free_path(catalogue or Path("repros"), address, what)
-        if not url:
-            found = replace(found, bug=replace(found.bug, url=what))
-        return _try_and_write(found, path, budget)
-    except CannotReplay as reason:
-        warn(f"cudarepro new: could not make a test that reproduces it: {reason}")
+            reason += f". {_ONLY_QUIET}"
+        if failure is None:
+            raise BadInput(reason)
+        warn(f"cudarepro new: {reason}")
         return _NOT_REPRODUCED
+
+    warn(triage.headline)
+    try:
+        found = search.plan(analysis, failure, destination)
+        return _try_and_write(found, destination.path(found.what), budget)
+    except CannotReplay as reason:
+        warn(f"there is no short replay: {reason}")
+    if len(analysis.capture.hosts) > 1:
+        warn("cudarepro new: the job ran on several hosts, and a test of its command has only one")
+        return _NOT_REPRODUCED
+    of_job.write_from_capture(analysis, failure, destination, stall=stall)
+    return 0
 
 
 def _try_and_write(found: search.Search, path: Path, seconds: float) -> int:

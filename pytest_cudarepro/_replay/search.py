@@ -15,18 +15,14 @@ from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Op
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._replay import of_call, of_op
+from pytest_cudarepro._replay import needs, of_call, of_op
 from pytest_cudarepro._replay.draft import CannotReplay, Draft, ReplayedBug
 from pytest_cudarepro._replay.trials import DraftTester
 from pytest_cudarepro._util.privacy import secrets_in
 from pytest_cudarepro._writing import addresses, match_pattern
-from pytest_cudarepro._writing.variables import relevant_variables
-
-_OF_THE_LAUNCHER = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_ORDER")
-
+from pytest_cudarepro._writing.paths import Destination
 
 _NOT_FROM_A_CALL = (
-    Kind.STOPPED,
     Kind.HOST_OUT_OF_MEMORY,
     Kind.RENDEZVOUS_ERROR,
     Kind.HARDWARE_FAULT,
@@ -55,7 +51,7 @@ class _Subject:
     run: Callable[[DraftTester], None]
 
 
-def plan(analysis: CaptureAnalysis, failure: Failure, url: str) -> Search:
+def plan(analysis: CaptureAnalysis, failure: Failure, destination: Destination) -> Search:
     if surfaces_late(analysis):
         command = report.command_again(analysis.capture, blocking=True)
         raise CannotReplay(f"CUDA reported the error late, so its op is not known. Run: {command}")
@@ -81,15 +77,17 @@ def plan(analysis: CaptureAnalysis, failure: Failure, url: str) -> Search:
         message=failure.message,
         signal=failure.signal,
     )
+    what = addresses.slug(f"{subject.name}_{kind}")
     bug = ReplayedBug(
-        url=url,
+        url=destination.label(what),
         kind=kind,
         match=match_pattern.match(expected, secrets_in(os.environ)),
         symptom=f"{who}: {expected.what}, replayed from a capture.",
         original=subject.original,
-        variables=relevant_variables(_variables(analysis)),
+        variables=needs.variables(
+            analysis.blamed or next(iter(analysis.world.ranks.values()), None)
+        ),
     )
-    what = addresses.slug(f"{subject.name}_{kind}")
     return Search(what=what, bug=bug, first=subject.first, run=subject.run)
 
 
@@ -124,28 +122,13 @@ def _of_call(failed: Call, analysis: CaptureAnalysis) -> _Subject:
 
 def _backend(analysis: CaptureAnalysis) -> str:
     """A group that has both backends uses gloo for tensors on the CPU."""
-    recordings = analysis.world.ranks.values()
-    calls = [call for recording in recordings for call in recording.calls[-8:] if call.dtypes]
-    uses_gpus = not calls or any(call.is_on_a_gpu for call in calls)
+    uses_gpus = any(map(needs.uses_a_gpu, analysis.world.ranks.values()))
     if uses_gpus and "nccl" in (analysis.world.backend or ""):
         return "nccl"
     return "gloo"
 
 
-def _variables(analysis: CaptureAnalysis) -> dict[str, str]:
-    recording = analysis.blamed or next(iter(analysis.world.ranks.values()), None)
-    if recording is None:
-        return {}
-    return {
-        name: value
-        for name, value in recording.process.variables.items()
-        if value is not None and name not in _OF_THE_LAUNCHER
-    }
-
-
 def _why_not(analysis: CaptureAnalysis, failure: Failure) -> str:
-    if failure.kind is Kind.STOPPED and analysis.quiet_seconds is not None:
-        return "the job was only quiet when it was stopped; capture --stall SECONDS ends a hang"
     if failure.kind in _NOT_FROM_A_CALL:
         return f"a failure of the kind {failure.kind} does not come from a call"
     if analysis.capture.has_ops:

@@ -83,6 +83,20 @@ def match(found: Failure, secrets: Secrets) -> str | None:
     return " ".join(words).rstrip(",:.")
 
 
+def match_of_a_job(found: Failure, secrets: Secrets) -> str | None:
+    """As `match`, or else the failure's file and call. Its line would move with the next edit."""
+    if words := match(found, secrets):
+        return words
+    if found.line is None or secrets.first_in(found.line):
+        return None
+    file, _, _ = found.line.rpartition(":")
+    pattern = rf"in {re.escape(file)}:\d+"
+    # A test records no ops, so its headline names only a collective.
+    if found.call and not found.op:
+        pattern += f", which called {found.call.name}"
+    return pattern
+
+
 def _recurring_words(message: str) -> Iterator[str]:
     """A pattern for each word of the first sentence.
 

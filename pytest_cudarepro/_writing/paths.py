@@ -2,10 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_cudarepro._util.errors import BadInput
-from pytest_cudarepro._writing.addresses import Address
+from pytest_cudarepro._util.privacy import without_credentials
+from pytest_cudarepro._writing.addresses import Address, github_address, slug
+
+
+@dataclass(frozen=True, kw_only=True)
+class Destination:
+    """What the user has said of a job's repro. Its `url` may be any text, and both may be empty.
+
+    The methods take `what`, a slug for the failure, which stands in for whatever is left out.
+    """
+
+    catalogue: Path
+    url: str
+    name: str
+
+    def path(self, what: str) -> Path:
+        return free_path(self.catalogue, github_address(self.url), slug(self.name) or what)
+
+    def label(self, what: str) -> str:
+        """The first argument of its `repro` marker."""
+        if address := github_address(self.url):
+            return address.url
+        return without_credentials(self.url.strip()) or slug(self.name) or what
 
 
 def free_path(folder: Path, address: Address | None, what: str) -> Path:

@@ -1,12 +1,13 @@
-"""A repro file as a value. The scaffold and the replay of a capture are both written from one."""
+"""A repro file as a value. A scaffold, a replay and the test of a job are all written from one."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._writing.rendering import render_file
+from pytest_cudarepro._writing.rendering import Code, render_file
 from pytest_cudarepro._writing.values import as_code
 
 LINE_WIDTH = 100
@@ -14,7 +15,7 @@ LINE_WIDTH = 100
 
 @dataclass(frozen=True)
 class Marker:
-    """One of the plugin's markers. Its arguments are values, and are written as literals."""
+    """A marker. Its arguments are values, which are written as literals, or else `Code`."""
 
     name: str
     arguments: tuple[object, ...] = ()
@@ -28,14 +29,20 @@ class Marker:
 
     @property
     def written_arguments(self) -> list[str]:
-        written = [as_code(argument) for argument in self.arguments]
+        written = [_as_argument(argument) for argument in self.arguments]
         for name, value in self.options.items():
-            written.append(f"{name}={as_code(value)}")
+            written.append(f"{name}={_as_argument(value)}")
         return written
 
     @property
     def code(self) -> str:
         return f"pytest.mark.{self.name}({', '.join(self.written_arguments)})"
+
+
+def _as_argument(value: object) -> str:
+    if isinstance(value, Code):
+        return value.text
+    return as_code(value)
 
 
 CONTROL = Marker("control")
@@ -71,12 +78,26 @@ class ReproFile:
     docstring: str
     imports: frozenset[str] = frozenset()
     """The import statements that the tests' bodies need."""
+    definitions: Sequence[str] = ()
+    """The lines of code that follow the imports."""
     comment: str = ""
     """It stands above the markers."""
     markers: Sequence[Marker]
     tests: Sequence[ReproTest]
     is_to_be_edited: bool = False
     """Whether each argument of a test's marker gets a line, so that more are easy to add."""
+
+    @property
+    def import_blocks(self) -> list[list[str]]:
+        """The imports of the standard library and then all others, each in isort's order."""
+        standard, others = [], []
+        statements = sorted({*self.imports, "import pytest"})
+        for statement in sorted(statements, key=lambda statement: statement.startswith("from ")):
+            if statement.split()[1] in sys.stdlib_module_names:
+                standard.append(statement)
+            else:
+                others.append(statement)
+        return [block for block in (standard, others) if block]
 
     def render(self) -> str:
         return render_file("repro_file.py.jinja", file=self, width=LINE_WIDTH)

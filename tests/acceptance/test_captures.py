@@ -67,6 +67,19 @@ def test_from_a_segfault_to_a_test(project):
 
 
 @slow
+def test_a_collective_that_has_raised_is_replayed(project):
+    job = """
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(8, 8, dtype=torch.float8_e5m2))
+    """
+    capture(project.write(job, "job.py"), "-o", "run", "--", sys.executable, "job.py")
+    made = project.cli("new", "--capture", "run")
+    assert "was reproduced in 5 runs of 5" in made.stderr
+    text = (project.folder / made.stdout.strip()).read_text()
+    assert "dist.all_reduce(torch.ones(1, dtype=torch.float8_e5m2))" in text
+
+
+@slow
 def test_a_view_is_recorded_only_if_it_raises(project):
     project.write("import torch\ntorch.ones(2, 3).t().t()\ntorch.ones(6).view(4)", "job.py", "")
     capture(project, "--ops", "-o", "run", "--", sys.executable, "job.py")
@@ -90,9 +103,11 @@ def test_by_default_no_value_is_recorded_so_no_op_is_replayed(project):
     assert (report["variables"]["NCCL_ALGO"], report["variables"]["NCCL_NOTE"]) == ("Ring", None)
     kept = b"".join(path.read_bytes() for path in project.folder.glob("run/*/*"))
     assert b"all_gather" in kept and b'"values"' not in kept and b"hunter2" not in kept
-    refusal = project.cli("new", "--capture", "run")
-    assert refusal.returncode == 1 and "cudarepro capture --ops -- python" in refusal.stderr
-    assert not (project.folder / "repros").exists()
+    made = project.cli("new", "--capture", "run")
+    assert made.returncode == 0 and "cudarepro capture --ops -- python" in made.stderr
+    text = (project.folder / made.stdout.strip()).read_text()
+    assert '"train.py", os.environ["JOB_ARGUMENT_2"]]' in text and "JOB_ARGUMENT_2" in made.stderr
+    assert 'env={"NCCL_ALGO": "Ring"}' in text and "hunter2" not in text
 
 
 @slow

@@ -69,3 +69,6 @@ def test_a_late_error_is_found_with_launches_blocked_and_becomes_a_test(project)
     )
     made = project.cli("new", "--capture", "blocked", "--budget=20")
     assert "was reproduced in 5 runs of 5" in made.stderr
+    without_gpus = {"CUDA_VISIBLE_DEVICES": ""}
+    untried = project.cli("new", "--capture", "blocked", "--name=untried", env=without_gpus)
+    assert untried.returncode == 1 and "the test has not run" in untried.stderr
