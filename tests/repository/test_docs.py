@@ -1,6 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its reference is complete."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -9,7 +10,7 @@ from collections import Counter
 
 import pytest
 from agents import Agents, free_port
-from captures import capture, made_up
+from captures import made_up
 from harness import ROOT, source, torch_is
 from wheels import only_from, write_wheel
 
@@ -108,18 +109,43 @@ def test_the_guide_from_log_to_script(project):
     assert "test_any_width(process_group=group, width=" in (project.folder / "repro.py").read_text()
 
 
+def follow_the_hung_job(project, text):
+    """Run a page's commands on the guide's job, and give the variables that its torchrun needs."""
+    job = dict(reversed(blocks(PAGES[ROOT / "docs/capturing-a-job.md"])))["py"]
+    project.write(job, "train.py", "")
+    env = {
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "PET_MASTER_ADDR": "127.0.0.1",
+        "PET_MASTER_PORT": free_port(),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TMPDIR": project.folder,
+    }
+    for console in (code for language, code in blocks(text) if language == "console"):
+        command, *shown = console.splitlines()
+        result = project.cli_in_a_process(*shlex.split(command)[2:], env=env, check=False)
+        assert set(shown) <= set((result.stdout + result.stderr).splitlines()), result
+    project.assert_no_process_left()
+    assert (
+        dict(blocks(text))["py"] in (project.folder / "repros/local/test_train_job.py").read_text()
+    )
+    return env
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not torch_is("==2.13.*"), reason="the manual shows torch 2.13")
 def test_the_guide_from_a_hung_job_to_its_test(project):
-    guide = blocks(PAGES[ROOT / "docs/capturing-a-job.md"])
-    [job] = (text for language, text in guide if language == "py")
-    project.write(job, "train.py", "")
-    torchrun = f"{sys.executable} -m torch.distributed.run --master-addr=127.0.0.1 --master-port={free_port()}"
-    for text in (text for language, text in guide if language == "console"):
-        command, *shown = text.replace("torchrun", torchrun).splitlines()
-        name, *args = shlex.split(command)[2:]
-        result = capture(project, *args) if name == "capture" else project.cli(name, *args)
-        assert set(shown) <= set((result.stdout + result.stderr).splitlines()), result
+    follow_the_hung_job(project, section(PAGES[ROOT / "docs/capturing-a-job.md"], "Follow a hung"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch_is("==2.13.*"), reason="the manual shows torch 2.13")
+def test_the_readmes_test_of_a_job_outlasts_an_edit_and_passes_after_the_fix(project):
+    env = follow_the_hung_job(project, section(PAGES[ROOT / "README.md"], "Start from a failing"))
+    job = (project.folder / "train.py").read_text()
+    project.write(f"# One more line.\n{job}", "train.py", "")
+    assert project.run("repros", env=env)["test_job"].verdict == "reproduced"
+    project.write(job.replace("if tokens > 0:", "if True:"), "train.py", "")
+    assert project.run("repros", env=env)["test_job"].outcome == "xpassed"
 
 
 WIDGETS = """

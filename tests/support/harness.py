@@ -227,10 +227,10 @@ class Project:
         with ProcessPoolExecutor(1, context) as pool:
             return pool.submit(_call_cli, *call).result()
 
-    def cli_in_a_process(self, *args, env=None):
+    def cli_in_a_process(self, *args, env=None, check=True):
         command = [sys.executable, "-m", "pytest_cudarepro", *args]
         options = {"cwd": self.folder, "env": self.environ(**(env or {})), "text": True}
-        return subprocess.run(command, capture_output=True, check=True, **options)
+        return subprocess.run(command, capture_output=True, check=check, **options)
 
     def processes(self):
         """Every live process that descends from this project's runs."""
