@@ -55,7 +55,6 @@ def plan(analysis: CaptureAnalysis, failure: Failure, destination: Destination) 
     if surfaces_late(analysis):
         command = report.command_again(analysis.capture, blocking=True)
         raise CannotReplay(f"CUDA reported the error late, so its op is not known. Run: {command}")
-    kind = failure.kind
     if failure.difference:
         raise CannotReplay("the ranks' calls do not fit together, which is the job's own mistake")
     if failure.kind.is_of_waiting or failure.is_a_hang:
@@ -71,22 +70,20 @@ def plan(analysis: CaptureAnalysis, failure: Failure, destination: Destination) 
     if failure.rank is not None:
         who = f"Rank {failure.rank} of {analysis.world.size}"
     expected = Failure(
-        kind,
+        failure.kind,
         failure.rank,
         location=failure.location,
         message=failure.message,
         signal=failure.signal,
     )
-    what = addresses.slug(f"{subject.name}_{kind}")
+    what = addresses.slug(f"{subject.name}_{failure.kind}")
     bug = ReplayedBug(
         url=destination.label(what),
-        kind=kind,
+        kind=failure.kind,
         match=match_pattern.match(expected, secrets_in(os.environ)),
         symptom=f"{who}: {expected.what}, replayed from a capture.",
         original=subject.original,
-        variables=needs.variables(
-            analysis.blamed or next(iter(analysis.world.ranks.values()), None)
-        ),
+        variables=needs.variables(analysis.blamed or needs.first_process(analysis.capture)),
     )
     return Search(what=what, bug=bug, first=subject.first, run=subject.run)
 
