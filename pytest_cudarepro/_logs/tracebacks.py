@@ -10,7 +10,7 @@ from pytest_cudarepro._logs.events import Place
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
 
-KEYWORDS = ("traceback", "file", "cell", ".py:", "thread", "terminated", "exception")
+KEYWORDS = ("traceback", "file", "cell", ".py:", "thread", "recent", "terminated", "exception")
 _FRAME = re.compile(
     r'File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,7})(?:,? in (?P<function>\S+))?'
     r"|^(?:File )?(?P<file2>\S{1,400}\.py):(?P<line2>\d{1,7}),? in (?P<function2>[\w.<>]+)"
@@ -28,6 +28,8 @@ _COLLECTIVE = re.compile(
     r"_?(?:all_|reduce|broadcast|barrier|gather|scatter|i?send|i?recv|monitored_)"
 )
 _CLASS = re.compile(r"(?!KeyboardInt|SystemExit)(?:\w+\.)*[A-Z][a-z]+[A-Z]\w*(?:: |$)")
+_OF_THE_CRASHED_THREAD = ("Current thread 0x", "Stack (most recent call first)")
+"""faulthandler prints the second heading where it is to leave out the other threads, as in Ray."""
 LINES_OF_A_FRAME = 4
 """Its source, the marks under that, and what other processes print in between."""
 _STALE_AFTER_LINES = 2000
@@ -105,7 +107,7 @@ class Tracebacks:
             self._chained.add((message.label, message.pid))
         elif "Traceback (most recent" in body:
             self._begin(number, message)
-        elif body.startswith(("Current thread 0x", "Thread 0x")):
+        elif body.startswith((*_OF_THE_CRASHED_THREAD, "Thread 0x")):
             self._begin_thread(number, message)
         elif frame := _FRAME.search(body):
             self._add_frame(number, message, frame)
@@ -167,7 +169,7 @@ class Tracebacks:
         """faulthandler prints the stack of every thread, but only the current one has crashed."""
         process = message.label, message.pid
         self._open.pop(process, None)
-        if message.body.startswith("Current") and process in self._crashes:
+        if message.body.startswith(_OF_THE_CRASHED_THREAD) and process in self._crashes:
             self._open[process] = Traceback(
                 label=message.label, line=number, place=self._crashes.pop(process), is_reversed=True
             )

@@ -12,6 +12,10 @@ from pytest_cudarepro._logs.cause import log_lines
 from pytest_cudarepro._logs.errors import LogErrors
 
 _MOST_COMPARED_LINES = 200
+_READ_THE_STACK = (
+    "Read the stack under the line 'Fatal Python error'. The process was in the native code that"
+    " its first frame has called, and gdb on a core dump shows where."
+)
 
 
 def triage(failure: Failure | None, errors: LogErrors, catalogue: Path | None) -> Triage:
@@ -27,9 +31,17 @@ def triage(failure: Failure | None, errors: LogErrors, catalogue: Path | None) -
     if failure is None:
         found.stray_errors = log_lines(errors.events, errors)
     else:
-        found.next_step = next_step(failure)
+        found.next_step = _next_step(failure, errors)
         found.look_alikes = _look_alikes(failure, list(seen.variables.values()), catalogue)
     return found
+
+
+def _next_step(failure: Failure, errors: LogErrors) -> str:
+    advice = next_step(failure)
+    has_faulthandler = any(event.text.startswith("Fatal Python error") for event in errors.events)
+    if has_faulthandler and "PYTHONFAULTHANDLER" in advice:
+        return _READ_THE_STACK
+    return advice
 
 
 def _look_alikes(failure: Failure, clues: list[str], catalogue: Path | None) -> list[LookAlike]:
