@@ -22,6 +22,8 @@ _NO_LOG = re.compile(
     r"|/(?:core(?:[.-][^/]*\d)?|events\.out\.[^/]*|tokenizer\.json|vocab\.\w+|merges\.txt)$"
     # Ray's own services log errors that they recover from.
     r"|/(?:dashboard[^/]*|(?:log_)?monitor|runtime_env_agent)\.(?:log|err|out)$"
+    # What these say of a crash is also in the worker's own output, which has the stack too.
+    r"|/python-core-(?:worker|driver)-[^/]*\.log$"
 )
 _OF_ONE_RUN = re.compile(r".*/(?:attempt_\d+/|session_\d[^/]*/)")
 _ATTEMPT = re.compile(r"/attempt_\d+/$")

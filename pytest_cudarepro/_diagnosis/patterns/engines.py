@@ -142,6 +142,37 @@ TABLE = [
             ),
         )
     ),
+    # Ray's services end each other with SIGTERM at the end of every session.
+    *harmless(
+        Message(
+            r"gcs_node_manager\.cc.{1,200}death reason = expected_termination",
+            example=(
+                "(gcs_server) gcs_node_manager.cc:734: , death reason ="
+                " EXPECTED_TERMINATION, death message = received SIGTERM"
+            ),
+        ),
+        Message(
+            r"gcs_worker_manager\.cc.{1,600}the process receives a sigterm",
+            example=(
+                "(gcs_server) gcs_worker_manager.cc:70: Reporting worker"
+                " exit, Exit code: 1. The process receives a SIGTERM."
+            ),
+        ),
+        Message(
+            r"gcs server received sigterm", example="GCS server received SIGTERM, shutting down..."
+        ),
+        Message(
+            r"received sigterm\. existing local drain request",
+            example="(raylet) main.cc:1174: received SIGTERM. Existing local drain request = None",
+        ),
+        Message(
+            r'^reason_message: "received sigterm"', example='reason_message: "received SIGTERM"'
+        ),
+        Message(
+            r"disconnectclient: sending sigterm",
+            example="(raylet) node_manager.cc:124: DisconnectClient: sending SIGTERM to pgid=4168",
+        ),
+    ),
     *notices(
         Message(
             r"see (?:the )?stack trace \(?(?:above\)? )?for (?:the )?root cause",
