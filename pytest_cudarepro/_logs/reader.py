@@ -39,6 +39,7 @@ _IN_SUMMARY = re.compile(r"rank +: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{
 _CALLS = re.compile(r"Rank (\d+) is running (?:inconsistent )?collective: .{0,80}?OpType=(\w+)")
 _OPERATION = re.compile(r"OpType=_?([A-Z_]+)")
 _NAMED_RANK = re.compile(r"(?<![\w-])[Rr]ank (\d{1,5})\b")
+_OF_A_CLOSED_PIPE = ("EOFError", "BrokenPipeError", "ConnectionResetError")
 _LAST_WORDS_LINES = 100
 _STALE_LINES = 200
 _LONGEST_TEXT = 600
@@ -214,6 +215,9 @@ class _Reader:
             event.is_in_summary = traceback.label == self._summary_rank
         event.place = replace(traceback.place)
         event.is_uncaught = bool(traceback.is_uncaught)
+        if traceback.ends_in_a_pipe and event.text.startswith(_OF_A_CLOSED_PIPE):
+            event.kind = Kind.PEER_LOST
+            event.source = Source.INDIRECT
         # The own traceback of a data loader's worker follows, without a prefix.
         if event.kind is None and " Caught " in event.text:
             self._tracebacks.next_label = event.label

@@ -57,6 +57,8 @@ class Traceback:
     """It begins at the top of the program, and so has ended the process. Its first frame tells."""
     is_reversed: bool = False
     """It is the stack of a crash, which begins with the innermost frame."""
+    ends_in_a_pipe: bool = False
+    """Its latest frame uses one of multiprocessing's connections."""
     writers: int = 1
     """How many processes are printing it. Those without a prefix cannot be told apart."""
     own_lines: Counter[str] = field(default_factory=Counter)
@@ -66,6 +68,7 @@ class Traceback:
         place = self.place
         if self.is_uncaught is None:
             self.is_uncaught = function in ("<module>", "_run_module_as_main")
+        self.ends_in_a_pipe = file.endswith("multiprocessing/connection.py")
         has_innermost_line = self.is_reversed and place.where is not None
         if not has_innermost_line and not _NOT_OWN.search(file):
             file_name = re.split(r"[/\\]", file)[-1]
