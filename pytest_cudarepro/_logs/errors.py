@@ -27,20 +27,28 @@ class LogErrors:
     """Some ranks may have reported errors that are not among the events."""
     earlier_failures: int = 0
     """How many runs have failed before the one that is kept."""
+    first_failed: LogErrors | None = None
+    """The errors of the first of those runs."""
     is_a_folder: bool = False
     """The logs come from a folder, so the launcher's own output may well be missing."""
     is_of_many_files: bool = False
 
     def add(self, log: LogScanner, name: str) -> None:
         setup = SeenSetup()
-        run, failures = reader.read(log, name, setup)
+        run, runs = reader.read(log, name, setup)
         of_log = LogErrors(
             events=list(run.events.values()),
             facts=setup,
             seen_ranks=run.seen_ranks,
             hides_ranks=run.hides_ranks,
-            earlier_failures=max(failures - 1, 0),
+            earlier_failures=max(runs.failures - 1, 0),
         )
+        if first := runs.first_failed:
+            of_log.first_failed = LogErrors(
+                events=list(first.events.values()),
+                seen_ranks=first.seen_ranks,
+                hides_ranks=first.hides_ranks,
+            )
         self.merge(of_log)
 
     def merge(self, other: LogErrors) -> None:
@@ -49,6 +57,7 @@ class LogErrors:
         self.seen_ranks.merge(other.seen_ranks)
         self.hides_ranks |= other.hides_ranks
         self.earlier_failures = max(self.earlier_failures, other.earlier_failures)
+        self.first_failed = self.first_failed or other.first_failed
 
     def settle(self) -> Topology:
         """Give each event its rank."""

@@ -55,6 +55,8 @@ class Event:
     """Its traceback begins at the top of the program."""
     is_root: bool = False
     """torchrun calls it the first failure on its node."""
+    agent: str = ""
+    """The id of the process of torchrun that has ended an attempt with this line."""
     is_in_summary: bool = False
     """It is in the list of failures with which torchrun ends."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_cudarepro._logs.cause import find_cause
@@ -92,12 +92,21 @@ def last_failed(common: LogErrors, runs: Mapping[str, LogErrors]) -> LogErrors:
     if failed:
         chosen = failed[-1]
 
-    other_nodes = _other_nodes_of(chosen, runs)
-    errors = runs[chosen]
-    for name in other_nodes:
-        errors.merge(runs[name])
-    errors.earlier_failures += len(set(failed) - {chosen, *other_nodes})
+    nodes = [chosen, *_other_nodes_of(chosen, runs)]
+    errors = _merged(nodes, runs)
+    earlier = [name for name in failed if name not in nodes]
+    if earlier:
+        errors.earlier_failures += len(earlier)
+        first = _merged([earlier[0], *_other_nodes_of(earlier[0], runs)], runs)
+        errors.first_failed = first.first_failed or first
     errors.merge(common)
+    return errors
+
+
+def _merged(names: Sequence[str], runs: Mapping[str, LogErrors]) -> LogErrors:
+    errors = LogErrors(is_a_folder=True)
+    for name in names:
+        errors.merge(runs[name])
     return errors
 
 

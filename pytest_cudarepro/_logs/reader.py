@@ -36,6 +36,7 @@ _KEYWORDS = Keywords(
 )
 _SCOPES_OF_GROUPS = {"rank": Scope.WORLD, "local": Scope.NODE, "task": Scope.TASK}
 _IN_SUMMARY = re.compile(r"rank +: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,6})\)")
+_AGENT = re.compile(r"E\d{4} [\d:.]{8,20} +(\d{1,20}) \S{1,200}\] failed \(exitcode")
 _CALLS = re.compile(r"Rank (\d+) is running (?:inconsistent )?collective: .{0,80}?OpType=(\w+)")
 _OPERATION = re.compile(r"OpType=_?([A-Z_]+)")
 _NAMED_RANK = re.compile(r"(?<![\w-])[Rr]ank (\d{1,5})\b")
@@ -52,8 +53,11 @@ _MOST_SIZES_OF_A_SHAPE = 200
 """NCCL can print the size with every collective."""
 
 
-def read(log: LogScanner, name: str, setup: SeenSetup) -> tuple[JobRun, int]:
-    """The log's last run that has failed, and how many have. It adds to `setup` what it sees."""
+def read(log: LogScanner, name: str, setup: SeenSetup) -> tuple[JobRun, RunSplitter]:
+    """The log's last run that has failed, and what is known of the others.
+
+    It adds to `setup` what it sees.
+    """
     reader = _Reader(name, log.head, setup)
     log.scan(_KEYWORDS, reader)
     reader.went_on_to(log.lines)
@@ -67,7 +71,7 @@ def read(log: LogScanner, name: str, setup: SeenSetup) -> tuple[JobRun, int]:
                 without_colour(text), reader.of_file, has_task_numbers=reader.has_task_numbers
             )
     _add_contexts(run, log)
-    return run, reader.runs.failures
+    return run, reader.runs
 
 
 def _add_contexts(run: JobRun, log: LogScanner) -> None:
@@ -196,6 +200,8 @@ class _Reader:
             event.place = self._tracebacks.crash(message)
         _add_operation(event, message)
         self._attribute(event, reading)
+        if event.is_root and (agent := _AGENT.search(message.whole)):
+            event.agent = agent[1]
         # A rank that a launcher has seen die first of SIGTERM did not get it from that launcher.
         if event.kind is None and event.signal and (event.is_root or reading.ends_run):
             event.kind = Kind.CRASH

@@ -137,6 +137,8 @@ class RunSplitter:
         self.open = JobRun()
         self.failures = 0
         self.are_several = False
+        self.first_failed: JobRun | None = None
+        """It is set once a later run has failed too."""
         self._kept = JobRun()
         self._commands: set[str] = set()
         """Those that the shell has traced. One that comes again begins a run."""
@@ -207,6 +209,7 @@ class RunSplitter:
         if kept.has_failed and (later.is_announced or _is_another_run(kept, later)):
             self.are_several = True
             if later.has_failed:
+                self.first_failed = self.first_failed or kept
                 self._kept = later
                 self.failures += 1
         elif kept.events or kept.seen_ranks != SeenRanks():
@@ -244,7 +247,14 @@ def _is_another_run(earlier: JobRun, later: JobRun) -> bool:
     both.merge(later.seen_ranks)
     if Topology(both).has_several_nodes:
         return False
+    # An agent that starts its ranks again lists no failures, and reports one for each attempt.
+    if not dead and _agents_of(earlier) & _agents_of(later):
+        return True
     return any(_is_own_fault(event) for event in errors)
+
+
+def _agents_of(run: JobRun) -> set[str]:
+    return {event.agent for event in run.events.values() if event.agent}
 
 
 def _is_own_fault(event: Event) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from pytest_cudarepro._explain.advice import next_step
 from pytest_cudarepro._explain.triage import LookAlike, Triage
 from pytest_cudarepro._facts.failure import Failure
-from pytest_cudarepro._logs.cause import log_lines
+from pytest_cudarepro._logs.cause import find_cause, log_lines
 from pytest_cudarepro._logs.errors import LogErrors
 
 _MOST_COMPARED_LINES = 200
@@ -21,6 +22,8 @@ _READ_THE_STACK = (
 def triage(failure: Failure | None, errors: LogErrors, catalogue: Path | None) -> Triage:
     """`catalogue` is where to look for similar bugs, if not in the usual folders."""
     seen = errors.facts
+    if failure and (first := _first_failure(errors)):
+        failure = failure.noting(f"the first run that failed: {first.summary}")
     found = Triage(
         failure=failure,
         earlier_failures=errors.earlier_failures,
@@ -34,6 +37,18 @@ def triage(failure: Failure | None, errors: LogErrors, catalogue: Path | None) -
         found.next_step = _next_step(failure, errors)
         found.look_alikes = _look_alikes(failure, list(seen.variables.values()), catalogue)
     return found
+
+
+def _first_failure(errors: LogErrors) -> Failure | None:
+    """A restart often fails only for what the first attempt has left, so that one is told too."""
+    if errors.first_failed is None:
+        return None
+    first = replace(
+        errors.first_failed,
+        is_a_folder=errors.is_a_folder,
+        is_of_many_files=errors.is_of_many_files,
+    )
+    return find_cause(first)
 
 
 def _next_step(failure: Failure, errors: LogErrors) -> str:

@@ -17,6 +17,12 @@ TABLE = [
             r"(?: \(pid: (?P<pid>\d{1,9}))?)?",
             example="failed (exitcode: -11) local_rank: 1 (pid: 4168) of binary: /usr/bin/python3",
         ),
+        source=Source.SUPERVISOR,
+        # By default, torchrun prints no other word before it starts the ranks again.
+        ends_run=True,
+    ),
+    *rows(
+        Kind.CRASH,
         Message(
             r"exitcode ?: (?:-(?P<signal>\d{1,2})\b|[1-9]\d*(?= \(pid))"
             r"(?: \(pid: (?P<pid>\d{1,9}))?",
