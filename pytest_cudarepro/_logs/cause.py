@@ -8,6 +8,7 @@ from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.failure import Failure, LogLine
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs import culprit, ranking
+from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._logs.topology import Topology
@@ -55,10 +56,19 @@ def log_lines(events: Iterable[Event], errors: LogErrors) -> tuple[LogLine, ...]
 def _as_failure(cause: Event, events: list[Event], errors: LogErrors, job: Topology) -> Failure:
     assert cause.kind is not None
     rank, note = culprit.find(cause, events, job, hides_ranks=errors.hides_ranks)
-    place = _place(cause, rank, events)
+    actor, process = None, None
+    if blamed := culprit.find_actor(cause, rank, events):
+        actor = blamed.actor
+        if rank is None and not (blamed.is_in_a_child or blamed.is_of_an_engine):
+            rank = errors.seen_ranks.rank_of(actor)
+            if rank is not None:
+                note = f"the line has no rank, but other lines of pid {actor.pid} have this one"
+        process = blamed.in_words(rank)
+    place = _place(cause, rank, actor, events)
     return Failure(
         cause.kind,
         rank,
+        process=process,
         rank_note=note,
         location=one_line(place.where or "") or None,
         called=one_line(place.call or "") or None,
@@ -119,7 +129,7 @@ def _as_printed_error(event: Event, position: int, *, follows_a_peer: bool) -> r
     )
 
 
-def _place(cause: Event, rank: int | None, events: Sequence[Event]) -> Place:
+def _place(cause: Event, rank: int | None, actor: Actor | None, events: Sequence[Event]) -> Place:
     """A library may print the cause before, or after, the traceback that leads to it."""
     if cause.is_waiting and rank is not None:  # its traceback is of a rank that only waited
         return Place()
@@ -129,6 +139,8 @@ def _place(cause: Event, rank: int | None, events: Sequence[Event]) -> Place:
         if not (event.kind and place and (place.where or place.call)):
             continue
         if event is not cause and event.rank not in (rank, None):
+            continue
+        if actor and event.actor not in (actor, None):
             continue
         is_near = event.file == cause.file and 0 <= cause.line - event.line <= _NEARBY_LINES
         if event.kind is cause.kind or (is_near and event.label == cause.label):

@@ -1,12 +1,14 @@
-"""Which rank a log's cause belongs to."""
+"""Which rank, and which actor, a log's cause belongs to."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._explain.advice import ALL_WAITED
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._logs.labels import Scope
 from pytest_cudarepro._logs.topology import Topology
@@ -15,6 +17,23 @@ from pytest_cudarepro._util.text import name_ranks, one_line
 _LONGEST_LIST = 80
 _Blame = tuple[int | None, str | None]
 """The rank, and why it is unknown or how it was inferred."""
+
+
+class BlamedActor(NamedTuple):
+    actor: Actor
+    is_in_a_child: bool
+    is_of_an_engine: bool
+    """The rank is a place in an engine that the actor has started, and not the actor's own."""
+
+    def in_words(self, rank: int | None) -> str:
+        name, pid = self.actor
+        if rank is not None and self.is_of_an_engine:
+            return f"engine rank {rank} of {name} (pid {pid})"
+        if rank is not None:
+            return f"{name} rank {rank}"
+        if self.is_in_a_child:
+            return f"a subprocess of {name} (pid {pid})"
+        return f"{name} (pid {pid})"
 
 
 def find(cause: Event, events: Sequence[Event], topology: Topology, *, hides_ranks: bool) -> _Blame:
@@ -38,6 +57,30 @@ def find(cause: Event, events: Sequence[Event], topology: Topology, *, hides_ran
     if cause.detail:
         return rank, cause.detail
     return rank, note
+
+
+def find_actor(cause: Event, rank: int | None, events: Sequence[Event]) -> BlamedActor | None:
+    """The actor that has failed. One that reports another's failure, or a wait, is not named."""
+    if cause.source is not Source.OWN or cause.is_waiting:
+        return None
+    alike = [event for event in [cause, *events] if _is_alike(event, cause)]
+    if rank is None:
+        are_ranks_tied = any(event.rank is not None for event in alike)
+        are_files_tied = any(
+            event.file != cause.file and event.actor not in (cause.actor, None) for event in alike
+        )
+        if are_ranks_tied or are_files_tied:
+            return None
+    # The rank may come from a later line, of another actor than the first to print the error.
+    actor = next((event.actor for event in alike if event.rank == rank), cause.actor)
+    if actor is None:
+        return None
+    own = [event for event in alike if event.actor == actor]
+    return BlamedActor(
+        actor,
+        is_in_a_child=any(event.place and event.place.is_in_a_child for event in own),
+        is_of_an_engine=any(event.label and event.label.scope is Scope.GRID for event in own),
+    )
 
 
 def _is_one_of_several_tasks(cause: Event, events: Sequence[Event]) -> bool:

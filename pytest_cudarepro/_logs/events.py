@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.labels import RankLabel
 
 
@@ -17,6 +18,8 @@ class Place:
     """The last line of the user's own code."""
     call: str | None = None
     """The collective that it has called."""
+    is_in_a_child: bool = False
+    """multiprocessing has started the process, so an actor's prefix is only that of its parent."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -26,6 +29,8 @@ class Event:
     kind: Kind | None
     label: RankLabel | None
     """How the log names the process that it is about."""
+    actor: Actor | None = None
+    """The actor of Ray's that has raised it, or else in whose output it stands."""
     file: str
     line: int
     text: str

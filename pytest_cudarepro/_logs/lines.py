@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import Reading, read_line
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs import labels
+from pytest_cudarepro._logs import actors, labels
+from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.labels import RankLabel
 from pytest_cudarepro._util.text import without_colour
 
@@ -55,6 +56,7 @@ class LogMessage:
     label: RankLabel | None
     pid: str
     """The id of the process, as Ray's and vLLM's prefixes give it."""
+    actor: Actor | None
     is_raised: bool = False
     """It ends a traceback, though its class has no usual name."""
 
@@ -74,13 +76,17 @@ def split(line: str, *, has_task_numbers: bool = False) -> Iterator[LogMessage]:
     task = None
     if has_task_numbers:
         task, line = labels.without_task_number(line)
+    # Ray puts one prefix before the whole line, so it holds for every part.
+    actor = None
+    if "pid=" in line:
+        actor = actors.in_prefixes(line[: _past_prefixes(line, 0)])
     for part in _BREAK.split(line):
-        message = _message_in(part, task)
+        message = _message_in(part, task, actor)
         if message:
             yield message
 
 
-def _message_in(text: str, task: RankLabel | None) -> LogMessage | None:
+def _message_in(text: str, task: RankLabel | None, actor: Actor | None) -> LogMessage | None:
     start = _past_prefixes(text, 0)
     pids = _PID.findall(text, 0, start)
     bar = _BAR.search(text, start, start + _LONGEST_BAR)
@@ -98,7 +104,7 @@ def _message_in(text: str, task: RankLabel | None) -> LogMessage | None:
         # An engine passes on the lines of its workers, behind a prefix of its own.
         pid = pids[-1]
     end = text.index(body, start) + len(body)
-    return LogMessage(whole=text[:end], body=body, label=label, pid=pid)
+    return LogMessage(whole=text[:end], body=body, label=label, pid=pid, actor=actor)
 
 
 def _past_prefixes(text: str, start: int) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import CUES, PATTERNS, Reading
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs import labels, lines, runs, seen_ranks, seen_setup, tracebacks
+from pytest_cudarepro._logs import actors, labels, lines, runs, seen_ranks, seen_setup, tracebacks
 from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
@@ -28,6 +28,7 @@ _KEYWORDS = Keywords(
         *_OF_ERRORS,
         *seen_setup.KEYWORDS,
         *seen_ranks.KEYWORDS,
+        *actors.KEYWORDS,
         *runs.KEYWORDS,
         *tracebacks.KEYWORDS,
         "cause",
@@ -67,9 +68,11 @@ def read(log: LogScanner, name: str, setup: SeenSetup) -> tuple[JobRun, RunSplit
     # the two ends of the file may belong to others.
     if not reader.runs.are_several:
         for text in {log.head, log.tail}:
+            plain_text = without_colour(text)
             run.seen_ranks.learn_prefixes(
-                without_colour(text), reader.of_file, has_task_numbers=reader.has_task_numbers
+                plain_text, reader.of_file, has_task_numbers=reader.has_task_numbers
             )
+            run.seen_ranks.learn_actors(plain_text, reader.actor_of_file)
     _add_contexts(run, log)
     return run, reader.runs
 
@@ -93,6 +96,7 @@ class _Reader:
 
     def __init__(self, name: str, head: str, setup: SeenSetup) -> None:
         self.of_file = labels.label_in_name(name)
+        self.actor_of_file = actors.of_file(name, head)
         self.has_task_numbers = labels.begins_with_task_numbers(head)
         self.runs = RunSplitter()
         self.wants_until = 0
@@ -118,6 +122,9 @@ class _Reader:
         matters = is_title
         for message in lines.split(line, has_task_numbers=self.has_task_numbers):
             if self._visit_message(number, message, line_before):
+                matters = True
+            if actor := actors.called_in(message.body):
+                self._tracebacks.announce(number, message, actor)
                 matters = True
         return matters
 
@@ -186,6 +193,7 @@ class _Reader:
     def _keep(self, number: int, message: LogMessage, reading: Reading) -> None:
         reading = self._unless_terminated(reading)
         event = _event_of(message, reading, self._name, number)
+        event.actor = message.actor or self.actor_of_file
         if number in self._titles:
             event.is_quoted = True
 
@@ -219,6 +227,7 @@ class _Reader:
         if event.label is None and traceback.label is not None:
             event.label = traceback.label
             event.is_in_summary = traceback.label == self._summary_rank
+        event.actor = traceback.actor or event.actor
         event.place = replace(traceback.place)
         event.is_uncaught = bool(traceback.is_uncaught)
         if traceback.ends_in_a_pipe and event.text.startswith(_OF_A_CLOSED_PIPE):
@@ -306,10 +315,7 @@ def _add_operation(event: Event, message: LogMessage) -> None:
     operation = _OPERATION.search(message.body)
     if operation is None or operation[1] == "COALESCED":
         return
-    where = None
-    if event.place:
-        where = event.place.where
-    event.place = Place(where=where, call=_function_of(operation[1]))
+    event.place = replace(event.place or Place(), call=_function_of(operation[1]))
 
 
 def _function_of(operation: str) -> str:

@@ -94,11 +94,11 @@ class JobRun:
                 event.text = event.text[:_SHORTENED_TEXT]
             else:
                 event.text = first_text
-        label = event.label
+        process = event.label, event.actor
         if len(self.events) >= _MOST_EVENTS:
             self.hides_ranks = True
-            label = None
-        first = self.events.setdefault((sort, label, first_text), event)
+            process = None, None
+        first = self.events.setdefault((sort, process, first_text), event)
         if first is not event:
             first.count += event.count
         return first

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from pytest_cudarepro._logs.actors import Actor, pids_and_ranks_in
 from pytest_cudarepro._logs.labels import RankLabel, Scope, labels_in, pairs_in, ranks_in
 
 MOST_RANKS = 1 << 17
@@ -63,6 +64,8 @@ class SeenRanks:
     """The largest that is stated of each sort, by the names of `_BEFORE_A_SIZE`."""
     pairs: set[tuple[RankLabel, int]] = field(default_factory=set)
     """Where one line gives both a number within a node, or a task's, and the rank."""
+    of_actors: set[tuple[str, int]] = field(default_factory=set)
+    """The id of each of Ray's actors, with each rank that has printed in its output."""
     has_unknown_nodes: bool = False
     has_launcher: bool = False
 
@@ -108,9 +111,23 @@ class SeenRanks:
         for label, rank in pairs_in(text, has_task_numbers=has_task_numbers):
             self.pair(label, rank)
 
+    def learn_actors(self, text: str, of_file: Actor | None) -> None:
+        """Note which ranks have printed a part of the text as which actors."""
+        self.of_actors.update(pids_and_ranks_in(text))
+        if of_file:
+            self.of_actors.update((of_file.pid, rank) for rank in ranks_in(text))
+
+    def rank_of(self, actor: Actor) -> int | None:
+        """The actor's rank, unless its output shows none, or those of several subprocesses."""
+        ranks = [rank for pid, rank in self.of_actors if pid == actor.pid]
+        if len(ranks) != 1:
+            return None
+        return ranks[0]
+
     def merge(self, other: SeenRanks) -> None:
         self.labels |= other.labels
         self.pairs |= other.pairs
+        self.of_actors |= other.of_actors
         for name, size in other.sizes.items():
             self._raise_size(name, size)
         self.has_unknown_nodes |= other.has_unknown_nodes

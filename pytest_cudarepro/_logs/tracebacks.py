@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.events import Place
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
@@ -18,7 +19,7 @@ _FRAME = re.compile(
 )
 # A log comes from another machine, so only the form of a path can tell.
 _NOT_OWN = re.compile(
-    r"[/\\](?:site|dist)-?packages[/\\]|[/\\]lib(?:64)?[/\\]python\d|\\Lib\\"
+    r"[/\\](?:site|dist)-?packages[/\\]|(?:^|[/\\])lib(?:64)?[/\\]python\d|\\Lib\\"
     r"|^<|^python/ray/|\.pyx$|\.pxi$|/bin/[\w-]+$|torchinductor_|/pytest_cudarepro/_"
     r"|(?:^|/)torch/(?:_\w+|random|amp|autograd|cuda|distributed|fx|multiprocessing"
     r"|nn|optim|utils|functional|serialization)[/.]"
@@ -35,6 +36,8 @@ LINES_OF_A_FRAME = 4
 _STALE_AFTER_LINES = 2000
 _LINES_BETWEEN_WRITERS = 3
 """A heading this soon after a frame is another process's, which is printing at the same time."""
+_LINES_AFTER_A_REMOTE_CALL = 10
+"""Ray takes its own frames out of an actor's traceback, but leaves the marks under them."""
 _MOST_OPEN = 1 << 15
 _MOST_TO_SEARCH = 64
 _MOST_OWN_LINES = 100
@@ -51,6 +54,8 @@ class Traceback:
     line: int
     """The line of the log that has its latest frame."""
     place: Place = field(default_factory=Place)
+    actor: Actor | None = None
+    """The actor that has raised it, where its caller is printing it."""
     is_ignored: bool = False
     """Python has printed it and gone on."""
     is_uncaught: bool | None = None
@@ -69,6 +74,8 @@ class Traceback:
         if self.is_uncaught is None:
             self.is_uncaught = function in ("<module>", "_run_module_as_main")
         self.ends_in_a_pipe = file.endswith("multiprocessing/connection.py")
+        if function == "_bootstrap" and file.endswith("multiprocessing/process.py"):
+            place.is_in_a_child = True
         has_innermost_line = self.is_reversed and place.where is not None
         if not has_innermost_line and not _NOT_OWN.search(file):
             file_name = re.split(r"[/\\]", file)[-1]
@@ -96,6 +103,8 @@ class Tracebacks:
         self._chained: set[_Process] = set()
         """The processes whose next traceback continues their last."""
         self._ignored_at: int | None = None
+        self._remote_call: tuple[int, _Process, Actor] | None = None
+        """The line on which a process has last announced an actor's traceback."""
         self.next_label: RankLabel | None = None
         """A launcher has said whose traceback follows."""
 
@@ -146,6 +155,10 @@ class Tracebacks:
         self._crashes[message.label, message.pid] = place
         return place
 
+    def announce(self, number: int, message: LogMessage, actor: Actor) -> None:
+        """Note that the frames which follow this line are the actor's."""
+        self._remote_call = number, (message.label, message.pid), actor
+
     def _begin(self, number: int, message: LogMessage) -> None:
         label = message.label
         if label is None:
@@ -189,6 +202,11 @@ class Tracebacks:
         traceback = self._open[process]
         traceback.line = number
         traceback.add_frame(file, line, "".join(function))
+        if self._remote_call:
+            announced_at, caller, actor = self._remote_call
+            if caller == process and number - announced_at <= _LINES_AFTER_A_REMOTE_CALL:
+                traceback.actor = actor
+                self._remote_call = None
 
     def _writer_of(self, number: int, message: LogMessage) -> _Process | None:
         """The process whose open traceback the line continues."""
