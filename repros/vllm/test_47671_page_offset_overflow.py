@@ -1,7 +1,8 @@
 """Decode attention makes an illegal memory access once a request gets a high page of the cache.
 
 Cause: the kernel loads a page number as int32 and multiplies it by the page stride, which wraps
-from page 7,768 on. This file rebuilds that read with Triton alone, so no release can fix it.
+from page 7,768 on. The tests run vLLM's kernel in Triton's interpreter, where the bad address is
+a segmentation fault.
 """
 
 import pytest
@@ -9,47 +10,47 @@ import torch
 from torch.testing import assert_close
 
 pytestmark = [
-    pytest.mark.cuda_isolated(),
-    pytest.mark.gpu(memory="6GiB"),
-    pytest.mark.versions(triton=">=3"),
+    # Where there is no GPU, vLLM uses Triton only if CUDA_VISIBLE_DEVICES is empty.
+    pytest.mark.cuda_isolated(env={"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}),
+    pytest.mark.versions(vllm=">=0.24", triton=">=3.7"),
 ]
 
-PAGE_SHAPE = (480, 576)
-PAGE = 7800
+PAGE_SIZE, HEAD_SIZE = 480, 576
 
 
-def check_page(device, widen):
-    global tl  # Triton looks for it among a kernel's globals
-    import triton
-    import triton.language as tl
+def check_one_token_on(page):
+    from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 
-    @triton.jit
-    def read_page(pool, table, out, page_stride, WIDEN: tl.constexpr):
-        page = tl.load(table)
-        if WIDEN:
-            page = page.to(tl.int64)
-        columns = tl.arange(0, 512)
-        tl.store(out + columns, tl.load(pool + page * page_stride + columns))
-
-    pool = torch.empty(PAGE + 1, *PAGE_SHAPE, dtype=torch.float16, device=device)
-    expected = torch.arange(512, dtype=pool.dtype, device=device)
-    pool[PAGE, 0, :512] = expected
-    table = torch.tensor([PAGE], dtype=torch.int32, device=device)
-    out = torch.zeros_like(expected)
-    read_page[(1,)](pool, table, out, pool.stride(0), widen)
-    assert_close(out, expected)
+    # The cache takes 4 GiB of addresses, but only one token of it is ever touched.
+    cache = torch.empty(page + 1, PAGE_SIZE, 1, HEAD_SIZE, dtype=torch.float16)
+    value = torch.linspace(-1, 1, HEAD_SIZE, dtype=cache.dtype)
+    cache[page, 0, 0] = value
+    output = torch.zeros(1, 1, HEAD_SIZE, dtype=cache.dtype)
+    decode_attention_fwd(
+        q=torch.ones_like(output),
+        k_buffer=cache,
+        v_buffer=cache,
+        o=output,
+        lse=torch.zeros(1, 1),
+        req_to_token=torch.tensor([[page]], dtype=torch.int32),
+        b_seq_len=torch.tensor([1], dtype=torch.int32),
+        attn_logits=torch.zeros(1, 1, 1, HEAD_SIZE + 1),
+        num_kv_splits=1,
+        sm_scale=1.0,
+        page_size=PAGE_SIZE,
+    )
+    assert_close(output[0, 0], value)
 
 
 @pytest.mark.repro(
     "https://github.com/vllm-project/vllm/pull/47671",
-    expect=("illegal-memory-access", "wrong-result"),
-    cause="induced",
-    rebuilt=True,
+    expect=("crash", "wrong-result"),
+    fixed_in={"vllm": "0.25.0"},
 )
-def test_32_bit_page_number(cuda_device):
-    check_page(cuda_device, widen=False)
+def test_first_page_past_2_31():
+    check_one_token_on(page=7768)
 
 
 @pytest.mark.control
-def test_64_bit_page_number(cuda_device):
-    check_page(cuda_device, widen=True)
+def test_page_before_it():
+    check_one_token_on(page=7767)

@@ -13,7 +13,7 @@ from harness import ROOT
 
 from pytest_cudarepro._catalogue import source
 
-SMALL = {"FIRST": "cpu", "SECOND": "cpu", "PAGE": 2, "SEQUENCES": 2, "LENGTH": 3, "TOKENS": 3}
+SMALL = {"FIRST": "cpu", "SECOND": "cpu", "SEQUENCES": 2, "LENGTH": 3, "TOKENS": 3}
 # These bugs need neither a GPU nor a large size.
 WRONG_HERE_TOO = {
     ("test_781_autotune_in_place", "test_in_place"),
