@@ -1,6 +1,17 @@
 import pytest
 from harness import Project, give_children_default_signals
 
+LONGEST_FILES = [
+    "repository/test_docs.py",
+    "repository/test_catalogue.py",
+    "acceptance/test_captures.py",
+    "acceptance/test_adoption.py",
+    "commands/test_export.py",
+    "repository/test_install.py",
+    "commands/test_bisect.py",
+]
+"""The slow run starts with these, so that no worker is left alone with one at the end."""
+
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=32, help="how many faults the storm injects.")
@@ -13,6 +24,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "source: see `source` in tests/support/harness.py.")
     give_children_default_signals()
+
+
+def pytest_collection_modifyitems(config, items):
+    paths = [config.rootpath / "tests" / name for name in LONGEST_FILES]
+    places = {path: place for place, path in enumerate(paths)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture
