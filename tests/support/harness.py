@@ -218,7 +218,10 @@ class Project:
 
     def cli(self, *args, env=None, stdin=b""):
         """The `cudarepro` command, called in this process unless it runs pytest."""
-        environ = self.environ(**{"PYTEST_ADDOPTS": "-pno:randomly", **(env or {})})
+        options = "-pno:randomly"
+        if args[0] == "bisect":  # it starts pytest dozens of times
+            options = " ".join(["-pfrozen_imports", *(f"-pno:{name}" for name in OTHER_PLUGINS)])
+        environ = self.environ(**{"PYTEST_ADDOPTS": options, **(env or {})})
         call = list(map(str, args)), self.folder, environ, stdin
         if args[0] != "export" and "--capture" not in args:
             return _call_cli(*call)
