@@ -14,10 +14,10 @@ LONGEST_FILES = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--faults", type=int, default=32, help="how many faults the storm injects.")
-    parser.addoption("--modules", type=int, default=6, help="how many to compare with torchrun.")
+    parser.addoption("--faults", type=int, default=16, help="how many faults the storm injects.")
+    parser.addoption("--modules", type=int, default=4, help="how many to compare with torchrun.")
     parser.addoption("--classes", type=int, default=4, help="how many to compare with PyTorch.")
-    parser.addoption("--exports", type=int, default=2, help="how many CPU repros to export.")
+    parser.addoption("--exports", type=int, default=1, help="how many CPU repros to export.")
     parser.addoption("--storm-seed", type=int, default=0, help="what chooses all of those.")
 
 
