@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import source, wait_until
+from harness import source, thorough, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -208,7 +208,7 @@ def test_a_thread_that_never_ends_is_a_hang(run):
     assert "in test_it.py:" in run["test_it"].text
 
 
-@pytest.mark.parametrize("on_start", [True, False])
+@pytest.mark.parametrize("on_start", [True, thorough(False)])
 def test_a_conftest_may_stop_threads_at_the_end_of_the_session(project, on_start):
     hook = "pytest_configure" if on_start else "never_called"
     project.write(STOPPED_BY_A_CONFTEST.replace("pytest_configure", hook), "conftest.py")
@@ -222,7 +222,7 @@ def test_a_conftest_may_stop_threads_at_the_end_of_the_session(project, on_start
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize("is_preloaded", [False, True])
+@pytest.mark.parametrize("is_preloaded", [False, thorough(True)])
 def test_the_destructor_of_a_library_runs(project, is_preloaded):
     project.write(LIBRARY, "library.c").write("""
         ctypes.CDLL("./library.so")
@@ -238,7 +238,7 @@ def test_the_destructor_of_a_library_runs(project, is_preloaded):
     assert run.outcomes == {"test_it[False]": "passed", "test_it[True]": "error"}
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("fast_path", [True, thorough(False)])
 def test_only_the_fast_path_skips_what_came_before_torch(project, fast_path):
     project.write(
         """
@@ -262,6 +262,7 @@ def test_only_the_fast_path_skips_what_came_before_torch(project, fast_path):
     run.assert_all_passed(2)
 
 
+@pytest.mark.thorough
 def test_a_conftest_may_stop_a_daemon_that_is_busy_in_torch(project):
     project.write(
         """

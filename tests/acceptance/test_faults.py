@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from harness import thorough
 
 SOURCE = """
 import threading
@@ -169,7 +170,7 @@ EXPECTED = {
     scope="module",
     params=[
         "fast",
-        pytest.param("plain", marks=pytest.mark.slow),
+        thorough("plain"),
         pytest.param("reuse", marks=pytest.mark.slow),
     ],
 )

@@ -91,6 +91,7 @@ def test_a_preloaded_module_is_imported_once(project):
     assert project.lines("imports") == ["1"]
 
 
+@pytest.mark.thorough
 def test_few_templates_live_at_once(project):
     project.write("""
         @pytest.mark.parametrize("n", [

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from agents import Agents
-from harness import beside
+from harness import beside, thorough
 from sanitizer_logs import install, overrun
 
 pytestmark = pytest.mark.slow
@@ -185,6 +185,7 @@ def test_only_the_first_pytest_of_a_host_runs_marked_tests(project):
 
 
 @beside("pytest_randomly")
+@pytest.mark.thorough
 def test_all_report_and_exit_alike_whatever_their_order(project):
     project.write(
         """
@@ -208,6 +209,7 @@ def test_all_report_and_exit_alike_whatever_their_order(project):
     assert "the exit code is 1, as for another pytest of this job" in runs[0].output
 
 
+@pytest.mark.thorough
 def test_the_sanitizer_of_another_host_is_heard(project):
     finding = f"Path(os.environ['SANITIZER_FINDINGS']).write_text({overrun(4)!r})"
     project.write(ON_ALL.format(f"if process_group.rank == 1: {finding}"))
@@ -227,7 +229,7 @@ class TestBadInput:
             assert (run.status, run.tests) == (pytest.ExitCode.USAGE_ERROR, {})
             assert run.output.count("only host 0 has test_it.py::test_second") == 1
 
-    @pytest.mark.parametrize("absent", [0, 1])
+    @pytest.mark.parametrize("absent", [thorough(0), 1])
     def test_a_host_never_arrives(self, project, absent):
         agents = Agents(project.write(ON_ALL.format("pass")))
         # It leaves with an error, or its agent would wait minutes for the other.
@@ -243,7 +245,10 @@ class TestBadInput:
 
     @pytest.mark.parametrize(
         "killed, message",
-        [(1, "lost host 1, from which nothing was heard for 10 s"), (0, "lost torchrun's store")],
+        [
+            (1, "lost host 1, from which nothing was heard for 10 s"),
+            thorough(0, "lost torchrun's store"),
+        ],
     )
     def test_a_host_is_killed(self, project, killed, message):
         project.write(
@@ -255,7 +260,7 @@ class TestBadInput:
         assert (run.status, run.outcomes) == (1, {"test_first": "error"}), run.output
         assert message in run["test_first"].text
 
-    @pytest.mark.parametrize("box", ["1>0", "0>1"])
+    @pytest.mark.parametrize("box", ["1>0", thorough("0>1")])
     def test_a_malformed_message(self, project, box):
         store = "dist.TCPStore('127.0.0.1', int(os.environ['MASTER_PORT']))"
         keys = f"[f'cudarepro/0/1/{box}/{{n}}' for n in range(500)]"
@@ -265,6 +270,7 @@ class TestBadInput:
             assert (run.status, run.outcomes) == (1, {"test_first": "error"}), run.output
             assert f"malformed message in the name of host {box[0]}" in run["test_first"].text
 
+    @pytest.mark.thorough
     def test_a_host_ends_its_run_early(self, project):
         early = "def test_early():\n    assert os.environ['HOST'] == '0'\n"
         first, second = Agents(project.write(early + ON_ALL.format("pass"))).run("-x")

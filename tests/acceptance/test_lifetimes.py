@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from harness import source, wait_until
+from harness import source, thorough, wait_until
 from machines import ONE_4090, simulate, uuid
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ def test_busy(process_group):
 """
 
 
-@pytest.mark.parametrize("options", [[], ["-n1"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize("options", [[], thorough(["-n1"])], ids=["alone", "xdist"])
 @pytest.mark.parametrize(
     ("send", "number"),
     [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGKILL), (os.killpg, signal.SIGINT)],

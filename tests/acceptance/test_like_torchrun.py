@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import TWO_HASH_SEEDS, source
+from harness import TWO_HASH_SEEDS, source, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -169,7 +169,7 @@ if pytest.version_tuple >= (8, 4):  # an older pytest does not look for these ei
     NOT_PASSING["test_late_error_in_a_thread"] = ("error", "exception in test_it.py:")
 
 
-@pytest.fixture(scope="module", params=["fast", "plain"])
+@pytest.fixture(scope="module", params=["fast", thorough("plain")])
 def ran(new_project, request):
     project = new_project().write(RANKED + ON_IMPORT).write("", "temporary/keep")
     project.write("IN_CONFTEST = os.environ.get('RANK')", "conftest.py")
@@ -290,6 +290,7 @@ def test_a_patch_in_the_parent_does_not_reach_the_plugin(run):
     assert run["test_hangs"].kind == "hang"
 
 
+@pytest.mark.thorough
 def test_the_collectors_are_few(project):
     source = """
         import os, psutil, pytest

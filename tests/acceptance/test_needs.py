@@ -1,6 +1,7 @@
 """Which GPUs a run sees, and which tests they are enough for."""
 
 import pytest
+from harness import thorough
 from machines import EIGHT_H100, MIXED, ONE_4090, gpu, simulate, uuid
 
 pytestmark = pytest.mark.slow
@@ -70,7 +71,7 @@ def test_strict_hardware_fails_only_hardware_skips(project):
     assert "needs torch>=99; found torch 2." in run["test_version"].text
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("fast_path", [True, thorough(False)])
 def test_nothing_leaves_the_inherited_list(project, fast_path):
     source = """
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"

@@ -4,7 +4,7 @@ import json
 import xml.etree.ElementTree as ET
 
 import pytest
-from harness import beside
+from harness import beside, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ RANKED = 'pytestmark = pytest.mark.ranks(2, backend="gloo")\n'
     "options",
     [
         [],
-        *([each] for each in ("-n2", "-ocudarepro_fast_path=false")),
+        *(thorough([each]) for each in ("-n2", "-ocudarepro_fast_path=false")),
     ],
     ids=["alone", "xdist", "plain"],
 )
@@ -38,7 +38,7 @@ def test_lines_that_run_only_in_a_rank_are_covered(project, options):
 
 
 @beside("pytest_timeout")
-@pytest.mark.parametrize("method", ["signal", "thread"])
+@pytest.mark.parametrize("method", ["signal", thorough("thread")])
 def test_pytest_timeouts_limit_is_the_tests_timeout(project, method):
     project.write(
         RANKED

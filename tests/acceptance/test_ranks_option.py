@@ -1,6 +1,7 @@
 """`--ranks`, on a suite that was written for `torchrun -m pytest`."""
 
 import pytest
+from harness import thorough
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +68,7 @@ OUTCOMES = {
 INI = "[pytest]\ncudarepro_ranks = 2\ncudarepro_ranks_backend = gloo\ncudarepro_ranks_reuse = true"
 
 
-@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("reuse", [False, thorough(True)])
 def test_each_test_has_one_outcome(project, reuse):
     project.write(CONFTEST, "conftest.py").write(TESTS)
     if reuse:
@@ -85,7 +86,7 @@ def test_nccl_is_the_default(project):
     assert "2 GPUs" in run["test_it"].text
 
 
-@pytest.mark.parametrize("name", ["conftest.py", "test_it.py"])
+@pytest.mark.parametrize("name", ["conftest.py", thorough("test_it.py")])
 def test_a_group_made_on_import_fails_at_once(project, name):
     project.write("def test_it(): pass").write("dist.init_process_group('gloo')", name)
     run = project.run("--ranks=2", "--ranks-backend=gloo")

@@ -5,7 +5,7 @@ import signal
 import socket
 
 import pytest
-from harness import ROOT, wait_until
+from harness import ROOT, thorough, wait_until
 from machines import ONE_4090, simulate
 
 from pytest_cudarepro._catalogue import records
@@ -33,9 +33,7 @@ def test_not_run():
 PLAIN = "import os, time, pytest\n"
 
 
-@pytest.mark.parametrize(
-    "options", [[], pytest.param(["-n2"], marks=pytest.mark.slow)], ids=["alone", "xdist"]
-)
+@pytest.mark.parametrize("options", [[], thorough(["-n2"])], ids=["alone", "xdist"])
 def test_a_record(project, options):
     assert project.write(SOURCE).run("--repro-record=run.json", *options).status == 0
     text = (project.folder / "run.json").read_text()

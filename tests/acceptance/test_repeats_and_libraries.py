@@ -107,6 +107,7 @@ def test_hazard(): run_number("hazard")
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_repeats_are_spread_over_hash_seeds_and_imports(project):
     project.write("""
         DRAWN = torch.rand(1).item()
@@ -124,6 +125,7 @@ def test_repeats_are_spread_over_hash_seeds_and_imports(project):
 
 @pytest.mark.slow
 @beside("pytest_randomly")
+@pytest.mark.thorough
 def test_repeats_draw_anew_beside_pytest_randomly(project):
     project.write("""
         import random

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from harness import thorough
 from sanitizer_logs import install, overrun
 
 from pytest_cudarepro._hardware.machine import Machine
@@ -92,7 +93,7 @@ RARER = {
 }
 
 
-@pytest.mark.parametrize("expected", [EXPECTED, RARER])
+@pytest.mark.parametrize("expected", [EXPECTED, thorough(RARER)])
 def test_under_a_stand_in(project, expected):
     run = (
         project.write(SOURCE)

@@ -97,6 +97,7 @@ TAKEN_APART = """
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_exported_script_takes_variables_apart_for_itself(project):
     project.write(TAKEN_APART).write("hf_MADEUP1234", "saved")
     assert project.cli("export", "test_it.py::test_named", "-oe.py", env=PARTS).returncode == 0

@@ -388,6 +388,7 @@ def test_it(launch_blocking, n):
 """
 
 
+@pytest.mark.thorough
 def test_profiles_seeds_the_database_and_reproduce_failure(project):
     profile = "from hypothesis import settings\nsettings.register_profile('few', max_examples=7, print_blob=True)"
     project.write(profile, "conftest.py", "").write(REPLAYED, prelude="import os\n")

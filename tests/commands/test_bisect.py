@@ -50,6 +50,7 @@ def stored(project):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_each_of_two_variables_is_shown_to_matter_and_no_secret_is_shown(project, env):
     result = project.cli("bisect", "test_it.py::test_pair", "--env=launch.sh", "--json", env=env)
     assert json.loads(result.stdout) == {
@@ -129,6 +130,7 @@ def test_a_hang_of_a_test_that_is_not_isolated(project, env):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_release_is_found_past_one_that_is_broken_and_one_that_cannot_be_had(project, env):
     index = project.folder / "index"
     write_wheel(index, "cogs", "1.0", "SIZE = 1")

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, beside
+from harness import ROOT, beside, thorough
 
 from pytest_cudarepro._catalogue import source
 from pytest_cudarepro._hardware.versions import of_distribution
@@ -173,11 +173,28 @@ def slow(*row):
         ("TestClass::test_method[3-1]", "passes", "import trainlib"),
         slow("test_shrunk", "fails (AssertionError)", "test_shrunk(n=4)"),
         slow("test_passes[all]", "passes", "torch.distributed.ReduceOp.MAX"),
-        slow("test_own_group", "passes", "test_own_group(spec=TensorSpec("),
+        thorough(
+            "test_own_group", "passes", "test_own_group(spec=TensorSpec(", id="test_own_group"
+        ),
         slow("test_hangs", "fails (Timeout (0:00:01)", "dump_traceback_later(1, exit=True)"),
-        slow("test_aborts_at_the_end", "fails", "atexit.register(os.abort)"),
-        slow("test_exits_early", "fails (a rank has ended early)", "os._exit(0)"),
-        slow("test_did_not_raise", "fails (AssertionError: did not raise", "class raises"),
+        thorough(
+            "test_aborts_at_the_end",
+            "fails",
+            "atexit.register(os.abort)",
+            id="test_aborts_at_the_end",
+        ),
+        thorough(
+            "test_exits_early",
+            "fails (a rank has ended early)",
+            "os._exit(0)",
+            id="test_exits_early",
+        ),
+        thorough(
+            "test_did_not_raise",
+            "fails (AssertionError: did not raise",
+            "class raises",
+            id="test_did_not_raise",
+        ),
     ],
 )
 def test_the_script_exits_as_the_test_does(project, name, does, text):
@@ -219,6 +236,7 @@ def test_an_outcome_that_differs_is_told(project):
 
 @pytest.mark.slow
 @beside("pytest_timeout")
+@pytest.mark.thorough
 def test_the_script_keeps_pytest_timeouts_limit(project):
     nodeid = "test_it.py::test_with_a_limit_of_pytest_timeout"
     assert project.cli("export", nodeid, "-o", "out.py").returncode == 0
@@ -296,7 +314,9 @@ SHARED_HOOKS = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["test_function", "TestClass", "TestOfUnittest"])
+@pytest.mark.parametrize(
+    "name", [thorough("test_function"), "TestClass", thorough("TestOfUnittest")]
+)
 def test_the_script_sets_up_and_tears_down_in_pytests_order(project, name):
     project.write(XUNIT).write(SHARED_HOOKS, "shared_hooks.py")
     said, _ = export(project, f"test_it.py::{name}", to="out.py")
@@ -338,6 +358,7 @@ def test_a_test_whose_harness_starts_processes_is_refused(project):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_generated_method_of_another_harness_is_exported(project):
     said, _ = export(project.write(HARNESSES), "test_it.py::TestThreads", to="out.py")
     assert "1 not less than 1), as the test does" in said

@@ -102,6 +102,7 @@ def test_the_launch_and_the_hang_are_located(adopted):
     assert sleeps in run["TestFresh::test_hangs"].text.partition("\n")[0]
 
 
+@pytest.mark.thorough
 def test_a_worker_leases_as_many_gpus_as_the_test_asks_for(project):
     project.write(KERNELS + ADOPTED + OF_A_WORKER)
     chosen = ("-k", "TestOfAWorker or TestLasting")

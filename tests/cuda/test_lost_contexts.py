@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from harness import thorough
 from pretend_kernels import FAULTY, KERNELS, line_of
 
 ISOLATED = """
@@ -118,8 +119,10 @@ def test_with_reuse_the_next_test_is_not_blamed(project):
     ("test", "outcome", "verdict"),
     [
         ("def test_it(cuda_device): ones().sin()", "failed", None),
-        ("def test_it(cuda_device, request): request.addfinalizer(ones().sin)", "error", None),
-        (
+        thorough(
+            "def test_it(cuda_device, request): request.addfinalizer(ones().sin)", "error", None
+        ),
+        thorough(
             "@pytest.mark.repro('url', expect='illegal-memory-access', fixed_in=True)\n"
             "def test_it(): ones().sin()",
             "failed",
@@ -157,8 +160,8 @@ def test_after():
     [
         ("-q", ["passed", "failed", "passed"], "test_notices"),
         ("-ocudarepro_context_probe=always", ["failed", "passed", "passed"], "test_loses_it"),
-        ("-ocudarepro_context_probe=never", ["passed", "failed", "failed"], None),
-        ("--cuda-isolate", ["failed", "passed", "passed"], None),
+        thorough("-ocudarepro_context_probe=never", ["passed", "failed", "failed"], None),
+        thorough("--cuda-isolate", ["failed", "passed", "passed"], None),
     ],
 )
 def test_an_ordinary_test_that_loses_its_context(project, option, outcomes, blamed):

@@ -134,6 +134,7 @@ def test_ranks_share_a_gpu_only_when_allowed(project):
     assert "shared GPUs" in run.output
 
 
+@pytest.mark.thorough
 def test_an_exported_eager_group_is_bound_too(project):
     project.write("""
         @pytest.mark.ranks(2, eager=True)

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from harness import ROOT
 
 
@@ -18,6 +19,15 @@ def call(project, *arguments, **env):
     return result, {name: outcome for outcome, file, name in outcomes if "tests/gpu" in file}
 
 
+def test_captured_jobs_and_a_repro_whose_ranks_share_the_card(project):
+    [repro] = ROOT.glob("repros/megatron_lm/test_1450_*.py")
+    result, own_tests = call(project, "tests/gpu/test_captured_jobs.py", repro)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert set(own_tests.values()) == {"PASSED"}
+    assert re.search("Megatron-LM#1450 .*\\s+demonstrated", result.stdout)
+
+
+@pytest.mark.thorough
 def test_the_whole_command(project):
     result, own_tests = call(project)
     assert result.returncode == 0, result.stdout + result.stderr

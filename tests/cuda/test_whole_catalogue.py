@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from harness import ROOT, Outcome, torch_is
+from harness import ROOT, Outcome, thorough, torch_is
 from pretend_catalogue import PASSES, TABLE, InHostCode, Lacks, row_of
 
 from pytest_cudarepro._catalogue import source
@@ -60,8 +60,9 @@ def test_the_nccl_bugs(project):
     assert verdicts["reproduced"] + verdicts["demonstrated"] >= 3
 
 
-def test_eight_workers(project):
-    tests = run_catalogue(project, 8, "--gpus=8", "-n8", "-m", "gpu")
+@pytest.mark.parametrize("workers", [2, thorough(8)])
+def test_on_eight_gpus(project, workers):
+    tests = run_catalogue(project, 8, "--gpus=8", f"-n{workers}", "-m", "gpu")
     assert {nodeid for nodeid, _ in tests} == {nodeid for nodeid in PLANS if PLANS[nodeid].gpu}
     for nodeid, test in tests:
         check_against_the_table(nodeid, test)

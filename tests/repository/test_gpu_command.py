@@ -57,6 +57,7 @@ def test_the_calls_add_up_and_the_most_telling_test_comes_first(project):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_failure_is_kept_whole_until_it_has_passed(project):
     tests = project.write(SOURCE).write("import absent", "test_broken.py").folder
     first = call(project, tests)
@@ -79,6 +80,7 @@ def test_a_failure_is_kept_whole_until_it_has_passed(project):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_what_a_python_lacks_is_gathered_or_named(project):
     venv.create(project.folder / "bare")  # it has not even pip
     python = project.folder / "bare/bin/python"

@@ -91,6 +91,7 @@ def gpu_tests():
 @pytest.mark.slow
 @pytest.mark.skipif(not torch_is(">=2.13"), reason="older gloo lacks what stands in for NCCL")
 @pytest.mark.parametrize(("path", "name"), list(gpu_tests()))
+@pytest.mark.thorough
 def test_calls(process_group, without_cuda, path, name):
     test = runpy.run_path(path)[name]
     if hasattr(test, "hypothesis"):

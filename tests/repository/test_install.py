@@ -63,6 +63,7 @@ def install(package, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_git_address_installs_the_same_files_as_a_wheel(tmp_path_factory):
     def files_of(package):
         packages = install(package, tmp_path_factory.mktemp("installed"))

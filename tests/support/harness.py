@@ -41,6 +41,11 @@ def source(text, name="test_it.py", prelude=None, **other_files):
     return pytest.mark.source(text, name, prelude, tuple(other_files.items()))
 
 
+def thorough(*values, **options):
+    """A case of a test that only `tox -e thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough, **options)
+
+
 def torch_is(specifier):
     return holds(of_torch_build()["__version__"], specifier)
 
