@@ -1,6 +1,6 @@
 """The plugin against real CUDA, NCCL, NVML and compute-sanitizer.
 
-Values are made and checked on the CPU, so that `tox -e cuda` can follow these tests' control flow.
+Values are made and checked on the CPU, so that the stand-ins can follow these tests' control flow.
 """
 
 import os
