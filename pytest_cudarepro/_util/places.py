@@ -13,7 +13,7 @@ _OURS = str(Path(__file__).parents[1]) + "/"
 # torch may run from its source tree.
 _TORCH = str(Path(getattr(find_spec("torch"), "origin", None) or "</").parent) + "/"
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
-_FRAMEWORK = re.compile(r"/(?:torch|_pytest|pluggy|hypothesis|xdist|execnet|pytest(?:_\w+)?)/")
+_FRAMEWORK = re.compile(r"/(?:torch|ray|_pytest|pluggy|hypothesis|xdist|execnet|pytest(?:_\w+)?)/")
 _INSTALLED_REPROS = "/pytest_cudarepro/repros/"
 # These also fit the paths of another Python, from which a capture may come.
 _NOBODYS = re.compile(r"/lib(?:64)?/python\d|/pytest_cudarepro/_|/torchinductor_|/bin/[\w-]+$")
@@ -41,12 +41,17 @@ def _place(file: str, line: object) -> str:
     return f"{file.rpartition('/')[2]}:{line}"
 
 
+def _is_generated(file: str) -> bool:
+    """Whether Inductor has written it. It names a file by its hash, wherever its cache lies."""
+    return bool(re.search(r"/(\w\w)/c\1[a-z2-7]{49}\.py$", file))
+
+
 def is_standard_library(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and not _INSTALLED.search(file)
 
 
 def distance_from_user(file: str) -> int:
-    """`PROJECT`, `PACKAGE` for what it has installed, or `FRAMEWORK` for Python, torch and us."""
+    """`PROJECT`, `PACKAGE` for what it has installed, or `FRAMEWORK`, as for Python and torch."""
     if _INSTALLED_REPROS in file:
         return PROJECT
     installed = _INSTALLED.search(file)
@@ -55,5 +60,7 @@ def distance_from_user(file: str) -> int:
     if installed:
         return PACKAGE
     if file.startswith(("<", _STANDARD_LIBRARY, _OURS, _TORCH)) or _NOBODYS.search(file):
+        return FRAMEWORK
+    if _is_generated(file):
         return FRAMEWORK
     return PROJECT
