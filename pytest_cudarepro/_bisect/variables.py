@@ -12,7 +12,8 @@ import webencodings
 from pytest_cudarepro._bisect.launch_script import LaunchScript
 from pytest_cudarepro._bisect.shell import NAME, commands
 from pytest_cudarepro._capture import folder
-from pytest_cudarepro._capture.world import world_of
+from pytest_cudarepro._capture.analysis import analyse
+from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import name_ranks
 
@@ -117,7 +118,7 @@ def _of_capture(path: Path) -> FoundVariables:
         raise BadInput(f"{path} is a folder, but not one that `cudarepro capture` has written")
     capture = folder.read([path])
     values_by_name: dict[str, dict[int, str | None]] = {}
-    ranks = world_of(capture).ranks
+    ranks = analyse(capture, LogErrors()).world.ranks
     if not ranks:
         raise BadInput(f"{path} has recorded no rank")
     for rank, recording in ranks.items():

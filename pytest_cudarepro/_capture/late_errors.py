@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_cudarepro._capture.analysis import CaptureAnalysis
-from pytest_cudarepro._capture.folder import Recording
+from pytest_cudarepro._capture.recording import Recording
 from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Device, Op
 from pytest_cudarepro._facts.kinds import Kind

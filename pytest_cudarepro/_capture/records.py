@@ -9,7 +9,7 @@ from pytest_cudarepro._facts.raised import Chain
 
 
 class Process(Tagged, frozen=True):
-    """What a process is. It notes this when it starts, and again once it has a group."""
+    """What a process is. It notes this when it starts, and again when it learns more."""
 
     began: float
     rank: RankNumber | None
@@ -18,7 +18,15 @@ class Process(Tagged, frozen=True):
     """None until it has made its group."""
     is_launcher: bool = False
     versions: dict[str, str] = field(default_factory=dict)
+    """Empty until it has imported torch."""
     variables: dict[str, str | None] = field(default_factory=dict)
+    label: str = ""
+    """Its script, its function or its actor's class. Version 0.1.0 lacks this and the rest."""
+    ancestors: tuple[str, ...] = ()
+    """The names of the processes above it when it began, the nearest first."""
+    is_an_actor: bool = False
+    port: str = ""
+    """The `MASTER_PORT` that came with its `RANK`."""
 
 
 class Stack(Tagged, frozen=True):
@@ -31,6 +39,7 @@ class Stack(Tagged, frozen=True):
     """It sleeps, or waits in the standard library, and so is in no collective."""
     may_wait: bool = True
     collective: str | None = None
+    waits_for_a_process: bool = False
 
 
 class Ending(Tagged, frozen=True):
@@ -42,9 +51,52 @@ class Ending(Tagged, frozen=True):
     code: int = 0
     where: str | None = None
     errors: Chain = ()
+    frames: tuple[str, ...] = ()
+    has_more_to_tell: bool = False
+    """Its files are wanted even if it has ended well."""
 
 
-Note = Process | Stack | Ending
+class SentError(Tagged, frozen=True):
+    """The error of a task, which a worker has sent to the process that asked for it."""
+
+    at: float
+    errors: Chain = ()
+    frames: tuple[str, ...] = ()
+
+
+class Child(Tagged, frozen=True):
+    """A process that this one has started. It is noted again when it has ended."""
+
+    at: float
+    began: float
+    name: str
+    label: str = ""
+    status: int | None = None
+    """The exit code, or minus the signal."""
+    is_reaped: bool = False
+    was_seen: bool = False
+    """The parent has asked for that status in the normal course of its work."""
+    output: str = ""
+    """The end of what it wrote to a pipe or a file of its own, if it has failed."""
+
+
+class Signalled(Tagged, frozen=True):
+    """This process has told another to end."""
+
+    at: float
+    name: str
+
+
+class Submission(Tagged, frozen=True):
+    """A job that this process has submitted to a Ray cluster."""
+
+    at: float
+    address: str
+    id: str
+    python: str
+
+
+Note = Process | Stack | Ending | SentError | Child | Signalled | Submission
 
 
 class Job(Struct, frozen=True):
@@ -66,6 +118,8 @@ class Termination(Struct, frozen=True):
     """The number of the first file of output after it."""
     signal: str | None = None
     """None for a stall."""
+    is_a_cycle: bool = False
+    """Some ranks have waited for each other for those `quiet` seconds, while others went on."""
 
 
 class State(Struct, frozen=True):
@@ -73,9 +127,14 @@ class State(Struct, frozen=True):
 
     at: float = 0
     quiet: float = 0
-    """The seconds without a call or output, until now or until the first rank ended."""
+    """The seconds without a sign of life, until now or until the first rank ended."""
     status: int | None = None
     """The exit code, or minus the signal."""
     cut: Termination | None = None
     gone: dict[str, float] = field(default_factory=dict)
     """When each process was found dead."""
+    first: str = ""
+    """The name of the process that the command has started."""
+    began: float = 0
+    longest_silence: float = 0
+    """The most seconds for which any one live rank had made no call."""

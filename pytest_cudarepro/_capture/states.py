@@ -1,4 +1,4 @@
-"""The state of each rank of a capture, from its own files and from the job's output."""
+"""The state of each process of a capture, from its own files and from the job's output."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_cudarepro._capture.folder import Capture, Recording
-from pytest_cudarepro._capture.records import Stack
-from pytest_cudarepro._capture.world import World
+from pytest_cudarepro._capture.recording import Recording
+from pytest_cudarepro._capture.records import Ending, SentError
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._facts.raised import Raised
-from pytest_cudarepro._facts.rank_state import Death, Progress, RankState, RankStates
-from pytest_cudarepro._facts.stacks import Frame, Stacks
+from pytest_cudarepro._facts.raised import Chain, Raised
+from pytest_cudarepro._facts.rank_state import Death, Progress, RankState
+from pytest_cudarepro._facts.stacks import Frame, Stacks, Thread
 from pytest_cudarepro._inprocess import ring
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._util.privacy import HIDDEN
@@ -22,56 +21,83 @@ from pytest_cudarepro._util.privacy import HIDDEN
 _ABORT_DELAY_SECONDS = 0.5
 """An abort is often the echo of a crash, and deaths are not dated finely."""
 _STALE_STACK_SECONDS = 5.0
+_A_MOMENT_SECONDS = 0.25
 _NOTED_FRAME = re.compile(r"(.*):(\d{1,9}) in (.*)")
 
 
-def of_world(capture: Capture, world: World, events: Sequence[Event]) -> RankStates:
-    """`events` are all the errors in the job's output."""
-    printed: dict[int | None, list[Event]] = {}
-    for event in events:
-        if event.kind:
-            printed.setdefault(event.rank, []).append(event)
-    is_out_of_memory = any(event.kind is Kind.HOST_OUT_OF_MEMORY for event in events)
-    # What C++ prints before it aborts has no rank. A peer's traceback may have none either.
-    last_words = [event for event in printed.get(None, []) if "what():" in event.text]
-    ranks = {}
-    for rank, recording in world.ranks.items():
-        own = printed.get(rank, [])
-        state = of_process(rank, recording, own)
-        if state.death and state.death.status == -signal.SIGABRT:
-            state = replace(state, output=_output_of([*own, *last_words]))
-        elif state.death and state.death.status == -signal.SIGKILL:
-            state = replace(state, death=replace(state.death, ran_out_of_memory=is_out_of_memory))
-        ranks[rank] = state
-    return RankStates(ranks=ranks, missing=world.missing, has_one_clock=len(capture.hosts) == 1)
+class Printed:
+    """What the job's output tells of each process. A line names a rank, but not its world."""
+
+    def __init__(self, events: Sequence[Event] = (), text: str = "") -> None:
+        """`text` is a test's own output, which its children share unless they have their own."""
+        self._text = text
+        self._by_rank: dict[int | None, list[Event]] = {}
+        for event in events:
+            if event.kind:
+                self._by_rank.setdefault(event.rank, []).append(event)
+        self.is_out_of_memory = any(event.kind is Kind.HOST_OUT_OF_MEMORY for event in events)
+
+    def of_rank(self, rank: int | None) -> list[Event]:
+        if rank is None:
+            return []
+        return self._by_rank.get(rank, [])
+
+    def before_death(self, recording: Recording, rank: int | None, death: Death) -> str:
+        if recording.as_child and recording.as_child.output and not self._text:
+            return recording.as_child.output
+        events, of_no_rank = self.of_rank(rank), self._by_rank.get(None, [])
+        if not (recording.process.backend or rank is not None):
+            events = [event for event in of_no_rank if not event.is_a_death]
+        elif death.status == -signal.SIGABRT:
+            # What C++ prints before it aborts has no rank. A peer's traceback may have none either.
+            events = events + [event for event in of_no_rank if "what():" in event.text]
+        own = recording.as_child.output if recording.as_child else ""
+        return "\n".join(filter(None, [self._text, _output_of(events), own]))
 
 
-def of_process(rank: int, recording: Recording, printed: Sequence[Event] = ()) -> RankState:
-    """`printed` are the errors that the job's output puts on this rank."""
-    variables = recording.process.variables
+def of_process(number: int, recording: Recording, printed: Printed, rank: int | None) -> RankState:
+    """`rank` is what the job's output calls it, if that can mean no other process."""
+    variables, events = recording.process.variables, printed.of_rank(rank)
+    now = (recording.host.state.cut or recording.host.state).at
     state = RankState(
-        rank=rank,
+        rank=number,
         progress=Progress.GAVE_UP,
         calls=[call for call in recording.calls if not call.was_refused],
         refused_calls=[call for call in recording.calls if call.was_refused],
+        memberships=recording.memberships,
         has_all_calls=not recording.flaw,
-        output=_output_of(printed),
+        is_making_calls=any(now - call.at < _A_MOMENT_SECONDS for call in recording.calls[-1:]),
+        output=_output_of(events),
         variables={name: HIDDEN if value is None else value for name, value in variables.items()},
     )
-    ending, death = recording.ending, _death(recording, printed)
+    ending, death = recording.ending, _death(recording, events)
     if ending and recording.was_interrupted:
         return replace(state, progress=Progress.ENDED, stacks=Stacks(where=ending.errors[-1].where))
     if ending and recording.failing_exit_code:
         code = str(recording.failing_exit_code)
         system_exit = Raised(type="SystemExit", message=code, where=ending.where, is_exit=True)
-        state = replace(state, errors=[ending.errors or (system_exit,)], failed_at=ending.at)
-    elif death:
-        state = replace(state, death=death, stacks=_stacks_at_death(recording, printed))
-    elif recording.has_finished:
+        return with_error(state, recording, ending.errors or (system_exit,), ending)
+    if death:
+        if death.status == -signal.SIGKILL:
+            death = replace(death, ran_out_of_memory=printed.is_out_of_memory)
+        output = printed.before_death(recording, rank, death)
+        stacks = _stacks_at_death(recording, events, output)
+        return replace(state, death=death, output=output, stacks=stacks)
+    if recording.has_finished:
         return replace(state, progress=Progress.FINISHED)
-    else:
-        state = replace(state, progress=_progress(recording), stacks=_stacks_at_work(recording))
-    return state
+    return replace(state, progress=_progress(recording), stacks=_stacks_at_work(recording))
+
+
+def with_error(
+    state: RankState, recording: Recording, errors: Chain, note: Ending | SentError
+) -> RankState:
+    """Below a test, its frames are shown too, as its own traceback may have gone nowhere."""
+    stacks = Stacks()
+    if recording.host.test_file and note.frames:
+        stacks = Stacks.of_threads([_frames_in(note.frames)], recording.host.test_file)
+    return replace(
+        state, progress=Progress.GAVE_UP, errors=[errors], failed_at=note.at, stacks=stacks
+    )
 
 
 def with_ops(state: RankState, recording: Recording) -> RankState:
@@ -95,7 +121,7 @@ def _output_of(events: Sequence[Event]) -> str:
 
 
 def _progress(recording: Recording) -> Progress:
-    if recording.gone_at:
+    if recording.gone_at or recording.was_told_to_end:
         return Progress.ENDED
     if recording.host.is_live or recording.host.state.cut:
         return Progress.RUNNING
@@ -103,13 +129,13 @@ def _progress(recording: Recording) -> Progress:
 
 
 def _death(recording: Recording, printed: Sequence[Event]) -> Death | None:
-    """By the stacks of its crash, by its launcher's word, or by the exit code that it has noted."""
+    """By the stacks of its crash, by its parent's or its launcher's word, or by its exit code."""
+    if recording.was_ended:
+        return None
     at = recording.gone_at or math.inf
     deaths = [event for event in printed if event.is_a_death]
     names = [event.signal for event in deaths if event.signal in signal.Signals.__members__]
-    number = None
-    if recording.gone_at or not recording.host.state.cut:  # or it has crashed as it was ended
-        number = recording.dumped_stacks.fatal_signal
+    number = recording.fatal_signal
     if number is None and names:
         number = signal.Signals[names[0]]
     if number == signal.SIGABRT:
@@ -126,13 +152,16 @@ def _death(recording: Recording, printed: Sequence[Event]) -> Death | None:
     return None
 
 
-def _stacks_at_death(recording: Recording, printed: Sequence[Event]) -> Stacks:
+def _stacks_at_death(recording: Recording, printed: Sequence[Event], output: str) -> Stacks:
     stacks = recording.dumped_stacks
     if stacks.where:
-        return _with_short_paths(stacks)
+        return _as_shown(stacks, recording)
     # A job that has enabled faulthandler itself prints its stacks.
+    in_output = recording.stacks_in(output)
+    if in_output.fatal_signal and in_output.fatal_signal == recording.fatal_signal:
+        return _as_shown(in_output, recording)
     lines = [event.place.where for event in printed if event.place and event.signal]
-    return replace(_with_short_paths(stacks), where=next(filter(None, lines), None))
+    return replace(_as_shown(stacks, recording), where=next(filter(None, lines), None))
 
 
 def _stacks_at_work(recording: Recording) -> Stacks:
@@ -141,33 +170,34 @@ def _stacks_at_work(recording: Recording) -> Stacks:
     now = recording.gone_at or (host.state.cut or host.state).at
     if note and now - note.at > _STALE_STACK_SECONDS:  # it has held the GIL since
         note = None
-    dumped = _with_short_paths(recording.dumped_stacks)
-    if note is None:
-        return dumped
-    if dumped.where is None:
-        return _of_note(note)
+    stacks = recording.dumped_stacks
+    if note and stacks.where is None and not stacks.awaits_a_task:
+        stacks = replace(
+            Stacks.of_threads([_frames_in(note.frames)], host.test_file, is_local=False),
+            where=note.where,
+            collective=note.collective,
+            busy_at=None if note.collective else note.where,
+        )
     # Only the rank itself could read the source of its line.
-    if note.where == dumped.where:
-        return replace(dumped, is_idle=note.is_idle, may_wait=note.may_wait)
-    return dumped
+    if note and note.where == stacks.where:
+        stacks = replace(stacks, is_idle=note.is_idle, may_wait=note.may_wait)
+        if note.waits_for_a_process and stacks.busy_at == note.where:
+            stacks = replace(stacks, waits_for_a_process=True, busy_at=None)
+    return _as_shown(stacks, recording)
 
 
-def _of_note(note: Stack) -> Stacks:
+def _frames_in(lines: Sequence[str]) -> Thread:
     frames = []
-    for text in note.frames:
+    for text in lines:
         if parts := _NOTED_FRAME.fullmatch(text):
             frames.append(Frame(parts[1], int(parts[2]), parts[3]))
-    return Stacks(
-        threads=(tuple(frames),),
-        where=note.where,
-        collective=note.collective,
-        is_idle=note.is_idle,
-        may_wait=note.may_wait,
-    )
+    return tuple(frames)
 
 
-def _with_short_paths(stacks: Stacks) -> Stacks:
+def _as_shown(stacks: Stacks, recording: Recording) -> Stacks:
     """Each file keeps only its own folder, as a capture's report and page are made to be shared."""
+    if recording.host.test_file:
+        return stacks
     threads = []
     for thread in stacks.threads:
         frames = [replace(frame, file="/".join(frame.file.split("/")[-2:])) for frame in thread]

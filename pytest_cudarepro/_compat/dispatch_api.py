@@ -8,12 +8,13 @@ from functools import partial
 from threading import local
 from types import TracebackType
 from typing import Any
+from zlib import crc32
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 from pytest_cudarepro._compat import under_a_mode
-from pytest_cudarepro._util.unpatched import BUILTINS
+from pytest_cudarepro._util.unpatched import BUILTINS, os
 
 # A test may patch the builtins too.
 globals()["__builtins__"] = BUILTINS
@@ -148,8 +149,8 @@ def name_of_reduction(boxed: Any) -> str | None:
     return _REDUCTIONS.get(number)
 
 
-def default_group() -> tuple[int, int, str] | None:
-    """The rank of this process, the world's size and the backend, if there is such a group."""
+def default_group() -> tuple[int, int, str, str] | None:
+    """This process's rank, and the world's size, backend and store, if there is such a group."""
     if not _HAS_DISTRIBUTED:
         return None
     group = _c10d._world.default_pg
@@ -159,7 +160,44 @@ def default_group() -> tuple[int, int, str] | None:
     has_cuda = any(device.type == "cuda" for device in group._device_types)
     if has_cuda and "gloo" not in backend:
         backend = "nccl"
-    return _rank_in(group), _size_of(group), backend
+    return _rank_in(group), _size_of(group), backend, _store_of(group)
+
+
+def seat_outside_the_world(group: Any) -> tuple[str, int, int, str] | None:
+    """Its id, this process's rank in it, its size and its store, unless it is of the world."""
+    # `init_process_group` makes the default group before it says that this is the one.
+    if _ProcessGroup not in type(group).__mro__ or group.group_desc == "default_pg":
+        return None
+    store, world = _store_of(group), default_group()
+    if not store or (world and store == world[3]):
+        return None
+    return group.group_name, _rank_in(group), _size_of(group), store
+
+
+def _store_of(group: Any) -> str:
+    """What all members know of their store alike. Each may have another name for its host."""
+    stores = _native._distributed_c10d
+    _, store = _c10d._world.pg_map.get(group, (None, None))
+    while isinstance(store, stores.PrefixStore):
+        store = store.underlying_store
+    if type(store).__name__ == "TCPStore":
+        return f"port {store.port}"
+    if type(store).__name__ == "FileStore":
+        return f"file {crc32(os.fsencode(os.path.realpath(store.path))):08x}"
+    return ""
+
+
+def on_new_group(tell: Callable[[Any], object]) -> None:
+    """Call `tell` with each group that torch.distributed has made, once its ranks have met."""
+    if not _HAS_DISTRIBUTED:
+        return
+    register = _c10d._register_process_group
+
+    def register_and_tell(name: str, group: Any) -> None:
+        register(name, group)
+        tell(group)
+
+    _c10d._register_process_group = register_and_tell
 
 
 def on_default_group(tell: Callable[[], object]) -> None:

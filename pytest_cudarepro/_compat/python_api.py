@@ -5,16 +5,18 @@ Each function names the module whose private names it uses.
 
 from __future__ import annotations
 
-import random
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_cudarepro._util.unpatched import atexit, ctypes, subprocess
+
+if TYPE_CHECKING:  # every watched process imports this file
+    import random
 
 _FINALIZE: Any = weakref.finalize
 _ADD_REFERENCE = ctypes.pythonapi.Py_IncRef
@@ -34,7 +36,7 @@ def interpreter_flags() -> list[str]:
 
 def global_generator() -> random.Random:
     """The generator whose methods are the functions of `random`."""
-    generator: random.Random = vars(random)["_inst"]
+    generator: random.Random = vars(import_module("random"))["_inst"]
     return generator
 
 
@@ -123,13 +125,16 @@ def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
 
 
-def after_a_process_has_run(tell: Callable[[BaseException | None], object]) -> None:
-    """In each child of multiprocessing, call `tell` with its error, or `None`, when it has run.
+def around_a_process(
+    process_module: Any,
+    begin: Callable[[Any], object],
+    end: Callable[[BaseException | None], object],
+) -> None:
+    """In each child of multiprocessing, call `begin` with it, and `end` with its error or `None`.
 
     Its `BaseProcess._bootstrap` runs neither `sys.excepthook` nor, in a fork, exit handlers.
     """
-    base: Any = import_module("multiprocessing.process").BaseProcess
-    bootstrap = base._bootstrap
+    bootstrap = process_module.BaseProcess._bootstrap
 
     def bootstrap_and_tell(process: Any, *args: Any, **kwargs: Any) -> Any:
         run = process.run
@@ -138,20 +143,15 @@ def after_a_process_has_run(tell: Callable[[BaseException | None], object]) -> N
             try:
                 run()
             except BaseException as error:
-                tell(error)
+                end(error)
                 raise
-            tell(None)
+            end(None)
 
         process.run = run_and_tell
+        begin(process)
         return bootstrap(process, *args, **kwargs)
 
-    base._bootstrap = bootstrap_and_tell
-
-
-def is_being_spawned() -> bool:
-    """Whether this is a child of multiprocessing that still imports its parent's main module."""
-    # `multiprocessing.spawn._main` sets this flag for that time.
-    return hasattr(import_module("multiprocessing").current_process(), "_inheriting")
+    process_module.BaseProcess._bootstrap = bootstrap_and_tell
 
 
 def around_each_thread(context: Callable[[], AbstractContextManager[None]]) -> None:

@@ -19,7 +19,6 @@ from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.rank_state import Progress, RankState
 from pytest_cudarepro._facts.situation import Mismatch, Situation
-from pytest_cudarepro._util.text import name_ranks, name_ranks_briefly
 
 _NO_CULPRIT = "the calls differ, but do not show which rank is wrong"
 
@@ -57,7 +56,7 @@ def mismatched_calls(failure: Failure, situation: Situation) -> Blame | None:
     if mismatch is None or not _follows_from(failure, mismatch, situation):
         return None
     if mismatch.culprit is not None:
-        note = f"the other ranks agree, and rank {mismatch.culprit} differs"
+        note = _differs(mismatch.culprit, situation)
     elif len(mismatch.calls) == 2:
         note = "two ranks disagree, and either may be wrong"
     else:
@@ -90,12 +89,12 @@ def awaited_ranks_that_have_finished(failure: Failure, situation: Situation) -> 
         return None
     if len(awaited) > 1 and len(situation.waits) == 1:
         [waiter] = situation.waits
-        return Blame(rank=waiter, note=f"only rank {waiter} has made this call")
+        return Blame(rank=waiter, note=f"only {situation.roster.one(waiter)} has made this call")
     counts = {rank: _collectives_by_sort(state) for rank, state in ranks.items()}
     odd = odd_rank({rank: frozenset(made.items()) for rank, made in counts.items()})
     # It has made a call in one group, where all others have made theirs in another.
     if odd is not None and odd in situation.waits and counts[min(awaited)] - counts[odd]:
-        return Blame(rank=odd, note=f"the other ranks agree, and rank {odd} differs")
+        return Blame(rank=odd, note=_differs(odd, situation))
     return None
 
 
@@ -104,13 +103,18 @@ def the_end_of_the_waits(failure: Failure, situation: Situation) -> Blame | None
     awaited = _awaited_and_not_waiting(situation)
     if not awaited:
         return None
+    ranks, roster = situation.states.ranks, situation.roster
+    if len({roster[rank].world for rank in awaited}) > 1:
+        # The ranks of an idle engine wait for the one that waits for requests.
+        awaited = {rank for rank in awaited if not _is_a_server(ranks[rank])} or awaited
     if len(awaited) > 1:
-        note = f"the others wait for {name_ranks_briefly(awaited)}"
+        note = f"the others wait for {roster.briefly(awaited)}"
         return Blame(rank=None, note=note, suspects=awaited)
     [rank] = awaited
-    if _may_wait_for_an_unseen_rank(situation.states.ranks[rank], situation):
-        return Blame(rank=None, note=f"rank {rank} may itself wait for one that was not recorded")
-    return Blame(rank=rank, note=f"the other ranks wait for rank {rank}")
+    who = roster.one(rank)
+    if _may_wait_for_an_unseen_rank(ranks[rank], situation):
+        return Blame(rank=None, note=f"{who} may itself wait for one that was not recorded")
+    return Blame(rank=rank, note=f"the other ranks wait for {who}")
 
 
 def a_cycle_of_waits(failure: Failure, situation: Situation) -> Blame | None:
@@ -125,7 +129,7 @@ def a_cycle_of_waits(failure: Failure, situation: Situation) -> Blame | None:
     could_be_outvoted = bool(unseen) and len(unseen) >= len(calls) - 2
     if odd not in calls or could_be_outvoted:
         return Blame(rank=None, note=_NO_CULPRIT, suspects=calls)
-    return Blame(rank=odd, note=f"the other ranks agree, and rank {odd} differs")
+    return Blame(rank=odd, note=_differs(odd, situation))
 
 
 def ranks_that_were_not_seen(failure: Failure, situation: Situation) -> Blame | None:
@@ -136,7 +140,7 @@ def ranks_that_were_not_seen(failure: Failure, situation: Situation) -> Blame | 
         if not (state.has_all_calls or state.stacks.threads):
             unseen.append(state.rank)
     if unseen:
-        note = f"the calls of {name_ranks_briefly(unseen)} are needed to tell"
+        note = f"the calls of {situation.roster.briefly(unseen)} are needed to tell"
         return Blame(rank=None, note=note)
     return None
 
@@ -153,7 +157,8 @@ def the_one_that_does_not_wait(failure: Failure, situation: Situation) -> Blame 
         return Blame(rank=left[0].rank)
     left += finished
     if len(left) == 1 and len(situation.waits) == len(states.ranks) - 1:
-        return Blame(rank=left[0].rank, note=f"only rank {left[0].rank} has not waited")
+        rank = left[0].rank
+        return Blame(rank=rank, note=f"only {situation.roster.one(rank)} has not waited")
     return None
 
 
@@ -185,7 +190,7 @@ def the_one_in_another_function(failure: Failure, situation: Situation) -> Blame
     odd = odd_rank(names)
     if odd is None:
         return None
-    return Blame(rank=odd, note=f"the other ranks agree, and rank {odd} differs")
+    return Blame(rank=odd, note=_differs(odd, situation))
 
 
 def nobody(failure: Failure, situation: Situation) -> Blame:
@@ -249,9 +254,17 @@ def _apply(blame: Blame, failure: Failure, situation: Situation) -> Failure:
         blamed = replace(blamed, seen_by=failure.rank)
     cut_off = [state.rank for state in states.at_work if state.rank not in situation.waits]
     if states.is_of_a_test and failure.is_a_wait and cut_off:
-        ended = name_ranks(cut_off)
+        ended = situation.roster.name(cut_off)
         return blamed.noting(f"The plugin ended {ended}, so any later error there is missing.")
     return blamed
+
+
+def _differs(rank: int, situation: Situation) -> str:
+    return f"the other ranks agree, and {situation.roster.one(rank)} differs"
+
+
+def _is_a_server(state: RankState) -> bool:
+    return state.stacks.waits_for_a_process and not state.stacks.awaits_a_task
 
 
 def _shared_line(

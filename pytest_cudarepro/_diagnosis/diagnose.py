@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pytest_cudarepro._diagnosis import blame, first_failure, matching, reading, wait_text, waits
@@ -50,11 +50,24 @@ def survey(states: RankStates) -> Situation:
     )
 
 
+def is_deadlocked(situation: Situation, among: Collection[int]) -> bool:
+    """Whether some of these ranks wait for each other, or in calls that have met and do not fit."""
+    stuck = {rank: wait for rank, wait in situation.waits.items() if rank in among}
+    mismatch = situation.mismatch
+    if mismatch and not mismatch.can_complete:
+        calls = {rank: wait.call for rank, wait in stuck.items()}
+        if all(calls.get(rank) == call for rank, call in mismatch.calls.items()):
+            return True
+    return waits.has_a_cycle({rank: waits.needed_by(wait) for rank, wait in stuck.items()})
+
+
 def _hang(situation: Situation) -> Failure:
     states = situation.states
     kind, message = Kind.HANG, ""
     if states.stalled_after is not None:
         message = f"no rank made a call or printed for {states.stalled_after:.0f} s"
+        if states.has_stalled_in_a_cycle:
+            message = f"ranks have waited for each other for {states.stalled_after:.0f} s"
     # The watchdog can be slow to abort after its alarm, which must not change the kind.
     lines = (line for state in states.at_work for line in state.output.splitlines())
     if alarm := next((line for line in lines if reading.WATCHDOG_ALARM in line), None):
@@ -63,6 +76,8 @@ def _hang(situation: Situation) -> Failure:
     hang = blame.assign(hang, situation)
     if hang.rank is not None and states.ranks[hang.rank].has_finished:
         return replace(hang, message="it finished, and left the others waiting for it")
+    if hang.rank is not None and states.ranks[hang.rank].stacks.awaits_a_task:
+        return replace(hang, message="it waits for its next task, and the others wait for it")
     return hang
 
 

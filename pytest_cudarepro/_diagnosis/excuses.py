@@ -7,16 +7,11 @@ finished, have.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from graphlib import CycleError, TopologicalSorter
 
 from pytest_cudarepro._diagnosis import waits
 from pytest_cudarepro._facts.rank_state import Progress, RankState
 from pytest_cudarepro._facts.situation import Wait
-
-_NEEDS_EVERY_MEMBER = re.compile(r"all|barrier|reduce_scatter")
-"""A broadcast or a gather can end on one rank before another has called it."""
 
 
 def all_wait(ranks: Mapping[int, RankState]) -> bool:
@@ -50,7 +45,8 @@ def cover(ranks: Mapping[int, RankState]) -> bool:
     needs = {
         rank: _needed_ranks(ranks[rank], wait, unfinished[rank]) for rank, wait in found.items()
     }
-    return not _has_a_cycle(needs)
+    # Ranks in a cycle would be stuck even if the excused one, which they also wait for, had come.
+    return not waits.has_a_cycle(needs)
 
 
 def _waits_for_a_peer(state: RankState, found: Mapping[int, Wait]) -> bool:
@@ -88,15 +84,4 @@ def _needed_ranks(state: RankState, wait: Wait, unfinished: list[Wait]) -> froze
     is_blocked_in_it = state.stacks.collective is not None and wait.call is state.calls[-1]
     if len(unfinished) > 1 and not is_blocked_in_it:
         return frozenset()
-    if wait.call.is_between_two or _NEEDS_EVERY_MEMBER.search(wait.name):
-        return wait.absent
-    return frozenset()
-
-
-def _has_a_cycle(needs: Mapping[int, frozenset[int]]) -> bool:
-    """Such ranks would be stuck even if the excused one, which they also wait for, had come."""
-    try:
-        TopologicalSorter(needs).prepare()
-    except CycleError:
-        return True
-    return False
+    return waits.needed_by(wait)

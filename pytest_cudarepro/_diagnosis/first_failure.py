@@ -9,7 +9,6 @@ from pytest_cudarepro._diagnosis.matching import odd_rank
 from pytest_cudarepro._facts.failure import Failure, Link
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.rank_state import RankStates
-from pytest_cudarepro._util.text import name_ranks
 
 _TOO_CLOSE_TO_ORDER_SECONDS = 0.001
 
@@ -82,9 +81,10 @@ def _doubts(first: Failure, independent: Sequence[Failure], states: RankStates) 
             rivals.append(failure.rank)
     if len(rivals) < 2:
         return []
+    who = states.roster.name(rivals)
     if states.has_one_clock:
-        return [f"{name_ranks(rivals)} failed at the same moment; any may be the cause"]
-    return [f"{name_ranks(rivals)} have failed; only their hosts' clocks say which was first"]
+        return [f"{who} failed at the same moment; any may be the cause"]
+    return [f"{who} have failed; only their hosts' clocks say which was first"]
 
 
 def _sort(failure: Failure) -> object:

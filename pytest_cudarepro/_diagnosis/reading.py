@@ -104,6 +104,7 @@ def _from_chain(chain: Chain, rank: int | None, output: str) -> Failure:
         others=tuple(_from_chain((raised,), rank, "") for raised in rest if raised.lacks_a_name),
         origin=(cause.type, cause.origin),
         missing_name="\n".join(dict.fromkeys(missing)),
+        is_of_a_status=cause.is_of_a_status,
         follows_a_peer=any(handled.is_collateral for handled in kinds[:first]),
         waited_for_a_store=_is_a_wait_for_a_store(kind, message),
     )

@@ -59,7 +59,8 @@ def _fits(bug: Bug, failure: Failure, cause: Failure) -> bool:
         return re.search(bug.match, failure.missing_name) is not None
     # A `match` that names the cause's rank, or all ranks, holds for the same failure on the others.
     # Of all ranks the cause is rank 0, which is the headline if the others are ended too early.
-    headlines = [failure.headline, replace(failure, rank=cause.rank, on_all_ranks=False).headline]
+    as_the_cause = replace(failure, rank=cause.rank, process=cause.process, on_all_ranks=False)
+    headlines = [failure.headline, as_the_cause.headline]
     if cause.on_all_ranks:
         headlines.append(replace(failure, on_all_ranks=True).headline)
     return any(re.search(bug.match, f"{headline}\n{failure.text}") for headline in headlines)

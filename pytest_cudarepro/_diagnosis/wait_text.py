@@ -5,13 +5,14 @@ They are worded here, and not with the reports, because a repro's `match` search
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Group
 from pytest_cudarepro._facts.rank_state import Progress, RankState
-from pytest_cudarepro._facts.situation import Mismatch, Situation
-from pytest_cudarepro._util.text import first_few, name_ranks, one_line, ranks_by_value
+from pytest_cudarepro._facts.roster import Roster
+from pytest_cudarepro._facts.situation import Mismatch, Situation, Wait
+from pytest_cudarepro._util.text import first_few, one_line, ranks_by_value
 
 
 def describe(situation: Situation, blamed: int | None = None, most: int | None = None) -> list[str]:
@@ -19,23 +20,23 @@ def describe(situation: Situation, blamed: int | None = None, most: int | None =
     lines = []
     if situation.mismatch:
         lines.append("first difference:")
-        lines += [f"  {line}" for line in of_mismatch(situation.mismatch, most)]
+        lines += [f"  {line}" for line in of_mismatch(situation.mismatch, situation.roster, most)]
     lines += of_groups(situation, blamed, most)
     by_state = ranks_by_value(_states_worth_telling(situation))
     blamed_first = sorted(by_state, key=lambda state: blamed not in by_state[state])
-    states = [f"{_few(by_state[state])}: {state}" for state in blamed_first]
+    states = [f"{_few(by_state[state], situation.roster)}: {state}" for state in blamed_first]
     return lines + first_few(states, most, "the other ranks are in {} more places")
 
 
-def of_mismatch(mismatch: Mismatch, most: int | None) -> list[str]:
+def of_mismatch(mismatch: Mismatch, roster: Roster, most: int | None) -> list[str]:
     """A line for each call that some ranks have made, the culprit's first."""
     texts = {}
     for rank, call in mismatch.calls.items():
-        place = f"in {call_text.group(call.group)} at {call.where or 'an unknown line'}"
-        texts[rank] = f"{call_text.call(call)} {place}"
+        place = f"in {call_text.group(call.group, roster)} at {call.where or 'an unknown line'}"
+        texts[rank] = f"{call_text.call(call, roster)} {place}"
     by_text = ranks_by_value(texts)
     culprit_first = sorted(by_text, key=lambda text: mismatch.culprit not in by_text[text])
-    lines = [f"{_few(by_text[text])} called {text}" for text in culprit_first]
+    lines = [f"{_few(by_text[text], roster)} called {text}" for text in culprit_first]
     return first_few(lines, most, "and {} more")
 
 
@@ -51,12 +52,23 @@ def of_groups(situation: Situation, blamed: int | None, most: int | None) -> lis
     names_groups = not all(group.is_default for group in waiters)
     lines = []
     for group in sorted(waiters, key=lambda group: blamed not in group.members):
-        clauses = [*_waiting_clauses(waiters[group]), *_other_clauses(waiters[group], situation)]
+        clauses = _waiting_clauses(waiters[group], situation)
+        clauses += _other_clauses(waiters[group], situation)
         line = "; ".join(first_few(clauses, most, "and {} more"))
         if names_groups:
-            line = f"{call_text.group(group)}: {line}"
+            line = f"{call_text.group(group, situation.roster)}: {line}"
         lines.append(line)
     return first_few(lines, most, "ranks wait in {} more groups")
+
+
+def who_waits_for_whom(waits: Mapping[int, Wait], roster: Roster) -> list[str]:
+    """Such as `ranks 0, 2 wait for rank 1`."""
+    lines = []
+    awaited = {rank: wait.absent for rank, wait in waits.items() if wait.absent}
+    for absent, ranks in ranks_by_value(awaited).items():
+        verb = "waits" if len(ranks) == 1 else "wait"
+        lines.append(f"{roster.briefly(ranks)} {verb} for {roster.briefly(absent)}")
+    return lines
 
 
 def state_of(rank: int, situation: Situation) -> str:
@@ -75,6 +87,8 @@ def state_of(rank: int, situation: Situation) -> str:
         return _called(wait.call, line)
     if state.stacks.is_finishing_gpu_work:
         return "its code has returned, but its GPU work has not finished"
+    if state.stacks.awaits_a_task:
+        return "waiting for its next task"
     doing = f"waiting in {wait.name}" if wait else state.progress.value
     return f"{doing} at {line or 'an unknown place'}"
 
@@ -100,13 +114,13 @@ def _states_worth_telling(situation: Situation) -> dict[int, str]:
     return states
 
 
-def _waiting_clauses(calls: dict[int, Call]) -> list[str]:
+def _waiting_clauses(calls: dict[int, Call], situation: Situation) -> list[str]:
     """Such as `ranks 0, 2 wait in all_reduce #1`."""
     do_tensors_differ = len(set(map(call_text.layouts, calls.values()))) > 1
     texts = {}
     for rank, call in calls.items():
         if call.is_between_two:
-            texts[rank] = call_text.call(call)
+            texts[rank] = call_text.call(call, situation.roster)
         elif do_tensors_differ and call_text.layouts(call):
             texts[rank] = f"{call.name} #{call.number} of {call_text.layouts(call)}"
         else:
@@ -114,7 +128,7 @@ def _waiting_clauses(calls: dict[int, Call]) -> list[str]:
     clauses = []
     for text, ranks in ranks_by_value(texts).items():
         verb = "waits" if len(ranks) == 1 else "wait"
-        clauses.append(f"{_few(ranks)} {verb} in {text}")
+        clauses.append(f"{_few(ranks, situation.roster)} {verb} in {text}")
     return clauses
 
 
@@ -140,10 +154,14 @@ def _other_clauses(calls: dict[int, Call], situation: Situation) -> list[str]:
             deeds[rank] = Progress.ENDED.value
         else:
             deeds[rank] = _done_about(first, situation.states.ranks.get(rank))
-    clauses = [f"{_few(ranks)} {deed}" for deed, ranks in ranks_by_value(deeds).items()]
+    clauses = [
+        f"{_few(ranks, situation.roster)} {deed}" for deed, ranks in ranks_by_value(deeds).items()
+    ]
     for group, ranks in ranks_by_value(elsewhere).items():
         verb = "is" if len(ranks) == 1 else "are"
-        clauses.append(f"{_few(ranks)} {verb} in {call_text.group(group)}")
+        clauses.append(
+            f"{_few(ranks, situation.roster)} {verb} in {call_text.group(group, situation.roster)}"
+        )
     return clauses
 
 
@@ -162,5 +180,5 @@ def _done_about(call: Call, state: RankState | None) -> str:
     return "never called it"
 
 
-def _few(ranks: Collection[int]) -> str:
-    return one_line(name_ranks(ranks), 120)
+def _few(ranks: Collection[int], roster: Roster) -> str:
+    return one_line(roster.name(ranks), 120)

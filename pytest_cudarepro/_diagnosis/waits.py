@@ -6,14 +6,19 @@ member of its group has made fewer calls there, or its peer fewer sends or recei
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
+from graphlib import CycleError, TopologicalSorter
 
 from pytest_cudarepro._diagnosis.matching import is_recent
 from pytest_cudarepro._facts.calls import Call, Group
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.rank_state import RankState
 from pytest_cudarepro._facts.situation import Wait
+
+_NEEDS_EVERY_MEMBER = re.compile(r"all|barrier|reduce_scatter")
+"""A broadcast or a gather can end on one rank before another has called it."""
 
 
 def find(ranks: Mapping[int, RankState], failures: Mapping[int, Failure]) -> dict[int, Wait]:
@@ -44,6 +49,26 @@ def cycle(absent: Mapping[int, frozenset[int]]) -> set[int]:
         if core <= awaited:
             return core
         core &= awaited
+
+
+def has_a_cycle(needs: Mapping[int, frozenset[int]]) -> bool:
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError:
+        return True
+    return False
+
+
+def needed_by(wait: Wait) -> frozenset[int]:
+    """The ranks that must certainly move on before this wait can end."""
+    call = wait.call
+    if call is None:
+        return frozenset()
+    if len(call.group.members) == 2 or call.is_between_two or _NEEDS_EVERY_MEMBER.search(call.name):
+        return wait.absent
+    if call.name in ("broadcast", "scatter"):
+        return wait.absent & {call.peer}
+    return frozenset()
 
 
 class CallCounts:

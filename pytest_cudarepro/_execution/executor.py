@@ -14,6 +14,7 @@ import pytest
 
 from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._execution import invocation, sanitizer
+from pytest_cudarepro._execution.children import Children
 from pytest_cudarepro._execution.locate import locate
 from pytest_cudarepro._execution.phases import PhaseRunner
 from pytest_cudarepro._execution.progress import Progress
@@ -177,7 +178,8 @@ class Executor:
             return
         ranks = self._state.ranks
         order = self._order(request, debug=not request.target.is_swept)
-        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed)
+        children = self._state.runner.children
+        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed, children)
         runner.order_set_up()
         ranks.log_to(order.folder)  # nothing is read before this, so they need not wait
         self._state = SetUpAhead(ranks=ranks, item=item, request=request, runner=runner)
@@ -263,14 +265,20 @@ class Executor:
         order = self._order(request, debug=debug)
         order.folder.mkdir()
         hosts = self._start_hosts(request, order.folder)
+        children = Children(order.folder)
+
+        def tick() -> None:
+            self.progress.tick()
+            children.tick()
+
         services = ParentServices(
             stdin=partial(pytest_api.real_stdin, self._config),
-            tick=self.progress.tick,
+            tick=tick,
             startup_seconds=self._pool.settings.startup_timeout,
             show=self.progress.relay,
         )
         ranks = RankSet(hosts, services, request.spec)
-        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed)
+        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed, children)
         self._state = Running(ranks=ranks, runner=runner)
         if runner.start():
             runner.order_set_up()

@@ -10,6 +10,7 @@ from pytest_cudarepro._diagnosis.diagnose import diagnose, survey
 from pytest_cudarepro._diagnosis.reading import of_rank
 from pytest_cudarepro._diagnosis.verdicts import is_expected
 from pytest_cudarepro._execution import sanitizer
+from pytest_cudarepro._execution.children import Children
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
@@ -52,13 +53,17 @@ class PhaseRunner:
     share the test's timeout, but teardown has some time even when that is used up.
     """
 
-    def __init__(self, ranks: RankSet, request: RunRequest, order: SetUp, seed: int) -> None:
+    def __init__(
+        self, ranks: RankSet, request: RunRequest, order: SetUp, seed: int, children: Children
+    ) -> None:
         self.ranks = ranks
+        self.children = children
         self.result = RunResult(ranks=len(ranks.members), folder=order.folder)
         self._request = request
         self._order = order
         self._seed = seed
         self._seconds_left = order.timeout
+        self._began = time.time()
 
     def start(self) -> bool:
         began = time.time()
@@ -163,7 +168,12 @@ class PhaseRunner:
             weigh=partial(self._weigh, searching=searching),
             grace=_SEARCH_GRACE_SECONDS if searching else GRACE_SECONDS,
             leaving=leaving,
+            on_trouble=self._look_below_the_ranks,
         ).run()
+
+    def _look_below_the_ranks(self, is_a_rank_stuck: bool) -> None:
+        file = self._request.target.file
+        self.children.take_evidence(file, self._began, with_stacks=is_a_rank_stuck)
 
     def _weigh(self, state: RankState, *, searching: bool) -> StopReason:
         failure, bug = of_rank(state, self._request.target.file.name), self._request.bug
@@ -182,7 +192,11 @@ class PhaseRunner:
     def _diagnose(self, step: Step) -> Failure | None:
         if step.went_well:
             return None
-        return diagnose(survey(step.as_states(self._request.target.file, self._seed)))
+        file = self._request.target.file
+        failure = diagnose(survey(step.as_states(file, self._seed)))
+        if failure is None:
+            return None
+        return self.children.explain(failure, step, self.ranks.pids, file, self._began)
 
     def _record(self, when: Phase, step: Step, began: float) -> bool:
         result = PhaseResult(step=step, failure=self._diagnose(step), start=began)

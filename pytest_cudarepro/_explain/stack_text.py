@@ -11,7 +11,7 @@ from itertools import groupby
 
 from pytest_cudarepro._facts.rank_state import RankStates
 from pytest_cudarepro._facts.stacks import Frame, Thread
-from pytest_cudarepro._util.text import name_ranks, one_line, ranks_by_value
+from pytest_cudarepro._util.text import one_line, ranks_by_value
 
 _MOST_STACKS = 3
 _OUTER_FRAMES, _INNER_FRAMES = 2, 3
@@ -30,7 +30,8 @@ class _SharedStack:
 def describe_stacks(states: RankStates, blamed: int | None, *, brief: bool) -> Iterator[str]:
     silent = [state.rank for state in states.at_work if not state.stacks.threads]
     if silent and states.is_of_a_test:  # a captured job is not always asked
-        yield f"{name_ranks(silent)} gave no stack: the process is stopped, or stuck in Linux"
+        who = states.roster.name(silent)
+        yield f"{who} gave no stack: the process is stopped, or stuck in Linux"
     stacks = _main_threads(states)
     if brief:
         stacks.sort(key=lambda stack: -len(stack.ranks))
@@ -38,11 +39,11 @@ def describe_stacks(states: RankStates, blamed: int | None, *, brief: bool) -> I
     stacks += _other_threads(states)
     most = _MOST_STACKS if brief else len(stacks)
     for stack in stacks[:most]:
-        yield f"stack of {name_ranks(stack.ranks)}{stack.title} (innermost last):"
+        yield f"stack of {states.roster.name(stack.ranks)}{stack.title} (innermost last):"
         yield from _python_frames(stack.frames[::-1], brief)
         yield from _native_frames(stack.native_frames, brief)
     if hidden := stacks[most:]:
-        of_ranks = name_ranks({rank for stack in hidden for rank in stack.ranks})
+        of_ranks = states.roster.name({rank for stack in hidden for rank in stack.ranks})
         yield f"and {len(hidden)} more stacks, of {of_ranks}"
 
 

@@ -8,7 +8,7 @@ from pytest_cudarepro._diagnosis import wait_text
 from pytest_cudarepro._explain.as_json import fold_echoes
 from pytest_cudarepro._explain.stack_text import describe_stacks
 from pytest_cudarepro._facts import call_text
-from pytest_cudarepro._facts.failure import Boundary, Failure, Link, LogLine, RelatedError
+from pytest_cudarepro._facts.failure import Boundary, Failure, Link, LogLine
 from pytest_cudarepro._facts.rank_state import RankStates
 from pytest_cudarepro._plan.names import SEED_VARIABLE
 from pytest_cudarepro._util.privacy import is_shareable
@@ -27,17 +27,19 @@ def explain(failure: Failure, *, brief: bool = False) -> str:
     """A `brief` explanation has a bounded length, however many ranks there are."""
     most = MOST_LINES if brief else None
     lines = [failure.headline, *(f"  {line}" for line in _details(failure))]
-    lines += first_few(list(_related_errors(failure.related, brief)), most, "  and {} more errors")
+    lines += first_few(list(_related_errors(failure, brief)), most, "  and {} more errors")
     if failure.printed:  # otherwise the ranks themselves have told of their errors
         lines += first_few(list(_echoes(failure.echoes)), _MOST_ECHOES, "  and {} more")
     lines += failure.notes
     if failure.boundary:
         lines.append(describe_boundary(failure.boundary))
     for situation in failure.situations:
-        lines += wait_text.describe(situation, failure.rank, most)
-        lines += describe_stacks(situation.states, failure.rank, brief=brief)
+        lines += wait_text.describe(situation, failure.number, most)
+        lines += describe_stacks(situation.states, failure.number, brief=brief)
     for situation in failure.situations[:1]:
         lines += _variables(situation.states, most)
+    seeded = [situation for situation in failure.situations if situation.states.seed is not None]
+    for situation in seeded[:1]:
         lines += _how_to_repeat(situation.states)
     return "\n".join(lines)
 
@@ -63,9 +65,9 @@ def _details(failure: Failure) -> Iterator[str]:
         yield from call_text.oddities(failure.op)
 
 
-def _related_errors(related: Sequence[RelatedError], brief: bool) -> Iterator[str]:
+def _related_errors(failure: Failure, brief: bool) -> Iterator[str]:
     alike: dict[tuple[Link, str], dict[str, list[int]]] = {}
-    for link, rank, what, message in related:
+    for link, rank, what, message in failure.related:
         ranks = alike.setdefault((link, what), {}).setdefault(one_line(message), [])
         if rank is not None and rank not in ranks:
             ranks.append(rank)
@@ -73,11 +75,12 @@ def _related_errors(related: Sequence[RelatedError], brief: bool) -> Iterator[st
         example, its_ranks = next(iter(messages.items()))
         if brief and its_ranks and len(messages) > _MOST_MESSAGES:
             every_rank = {rank for ranks in messages.values() for rank in ranks}
-            messages = {f"for example, on rank {its_ranks[0]}: {example}": list(every_rank)}
+            who = failure.roster.one(its_ranks[0])
+            messages = {f"for example, on {who}: {example}": list(every_rank)}
         for message, ranks in messages.items():
             parts = [part for part in (what, message) if part]
             if ranks:
-                parts.insert(0, name_ranks(ranks))
+                parts.insert(0, failure.roster.name(ranks))
             yield f"  {link} {': '.join(parts)}"
 
 
@@ -92,18 +95,18 @@ def _echoes(echoes: Sequence[LogLine]) -> Iterator[str]:
 
 
 def _variables(states: RankStates, most: int | None) -> list[str]:
-    ranks, lines = states.ranks, []
+    ranks, who, lines = states.ranks, states.roster.name, []
     for name in sorted({name for state in ranks.values() for name in state.variables}):
         values = ranks_by_value({rank: state.variables.get(name) for rank, state in ranks.items()})
         is_ours = name in _SET_PER_RANK and all("cudarepro" in (value or "") for value in values)
         if len(values) > 1 and not is_ours:
-            parts = [f"{_shown(name, value)} on {name_ranks(of)}" for value, of in values.items()]
+            parts = [f"{_shown(name, value)} on {who(of)}" for value, of in values.items()]
             lines.append(f"  {name}: {'; '.join(first_few(parts, most, 'and {} more values'))}")
     if not lines:
         return []
     heading = "variables that differ between ranks"
     if unasked := [rank for rank, state in ranks.items() if not state.has_current_variables]:
-        heading += f" (for {name_ranks(unasked)}, the values at the start)"
+        heading += f" (for {who(unasked)}, the values at the start)"
     return [f"{heading}:", *first_few(lines, most, "  and {} more")]
 
 

@@ -17,7 +17,6 @@ from pytest_cudarepro._util.privacy import shown
 from pytest_cudarepro._util.text import (
     counted,
     first_few,
-    name_ranks_briefly,
     one_line,
     ranks_by_value,
 )
@@ -37,10 +36,22 @@ class LookAlike:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WorldFacts:
+    name: str
+    numbers: Sequence[int]
+    """Those of its ranks in `situation`."""
+    situation: Situation
+
+
+@dataclass(frozen=True, kw_only=True)
 class CaptureFacts:
     """What a capture shows beyond its failure."""
 
     situation: Situation
+    """That of the world which matters most, and of those that share a group with it."""
+    world: WorldFacts
+    worlds: Sequence[WorldFacts]
+    """All that were not restarted."""
     state: str
     """How the job stands, as a clause."""
     quiet_seconds: float | None
@@ -132,11 +143,10 @@ def _capture_as_text(capture: CaptureFacts, failure: Failure | None) -> Iterator
     is_only_quiet = failure is None or failure.kind is Kind.STOPPED
     if is_only_quiet and capture.quiet_seconds is not None:
         yield f"quiet for {capture.quiet_seconds:.0f} s: no rank has made a call or printed"
-        awaited = []
-        for absent, ranks in _ranks_by_awaited(situation).items():
-            verb = "waits" if len(ranks) == 1 else "wait"
-            awaited.append(f"  {name_ranks_briefly(ranks)} {verb} for {name_ranks_briefly(absent)}")
-        yield from first_few(awaited, MOST_LINES, "  and {} more")
+        yield from (f"  {line}" for line in _waits_in(capture.worlds))
+    elif is_only_quiet and (long_waits := _waits_in(capture.worlds)):
+        yield "the job shows life, but some ranks have waited for long:"
+        yield from (f"  {line}" for line in long_waits)
     if failure is None and (capture.quiet_seconds is not None or situation.mismatch):
         yield from wait_text.describe(situation, most=MOST_LINES)
     if capture.suspects:
@@ -145,27 +155,53 @@ def _capture_as_text(capture: CaptureFacts, failure: Failure | None) -> Iterator
     yield from (f"note: {one_line(problem, 400)}" for problem in capture.problems)
 
 
+def _waits_in(worlds: Sequence[WorldFacts]) -> list[str]:
+    lines = []
+    for world in worlds:
+        waits = {
+            rank: wait for rank, wait in world.situation.waits.items() if rank in world.numbers
+        }
+        lines += wait_text.who_waits_for_whom(waits, world.situation.roster)
+    return first_few(lines, MOST_LINES, "and {} more")
+
+
 def _capture_as_json(capture: CaptureFacts, failure: Failure | None) -> dict[str, Any]:
-    situation = capture.situation
-    states = {rank: wait_text.state_of(rank, situation) for rank in situation.states.ranks}
     op = failure.op if failure else None
     return {
         "state": capture.state,
         "quiet_seconds": capture.quiet_seconds,
-        "world_size": situation.states.size,
+        **_world_as_json(capture.world),
         "all_ranks": failure is not None and failure.on_all_ranks,
         "op": call_text.op(op) if op else None,
         "odd_values": list(call_text.oddities(op)) if op else [],
         "suspects": list(capture.suspects),
-        "difference": _difference(situation, failure),
-        "waits": [
-            {"ranks": ranks, "for": sorted(absent)}
-            for absent, ranks in _ranks_by_awaited(situation).items()
-        ],
-        "stack": _stack_in_a_hang(situation, failure),
-        "states": [{"ranks": of, "state": text} for text, of in ranks_by_value(states).items()],
-        "missing_ranks": list(situation.states.missing),
+        "difference": _difference(capture.situation, failure),
+        "stack": _stack_in_a_hang(failure),
+        "worlds": [{"name": world.name, **_world_as_json(world)} for world in capture.worlds],
         "problems": list(capture.problems),
+    }
+
+
+def _world_as_json(world: WorldFacts) -> dict[str, Any]:
+    """Each number in it is a rank of this world."""
+    situation = world.situation
+    rank_of = {number: rank for rank, number in enumerate(world.numbers)}
+    states = {}
+    for number, rank in rank_of.items():
+        if number in situation.states.ranks:
+            states[rank] = wait_text.state_of(number, situation)
+    waits = []
+    for absent, numbers in _ranks_by_awaited(world).items():
+        wait: dict[str, Any] = {"ranks": [rank_of[number] for number in numbers]}
+        wait["for"] = sorted(rank_of[number] for number in absent if number in rank_of)
+        if outsiders := absent - rank_of.keys():
+            wait["for_others"] = situation.roster.name(outsiders)
+        waits.append(wait)
+    return {
+        "world_size": len(world.numbers),
+        "waits": waits,
+        "states": [{"ranks": of, "state": text} for text, of in ranks_by_value(states).items()],
+        "missing_ranks": [rank for rank in rank_of.values() if rank not in states],
     }
 
 
@@ -174,20 +210,23 @@ def _difference(situation: Situation, failure: Failure | None) -> list[str]:
     if difference is None:
         return []
     if difference.is_a_mismatch:
-        return wait_text.of_mismatch(difference, _MOST_DIFFERENCES)
+        return wait_text.of_mismatch(difference, situation.roster, _MOST_DIFFERENCES)
     return wait_text.of_groups(situation, difference.culprit, _MOST_DIFFERENCES)
 
 
-def _stack_in_a_hang(situation: Situation, failure: Failure | None) -> list[str]:
-    if failure is None or failure.kind is not Kind.HANG or failure.rank is None:
+def _stack_in_a_hang(failure: Failure | None) -> list[str]:
+    if failure is None or failure.kind is not Kind.HANG or failure.number is None:
         return []
-    state = situation.states.ranks.get(failure.rank)
-    if state is None or not state.stacks.threads:
-        return []
-    frames = state.stacks.threads[0][:_MOST_FRAMES]
-    return [f"{frame.file}:{frame.line} in {frame.function}" for frame in frames]
+    for situation in failure.situations:
+        state = situation.states.ranks.get(failure.number)
+        if state and state.stacks.threads:
+            frames = state.stacks.threads[0][:_MOST_FRAMES]
+            return [f"{frame.file}:{frame.line} in {frame.function}" for frame in frames]
+    return []
 
 
-def _ranks_by_awaited(situation: Situation) -> dict[frozenset[int], list[int]]:
-    waits = situation.waits
-    return ranks_by_value({rank: wait.absent for rank, wait in waits.items() if wait.absent})
+def _ranks_by_awaited(world: WorldFacts) -> dict[frozenset[int], list[int]]:
+    waits = {number: world.situation.waits.get(number) for number in world.numbers}
+    return ranks_by_value(
+        {rank: wait.absent for rank, wait in waits.items() if wait and wait.absent}
+    )

@@ -17,7 +17,8 @@ from pytest_cudarepro._facts.calls import (
     Opaque,
     Tensor,
 )
-from pytest_cudarepro._util.text import as_ranges, one_line
+from pytest_cudarepro._facts.roster import Roster
+from pytest_cudarepro._util.text import one_line
 
 _ROLE_OF_THE_PEER = {"send": "to", "recv": "from"}
 
@@ -40,17 +41,17 @@ def layouts(made: Call) -> str:
     return ", ".join(parts)
 
 
-def group(which: Group) -> str:
+def group(which: Group, roster: Roster) -> str:
     """`mesh_tp [2, 3]`."""
     name = one_line(which.name) or f"group {one_line(which.id)}"
     if which.is_default:
         name = "the default group"
     if not which.members:
         return name
-    return f"{name} [{one_line(as_ranges(which.members), 60)}]"
+    return f"{name} [{one_line(roster.members(which.members), 60)}]"
 
 
-def call(made: Call) -> str:
+def call(made: Call, roster: Roster) -> str:
     """`all_reduce #6 of int64[2]`, or `recv #3 of float32[4] from rank 0`."""
     text = f"{made.name} #{made.number}"
     if tensors := layouts(made):
@@ -62,7 +63,7 @@ def call(made: Call) -> str:
     if made.reduction not in (None, "unknown"):
         text += f" by {made.reduction}"
     if made.peer is not None:
-        text += f" {_ROLE_OF_THE_PEER.get(made.name, 'with its root at')} rank {made.peer}"
+        text += f" {_ROLE_OF_THE_PEER.get(made.name, 'with its root at')} {roster.one(made.peer)}"
     if made.tag:
         text += f" with tag {made.tag}"
     return text

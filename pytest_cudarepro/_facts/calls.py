@@ -110,6 +110,20 @@ class Group(Struct, frozen=True):
         return self.name == "default"
 
 
+class Membership(Tagged, frozen=True):
+    """A process's place in a world, or in a group that has met at a store of its own."""
+
+    at: float
+    store: str
+    """The same for all members. It is empty where that is not known."""
+    rank: RankNumber
+    size: RankNumber
+    group: str | None = None
+    """The group's id. None for a world."""
+    world: int = 0
+    """For a world, as `Group.world`."""
+
+
 class Call(Struct, frozen=True, gc=False):
     """One rank's call of a collective, a send or a receive."""
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.roster import Roster
 from pytest_cudarepro._util.text import one_line
 
 if TYPE_CHECKING:
@@ -76,7 +77,10 @@ class LogLine:
 class Failure:
     kind: Kind
     rank: int | None
-    """The rank to blame. None where the evidence does not single one out."""
+    """The rank to blame. None where the evidence does not single one out.
+
+    During the diagnosis it is the process's number. `named` makes it the rank in its own world.
+    """
     _: KW_ONLY
 
     # The headline.
@@ -99,6 +103,10 @@ class Failure:
     """Where it stands, if it was found in a log."""
 
     # The rest of a report.
+    roster: Roster = field(default_factory=Roster)
+    """It names the numbers in `seen_by` and `related`."""
+    process_number: int | None = None
+    """The number of the blamed process, once `rank` is that no longer."""
     message: str = ""
     rank_note: str | None = None
     """Why the rank is unknown, or how it was inferred."""
@@ -127,6 +135,8 @@ class Failure:
     """What is the same where ranks fail in the same way: a type or a signal, and a line."""
     missing_name: str = ""
     """Its message, with that of the missing name or package that lies behind it, if one does."""
+    is_of_a_status: bool = False
+    """It is a failed check of a process's exit status."""
     follows_a_peer: bool = False
     """It arose while the rank was handling a timeout or a lost peer."""
     waited_for_a_store: bool = False
@@ -149,6 +159,17 @@ class Failure:
         return f"rank {self.rank}: {headline}"
 
     @property
+    def number(self) -> int | None:
+        """The number by which its situations know the blamed process."""
+        if self.process_number is None:
+            return self.rank
+        return self.process_number
+
+    @property
+    def who(self) -> str:
+        return self.process or f"rank {self.rank}"
+
+    @property
     def what(self) -> str:
         """The kind, its details and its place."""
         what = str(self.kind)
@@ -165,7 +186,7 @@ class Failure:
     def _details(self) -> list[str]:
         details = []
         if self.seen_by is not None:
-            details.append(f"seen by rank {self.seen_by}")
+            details.append(f"seen by {self.roster.one(self.seen_by)}")
         if self.signal:
             details.append(self.signal)
         elif self.variety:
@@ -230,6 +251,19 @@ class Failure:
         yield self
         for other in self.others:
             yield from other.with_others()
+
+    def named(self, roster: Roster) -> Failure:
+        """This failure with the blamed process's own rank, and its name if it needs one."""
+        others = tuple(other.named(roster) for other in self.others)
+        failure = replace(self, roster=roster, others=others)
+        if self.rank is None:
+            return failure
+        who, process = roster[self.rank], None
+        if who.world and self.on_all_ranks:
+            process = f"all {who.world} ranks"
+        elif who.world or who.words:
+            process = roster.one(self.rank)
+        return replace(failure, rank=who.rank, process=process, process_number=self.rank)
 
     def noting(self, *notes: str) -> Failure:
         return replace(self, notes=(*self.notes, *notes))

@@ -22,6 +22,8 @@ class Raised:
     is_exit: bool = False
     lacks_a_name: bool = False
     """A variable, a module, or an attribute that the test asks for does not exist."""
+    is_of_a_status: bool = False
+    """It is a failed check of a process's exit status."""
     was_handled: bool = False
     """The next error arose while this one was being handled, and does not name it as its cause."""
     in_distributed: bool = False

@@ -9,10 +9,11 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from pytest_cudarepro._facts.raised import Chain
+from pytest_cudarepro._facts.roster import Roster
 from pytest_cudarepro._facts.stacks import Stacks
 
 if TYPE_CHECKING:  # a rank imports this module, and has no use for msgspec
-    from pytest_cudarepro._facts.calls import Call, Op
+    from pytest_cudarepro._facts.calls import Call, Membership, Op
 
 
 class Progress(Enum):
@@ -44,6 +45,7 @@ class RankState:
     """What one rank has called, where it stands, and how it has ended."""
 
     rank: int
+    """Its number, which `roster.py` explains."""
     progress: Progress
     stacks: Stacks = field(default_factory=Stacks)
 
@@ -51,6 +53,8 @@ class RankState:
     """Its last collectives, sends and receives, as the watcher has recorded them."""
     refused_calls: Sequence[Call] = ()
     """Those that never reached a peer, as the backend raised an error. They are not in `calls`."""
+    memberships: Sequence[Membership] = ()
+    """The last worlds that it has joined, and the groups that it shares with others."""
     has_all_calls: bool = True
     """False if its recording is damaged or was turned off, so that it may have made later calls."""
     pending_calls: Sequence[Call] | None = None
@@ -107,12 +111,15 @@ class RankStates:
     """The test's limit, if its time has run out."""
     stalled_after: float | None = None
     """For how long the job had been quiet, if it was ended for that."""
+    has_stalled_in_a_cycle: bool = False
+    """It was ended because some ranks waited for each other that long, while others went on."""
     departed: Mapping[int, int] = field(default_factory=dict)
     """The status of each rank that has died, and that the test has allowed to."""
     has_one_clock: bool = True
     file_name: str | None = None
     """The test's file, which a headline names where no line is known."""
     seed: int | None = None
+    roster: Roster = field(default_factory=Roster)
 
     @property
     def is_of_a_test(self) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.rank_state import RankStates
+from pytest_cudarepro._facts.roster import Roster
 
 if TYPE_CHECKING:
     from pytest_cudarepro._facts.calls import Call
@@ -52,6 +53,10 @@ class Situation:
     """How each rank has failed by itself, before any is blamed."""
     waits: Mapping[int, Wait]
     mismatch: Mismatch | None
+
+    @property
+    def roster(self) -> Roster:
+        return self.states.roster
 
     def line_of(self, rank: int) -> str | None:
         """Where a rank has failed or stands. NCCL blocks late, so its call's line comes first."""

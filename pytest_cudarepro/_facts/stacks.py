@@ -5,10 +5,12 @@ They come from `faulthandler`'s text or from live frames. Either is read once, i
 
 from __future__ import annotations
 
+import ast
 import linecache
 import re
 import signal
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -28,7 +30,9 @@ END_OF_NATIVE_FRAMES = "End of the native frames"
 
 _FATAL = re.compile(f"Fatal Python error: ({'|'.join(FATAL_SIGNALS)})")
 _NATIVE_FRAME = re.compile(r"^(\S.*?) ?\[(0x[0-9a-f]+)\]$", re.MULTILINE)
-_THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
+_THREAD = re.compile(
+    r"^(Current thread|Thread|Stack) (?:0x.*|\(most recent call first\):)$", re.MULTILINE
+)
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
@@ -36,10 +40,21 @@ _HARNESS = re.compile(
     r"/(_pytest|pluggy|pytest_cudarepro/_isolation)/|/_compat/(hypothesis|python)_api\.py$"
 )
 _OUR_CHECKS = re.compile(r"/pytest_cudarepro/(_inprocess/checks/\w+|_compat/torch_api)\.py$")
-_WATCHER = re.compile(r"/pytest_cudarepro/(_inprocess/(?!checks/)|_compat/dispatch_api\.py$)")
+_WATCHER = re.compile(
+    r"/pytest_cudarepro/(_inprocess/(?!checks/)|_compat/(dispatch|children|ray)_api\.py$)"
+)
 _DISTRIBUTED = "/torch/distributed/"
 _TORCH_WRAPPERS = ("wrapper", "wait", "decorate_context")
 _SIGNS_OF_A_WAIT = re.compile(r"wait|is_completed|synchronize|backward")
+_LOCKS = re.compile(r"/(?:threading|queue)\.py$")
+_FILES_OF_PROCESS_WAITS = re.compile(
+    r"/(?:subprocess|selectors|socket|ssl|multiprocessing/\w+|futures/_base|_backends/sync"
+    r"|zmq/sugar/\w+|ray/_private/worker|data/dataloader|agent/server/api|_jobs/\w+)\.py$"
+)
+_CODE_OF_PROCESS_WAITS = re.compile(
+    r"\.(?:recv\w*|read|readlines?|accept|select|poll|connect)\(|\bos\.(?:system|wait\w*)\("
+    r"|\bin \w+\.stdout\b"
+)
 
 
 @dataclass(frozen=True)
@@ -76,10 +91,19 @@ class Stacks:
     waits_on_a_handle: bool = False
     """It is in the native `wait` of some object, such as the handle of a call."""
     waits_in_a_store: bool = False
+    waits_for_a_process: bool = False
+    """It waits for another process outside any collective: for its end, a message or a reply."""
+    busy_at: str | None = None
+    """The user's line in the first thread that waits for no other process."""
     is_finishing_gpu_work: bool = False
     """It is in the plugin's own wait for the GPU, after a phase of the test."""
     is_making_group: bool = False
     """It is in the `process_group` fixture."""
+
+    @property
+    def awaits_a_task(self) -> bool:
+        """Whether it is a worker of Ray that has nothing to do."""
+        return any(_is_rays_loop(frame) for thread in self.threads[:1] for frame in thread[:1])
 
     @classmethod
     def of_dump(cls, dump: str, test_file: Path | None = None, *, is_local: bool = True) -> Stacks:
@@ -95,7 +119,7 @@ class Stacks:
         for title, body in zip(parts[::2], parts[1::2], strict=True):
             thread = _parse_frames(body, test_file)
             threads.insert(0, thread)  # the main thread is written last
-            if crashes and title == "Current thread":
+            if crashes and title != "Thread":
                 crashed = thread
         stacks = cls.of_threads(threads, test_file, is_local=is_local)
         return replace(
@@ -124,7 +148,9 @@ class Stacks:
             threads=tuple(own),
             where=_users_line(own, test_file),
             collective=_collective_in(main),
-            is_idle=is_in_library or bool(re.search(r"\bsleep\(", innermost.code)),
+            is_idle=is_in_library or _sleeps(innermost) or _is_rays_loop(innermost),
+            waits_for_a_process=_waits_for_a_process(main),
+            busy_at=_busy_line(own, test_file),
             may_wait=_may_wait(main),
             waits_on_a_handle=".wait(" in innermost.code and not is_in_library,
             waits_in_a_store=bool(re.search(r"store\.(get|wait)\(", innermost.code)),
@@ -213,6 +239,54 @@ def _with_code(frame: Frame) -> Frame:
 def _users_line(threads: Sequence[Thread], test_file: Path | None) -> str | None:
     lines = [(frame.file, frame.line) for thread in threads for frame in thread]
     return places.location(lines, test_file)
+
+
+def _sleeps(frame: Frame) -> bool:
+    return bool(re.search(r"\bsleep\(", frame.code))
+
+
+def _is_rays_loop(frame: Frame) -> bool:
+    return frame.function == "main_loop" and frame.file.endswith("_private/worker.py")
+
+
+def _waits_for_a_process(thread: Thread) -> bool:
+    for frame in thread:
+        if not _LOCKS.search(frame.file):  # which only say that their caller waits
+            is_known = _FILES_OF_PROCESS_WAITS.search(frame.file)
+            return bool(is_known or _CODE_OF_PROCESS_WAITS.search(frame.code) or _polls(frame))
+    return False
+
+
+def _polls(frame: Frame) -> bool:
+    """Whether it sleeps in a loop that something else can end, as until a server answers."""
+    if not _sleeps(frame):
+        return False
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for loop in ast.walk(ast.parse("".join(linecache.getlines(frame.file)))):
+            if not isinstance(loop, ast.While | ast.For):
+                continue
+            if loop.lineno <= frame.line <= (loop.end_lineno or 0) and _can_be_left(loop):
+                return True
+    return False
+
+
+def _can_be_left(loop: ast.While | ast.For) -> bool:
+    if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant):
+        return True
+    return any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
+
+
+def _busy_line(threads: Sequence[Thread], test_file: Path | None) -> str | None:
+    """A server's main thread waits for requests, while another thread is stuck in one."""
+    main, *others = threads
+    busy = []
+    if not (_waits_for_a_process(main) or _collective_in(main)):
+        busy.append(main)
+    for thread in others:
+        distances = {places.distance_from_user(frame.file) for frame in thread}
+        if places.PROJECT in distances and not _waits_for_a_process(thread):
+            busy.append(thread)
+    return _users_line(busy, test_file)
 
 
 def _collective_in(thread: Thread) -> str | None:

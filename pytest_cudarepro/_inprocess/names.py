@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from pytest_cudarepro._util import processes
+from pytest_cudarepro._util.unpatched import os, signal
 
 FORMAT = 1
 FOLDER_VARIABLE = "CUDAREPRO_CAPTURE"
@@ -22,23 +22,81 @@ DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7
 HOST_PREFIX = "host-"
 JOB, STATE, OUTPUT = "job.json", "state.json", "output-{}.log"
 MAY_WARN, HAS_WARNED = "may-warn", "has-warned"
+OF_A_TEST = "processes"
+"""The folder, beside its ranks' logs, of the processes below a test."""
+OWNER = "owner"
+"""It names the process that looks after the folder, and is removed when that one is done."""
 
 # Each process has files with these endings. Recording that is turned off renames its calls.
 NOTES, CALLS, OPS, STACKS, STOPPED = ".notes", ".calls", ".ops", ".stacks", ".stopped"
 EXIT = ".exit"
 """It holds one byte, the exit code. It is empty or absent if that is not known."""
+PRINTED = ".printed"
+"""It is empty, and is touched when the process prints."""
 RING_BYTES = {NOTES: 256 << 10, CALLS: 256 << 10, STOPPED: 256 << 10, OPS: 2 << 20}
 
 
-_START_TIME = 19
-"""Its place among the fields of `processes.status_fields`."""
+_BOOT = Path(__file__).with_name("boot")
+_PARENT, _START_TIME = 1, 19
+"""Their places among the fields of `processes.status_fields`."""
+_MOST_ANCESTORS = 12
 
 
-def name_of_process(pid: int) -> str | None:
-    """A name that is unique across hosts and time. It is None once the process has died."""
+def variables_to_watch(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `environ`, so that the processes which get it are recorded in `folder`."""
+    paths = environ.get("PYTHONPATH", "")
+    if not paths:
+        paths = str(_BOOT)
+    elif str(_BOOT) not in paths.split(os.pathsep):
+        paths = f"{_BOOT}{os.pathsep}{paths}"
+    return {"PYTHONPATH": paths, FOLDER_VARIABLE: str(folder)}
+
+
+def open_folder(folder: Path) -> None:
+    """Let processes record in this folder, until this one dies or calls `close_folder`."""
+    (folder / OWNER).touch(0o600)
+    (folder / OWNER).write_text(name_of_process(os.getpid()) or "")
+
+
+def close_folder(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / OWNER).unlink()
+
+
+def is_open(folder: Path) -> bool:
+    """Whether anyone still looks after the folder. A Ray cluster keeps its variables for longer."""
+    try:
+        return not has_died((folder / OWNER).read_text())
+    except OSError:
+        return False
+
+
+def name_of_process(pid: int, *, dead_or_alive: bool = False) -> str | None:
+    """A name that is unique across hosts and time. It is None once the process has died.
+
+    With `dead_or_alive`, it has its name until its parent has reaped it.
+    """
     fields = processes.status_fields(pid)
-    if not fields or fields[0] in (b"Z", b"X"):
+    if not fields or (fields[0] in (b"Z", b"X") and not dead_or_alive):
         return None
+    return _name(pid, fields)
+
+
+def ancestors() -> list[str]:
+    """The names of this process's parent, of that one's, and so on."""
+    found: list[str] = []
+    pid = os.getppid()
+    while len(found) < _MOST_ANCESTORS and (fields := processes.status_fields(pid)):
+        found.append(_name(pid, fields))
+        pid = int(fields[_PARENT])
+    return found
+
+
+def pid_in(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def _name(pid: int, fields: list[bytes]) -> str:
     return f"{pid}-{int(fields[_START_TIME])}-{_machine()}"
 
 
@@ -55,9 +113,9 @@ def has_died(name: str) -> bool:
     return pid is not None and name_of_process(pid) != name
 
 
-def remove_helper(path: Path) -> None:
-    """Remove the files of a process that has never been a rank. `path` is any one of them."""
-    for ending in (NOTES, OPS, STACKS, EXIT):
+def remove_files(path: Path) -> None:
+    """Remove the files of a process. `path` is any one of them."""
+    for ending in (NOTES, CALLS, STOPPED, OPS, STACKS, EXIT, PRINTED):
         path.with_suffix(ending).unlink(missing_ok=True)
 
 

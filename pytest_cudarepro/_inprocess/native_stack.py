@@ -2,6 +2,9 @@
 
 `faulthandler` ends by calling the handler that it has replaced, so ours lies beneath it. torch's
 own is no alternative: it takes SIGUSR2 from the test, and stops every thread in turn.
+
+Only a test's ranks have this handler. It needs the GIL and the loader's lock, so it can turn a
+crash into a hang, and no parent with a timeout stands by to end a captured job.
 """
 
 from __future__ import annotations

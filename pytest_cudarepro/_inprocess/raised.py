@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,9 @@ from pytest_cudarepro._util import exceptions, places
 from pytest_cudarepro._util.unpatched import traceback
 
 _TAG = "_cudarepro_raised_by"
+_STATUS = re.compile(
+    r"return_?code|exit_?(?:code|status)|\.(?:wait|poll|call)\(|os\.system\(|\b(?:rc|code|status)\b"
+)
 
 
 def tag(error: BaseException, **raised_by: int | None) -> None:
@@ -62,11 +67,20 @@ def _link(
         is_assertion=isinstance(error, assertions),
         is_exit=isinstance(error, SystemExit),
         lacks_a_name=_lacks_a_name(error, message, is_in_the_test=file == str(test_file)),
+        is_of_a_status=isinstance(error, assertions) and _checks_a_status(innermost_first),
         was_handled=was_handled,
         in_distributed="/torch/distributed/" in file,
         op=raised_by.get("op"),
         call=raised_by.get("call"),
     )
+
+
+def _checks_a_status(innermost_first: list[tuple[str, int]]) -> bool:
+    """The message of `assertEqual(child.exitcode, 0)` has only numbers, so the line must tell."""
+    for file, line in innermost_first:
+        if places.distance_from_user(file) != places.FRAMEWORK:
+            return bool(_STATUS.search(linecache.getline(file, line or 0)))
+    return False
 
 
 def _lacks_a_name(error: BaseException, message: str, *, is_in_the_test: bool) -> bool:

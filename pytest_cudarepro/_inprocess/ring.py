@@ -30,10 +30,13 @@ _ROOM_FOR_HEAD = 32
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
-def create(path: Path, size: int) -> int:
-    """Make the file of a ring, with its room on the disk, and give its descriptor."""
+def create(path: Path, size: int, *, is_sparse: bool = False) -> int:
+    """Make the file of a ring, and give its descriptor. Unless sparse, it takes its room now."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    os.posix_fallocate(descriptor, 0, size)
+    if is_sparse:
+        os.ftruncate(descriptor, size)
+    else:
+        os.posix_fallocate(descriptor, 0, size)
     return descriptor
 
 

@@ -7,8 +7,15 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from pytest_cudarepro._compat import dispatch_api, python_api
-from pytest_cudarepro._inprocess.listeners.base import CollectiveCall, Listener, OpCall, World
-from pytest_cudarepro._util.unpatched import BUILTINS, os, signal, traceback
+from pytest_cudarepro._inprocess import faults
+from pytest_cudarepro._inprocess.listeners.base import (
+    CollectiveCall,
+    Listener,
+    OpCall,
+    SharedGroup,
+    World,
+)
+from pytest_cudarepro._util.unpatched import BUILTINS, os
 
 # A test may patch the builtins too.
 globals()["__builtins__"] = BUILTINS
@@ -38,6 +45,7 @@ class Watcher:
         self._follows_threads = False
         self._kernels = dispatch_api.watch_c10d(self._around_collective)
         dispatch_api.on_default_group(self._announce_world)
+        dispatch_api.on_new_group(self._announce_group)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def add(self, listener: Listener) -> None:
@@ -82,6 +90,10 @@ class Watcher:
     def _announce_world(self) -> None:
         for listener in self._listeners:
             self.run_for(listener, _tell_of_world, listener)
+
+    def _announce_group(self, group: object) -> None:
+        for listener in self._listeners:
+            self.run_for(listener, _tell_of_group, listener, group)
 
     def _after_fork(self) -> None:
         for listener in self._listeners:
@@ -128,10 +140,8 @@ class Watcher:
                 self.run_for(listener, getattr(listener, event), call, note, outcome)
 
     def _handle_fault(self, listener: Listener, error: Exception) -> None:
-        if isinstance(error, RecursionError):  # the job is about to meet its own
+        if not faults.is_ours(error):
             return
-        if _is_from_a_handler_of_the_job(error):
-            raise error
         self._set_listeners(tuple(other for other in self._listeners if other is not listener))
         with suppress(Exception):
             listener.after_fault(error)
@@ -140,15 +150,12 @@ class Watcher:
 def _tell_of_world(listener: Listener) -> None:
     group = dispatch_api.default_group()
     if group is not None:
-        rank, size, backend = group
-        listener.new_world(World(rank=rank, size=size, backend=backend))
+        rank, size, backend, store = group
+        listener.new_world(World(rank=rank, size=size, backend=backend, store=store))
 
 
-def _is_from_a_handler_of_the_job(error: Exception) -> bool:
-    """A signal handler runs wherever Python happens to be, and may raise to end a wait."""
-    codes = set()
-    for number in signal.valid_signals():
-        handler = signal.getsignal(number)
-        function = getattr(handler, "func", handler)  # it may be a `partial`
-        codes.add(getattr(function, "__code__", None))
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+def _tell_of_group(listener: Listener, group: object) -> None:
+    seat = dispatch_api.seat_outside_the_world(group)
+    if seat is not None:
+        identity, rank, size, store = seat
+        listener.new_shared_group(SharedGroup(id=identity, rank=rank, size=size, store=store))

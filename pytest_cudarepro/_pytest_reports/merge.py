@@ -86,7 +86,7 @@ def sections_of(result: RunResult, when: Phase) -> list[tuple[str, str]]:
         return sections.whole(result, when)
     if failure.on_all_ranks:
         return sections.brief(result, when, blamed=None)
-    return sections.brief(result, when, blamed=failure.rank)
+    return sections.brief(result, when, blamed=failure.number)
 
 
 def _properties(item: pytest.Item, result: RunResult) -> list[tuple[str, object]]:
@@ -169,9 +169,10 @@ def _is_xfail(failure: Failure, result: RunResult, when: Phase) -> bool:
         return False
     if failure.seen_by is not None and failure.seen_by not in marked:
         return False
-    if failure.rank is None or failure.is_a_hang:
+    is_of_a_child = failure.number not in range(result.ranks)
+    if is_of_a_child or failure.is_a_hang:
         return all(outcome.rank in marked for outcome in phase.step.ranks if outcome.stuck)
-    return failure.rank in marked
+    return failure.number in marked
 
 
 def _most_telling(item: pytest.Item, when: Phase, phase: PhaseResult) -> pytest.TestReport:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from pytest_cudarepro._capture.analysis import CaptureAnalysis
-from pytest_cudarepro._capture.folder import Capture, Recording
+from pytest_cudarepro._capture.folder import Capture
+from pytest_cudarepro._capture.recording import Recording
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._writing.variables import relevant_variables

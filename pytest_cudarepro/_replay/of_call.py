@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pytest_cudarepro._facts import call_text
 from pytest_cudarepro._facts.calls import Call, Tensor
+from pytest_cudarepro._facts.roster import Roster
 from pytest_cudarepro._replay import call_code, tensors
 from pytest_cudarepro._replay.call_code import Form, RankCalls, Runs
 from pytest_cudarepro._replay.draft import CannotReplay, Draft
@@ -53,7 +54,7 @@ def describe(calls: RankCalls) -> str:
 def _in_words(call: Call | None) -> str:
     if call is None:
         return "no call"
-    text = call_text.call(call).replace(f" #{call.number}", "")
+    text = call_text.call(call, Roster()).replace(f" #{call.number}", "")
     if call.group.name != "default":
         text += f" in group {call.group.name or call.group.id}"
     return text

@@ -10,6 +10,8 @@ from pytest_cudarepro._util.unpatched import ctypes, os, signal, time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_EXIT_STATUS = 49
+"""Its place among the fields of `status_fields`."""
 
 
 def adopt_orphans() -> None:
@@ -25,8 +27,7 @@ def children() -> set[int]:
     try:
         return _listed_children()
     except OSError:  # The kernel does not keep those lists, or a thread has just ended.
-        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return {pid for pid in pids if _parent_of(pid) == os.getpid()}
+        return {pid for pid in all_pids() if _parent_of(pid) == os.getpid()}
 
 
 def _listed_children() -> set[int]:
@@ -58,6 +59,45 @@ def is_gone(pid: int) -> bool:
         return True
     except OSError:
         return False
+
+
+def unreaped_status(pid: int) -> int | None:
+    """The exit code, or minus the signal, of a dead process that its parent has yet to reap."""
+    fields = status_fields(pid)
+    if len(fields) <= _EXIT_STATUS or fields[0] != b"Z":
+        return None
+    return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether a process has a handler for a signal. One that has called `exec` has lost its own."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
+            if line.startswith(b"SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+        return True  # gVisor does not say
+    return False
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def in_group(group: int) -> list[int]:
+    return [pid for pid in all_pids() if status_fields(pid)[2:3] == [b"%d" % group]]
+
+
+def descendants_of(ancestors: Collection[int]) -> set[int]:
+    """These processes, and all below them."""
+    children_of: dict[int, list[int]] = {}
+    for pid in all_pids():
+        children_of.setdefault(_parent_of(pid), []).append(pid)
+    found, unvisited = set(), list(ancestors)
+    while unvisited:
+        pid = unvisited.pop()
+        found.add(pid)
+        unvisited += children_of.pop(pid, [])
+    return found
 
 
 def end_children(spare: Collection[int] = (), grace: float = 0.5) -> None:

@@ -105,7 +105,8 @@ def ending_of(path):
 
 def test_a_job_is_recorded_without_our_other_dependencies(files):
     path = files["exit-3"]
-    assert [call["name"] for call in records(path, names.CALLS)] == ["all_reduce"]
+    membership, call = records(path, names.CALLS)
+    assert (membership["rank"], membership["size"], call["name"]) == (0, 1, "all_reduce")
     assert "aten.ones" in [op["name"] for op in records(path, names.OPS)]
     assert ending_of(path)["code"] == 3
 
@@ -137,7 +138,7 @@ def test_a_process_without_a_group_keeps_its_files_only_if_it_fails(project):
 def test_a_rank_without_peers_need_not_import_torch():
     code = (
         "import signal, sys; from pytest_cudarepro._inprocess import names, start;"
-        " start.start(start.RankDescriptors(stacks=1)); signal.raise_signal(names.DUMP_SIGNAL);"
+        " start.take_stacks_of_rank(1); signal.raise_signal(names.DUMP_SIGNAL);"
         " sys.exit('torch' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -49,7 +49,7 @@ class Faulty(Spy):
 
 def make_world():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return World(rank=0, size=1, backend="gloo")
+    return World(rank=0, size=1, backend="gloo", store="")
 
 
 def test_two_listeners_get_the_real_arguments_results_and_errors():

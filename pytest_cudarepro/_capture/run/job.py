@@ -21,7 +21,7 @@ from pytest_cudarepro._capture.examination import examine_capture
 from pytest_cudarepro._capture.records import Job, State
 from pytest_cudarepro._capture.run.output import fill_closed_descriptors
 from pytest_cudarepro._capture.run.supervisor import Supervisor
-from pytest_cudarepro._capture.world import world_of
+from pytest_cudarepro._capture.world import worlds_of
 from pytest_cudarepro._inprocess import names
 from pytest_cudarepro._util import privacy
 from pytest_cudarepro._util.console import warn
@@ -31,7 +31,6 @@ from pytest_cudarepro._util.text import printable
 _STALLED = 124
 _LOST_OUTPUT = 1
 """Without us in between, the job would have met that error itself."""
-_BOOT = Path(names.__file__).with_name("boot")
 
 
 def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: float | None) -> int:
@@ -52,7 +51,7 @@ def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: fl
         raise
     state = supervisor.watch()
     try:
-        _tell(folder, has_failed=bool(state.status or state.cut))
+        _tell(folder, supervisor.last_words, has_failed=bool(state.status or state.cut))
     except Exception as error:  # the job's exit code matters more than our report
         with suppress(OSError):
             warn(f"cudarepro capture: could not read the capture: {error}")
@@ -104,12 +103,12 @@ def _what_is_in_the_way(folder: Path, command: list[str]) -> str | None:
             return "a capture"
         return "other files"
     capture = folders.read([folder])
-    world = world_of(capture)
+    worlds = [world for world in worlds_of(capture.recordings) if not world.was_restarted]
     # A host that is just starting has no state yet.
     has_ended = any(host.job.watcher and not host.is_live for host in capture.hosts)
     neighbours = [host.job for host in capture.hosts if names.local_pid(host.job.watcher)]
     is_another_job = any(_form_of(job.command) != _form_of(command) for job in neighbours)
-    has_all_its_ranks = world.backend and not world.missing
+    has_all_its_ranks = worlds and all(world.backend and not world.missing for world in worlds)
     if has_ended or is_another_job or has_all_its_ranks:
         return "a capture"
     return None
@@ -136,6 +135,7 @@ def _describe(host: Path, command: list[str], with_ops: bool) -> None:
         for name, content in files.items():
             (host / name).touch(0o600)
             (host / name).write_bytes(content)
+        names.open_folder(host)
     except OSError as error:
         with suppress(OSError):
             (host / names.MAY_WARN).touch(0o600)
@@ -143,24 +143,18 @@ def _describe(host: Path, command: list[str], with_ops: bool) -> None:
 
 
 def _environ(host: Path, with_ops: bool) -> dict[str, str]:
-    paths = [str(_BOOT)]
-    if os.environ.get("PYTHONPATH"):
-        paths.append(os.environ["PYTHONPATH"])
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        names.FOLDER_VARIABLE: str(host),
-        names.OPS_VARIABLE: str(int(with_ops)),
-        names.PARENT_VARIABLE: str(os.getpid()),
-    }
+    own = {names.OPS_VARIABLE: str(int(with_ops)), names.PARENT_VARIABLE: str(os.getpid())}
+    return os.environ | names.variables_to_watch(host, os.environ) | own
 
 
-def _tell(folder: Path, *, has_failed: bool) -> None:
+def _tell(folder: Path, last_words: list[str], *, has_failed: bool) -> None:
     """On standard error, as standard output is the job's."""
     analysis, triage = examine_capture([folder], [], None)
     lines = [f"cudarepro: the capture is in {folder}"]
     has_problems = triage.capture is not None and bool(triage.capture.problems)
     if has_failed or triage.failure or has_problems or analysis.situation.mismatch:
         lines += triage.as_text()
+    lines += [f"cudarepro: {line}" for line in last_words]
     print(printable("\n".join(lines)), file=sys.stderr)
 
 

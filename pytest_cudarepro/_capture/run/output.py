@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from pytest_cudarepro._capture.folder import outputs_in
+from pytest_cudarepro._capture.recording import outputs_in
 from pytest_cudarepro._inprocess import names
 
 _FILE_BYTES = 4 << 20
@@ -23,6 +23,7 @@ _CHUNK = 1 << 16
 _POLL_MILLISECONDS = 100
 _LAST_SECONDS = 0.3
 _LAST_READS = 32
+_BLOCKED_SECONDS = 0.1
 _OUTPUT_MODES = 1
 """Their place in the settings of a terminal."""
 
@@ -107,10 +108,13 @@ class Stream:
 
     @property
     def active_at(self) -> float:
-        """When the job last printed. One that waits for a slow reader has not stalled."""
-        if self._is_writing:
-            return time.monotonic()
+        """When the job last printed."""
         return self._active_at
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it waits for a slow reader of ours. A job that waits too has not stalled."""
+        return self._is_writing and time.monotonic() - self._active_at > _BLOCKED_SECONDS
 
     def start(self) -> None:
         os.close(self.for_the_job)
@@ -156,6 +160,7 @@ class Stream:
         os.close(self._reader)
 
     def _pass_on(self, data: bytes) -> None:
+        self._active_at = time.monotonic()
         self._is_writing = True
         try:
             _write_all(self._ours, data)

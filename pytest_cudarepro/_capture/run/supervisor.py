@@ -9,13 +9,16 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from pytest_cudarepro._capture import folder as folders
 from pytest_cudarepro._capture.records import State, Termination
-from pytest_cudarepro._capture.run.activity import RECENT_LOOKS, Activity
+from pytest_cudarepro._capture.run import stopping
+from pytest_cudarepro._capture.run.activity import RECENT_LOOKS, Activity, describe_long_waits
+from pytest_cudarepro._capture.run.census import Census
 from pytest_cudarepro._capture.run.output import Log, open_streams
 from pytest_cudarepro._capture.run.signals import ENDING, Received, Signals
 from pytest_cudarepro._inprocess import names
@@ -24,10 +27,15 @@ from pytest_cudarepro._util.errors import BadInput
 
 _LOOK_SECONDS = 0.1
 _SAVE_SECONDS = 0.5
-_STACKS_SECONDS = 2.0
 _GRACE_SECONDS = 3.0
 _SURVIVED_SECONDS = 30.0
 """A job that still makes calls this long after a signal has not been ended by it."""
+_NO_RANK_SECONDS = 30.0
+_NO_RANK = (
+    f"no rank has been recorded in {_NO_RANK_SECONDS:.0f} s, and a stall counts only from the"
+    " first. If the job has made its group by now, the recorder has not reached it: each of its"
+    " Pythons needs this package, and each node must see the capture's folder"
+)
 
 
 class Supervisor:
@@ -42,10 +50,15 @@ class Supervisor:
     def __init__(
         self, folder: Path, command: list[str], environ: dict[str, str], stall: float | None
     ) -> None:
+        self.last_words: list[str] = []
+        """What has become of the processes that a stall could not end by a signal."""
         self._folder = folder
         self._stall = stall
         self._cut: Termination | None = None
         self._has_warned = False
+        self._said: set[str] = set()
+        self._began = time.time()
+        self._longest_silence = 0.0
         self._log = Log(folder)
         self._signals = Signals()
         streams = open_streams(self._log)
@@ -61,7 +74,10 @@ class Supervisor:
             raise
         for stream in self._streams:
             stream.start()
-        self._activity = Activity(folder, self._streams, self._job.pid)
+        self._first = names.name_of_process(self._job.pid, dead_or_alive=True) or ""
+        self._census = Census(folder)
+        read = partial(folders.read, [folder.parent])
+        self._activity = Activity(self._census, self._streams, read, stall)
 
     @property
     def has_lost_output(self) -> bool:
@@ -77,11 +93,14 @@ class Supervisor:
                 self._save()
             if self._has_stalled():
                 self._end_job()
+            else:
+                self._say_what_is_amiss()
         self._pass_on(self._signals.wait(0))  # it may be what has ended the job
         for stream in self._streams:
             stream.finish()
         self._look()
         self._signals.close()
+        names.close_folder(self._folder)
         return self._save()
 
     def _start(
@@ -128,12 +147,33 @@ class Supervisor:
             self._job.send_signal(received.number)
 
     def _look(self) -> None:
-        has_called = self._activity.look()
+        has_called = self._activity.look(is_being_ended=self._cut is not None)
         if has_called and self._cut and time.time() - self._cut.at > _SURVIVED_SECONDS:
             self._cut = None
-        self._activity.note_deaths(is_being_ended=self._cut is not None)
+        if self._cut is None:
+            self._longest_silence = self._activity.longest_silence
         if self._stall:
             self._reap_orphans()
+
+    def _say_what_is_amiss(self) -> None:
+        """While the job runs, and each thing once."""
+        activity = self._activity
+        has_had_time = time.time() - self._began > _NO_RANK_SECONDS
+        if has_had_time and not self._census.ranks:
+            self._say_once("no rank", _NO_RANK)
+        if activity.family and self._stall and activity.longest_silence >= self._stall:
+            # If all are quiet, the stall is about to come, and its report says more.
+            waits = describe_long_waits(activity.family, self._stall)
+            if waits and activity.quiet < self._stall / 2:
+                self._say_once(
+                    "a long wait", f"{'; '.join(waits)}. The job shows life, and goes on"
+                )
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            with suppress(OSError):
+                os.write(2, f"cudarepro: warning: {text}\n".encode(errors="replace"))
 
     def _reap_orphans(self) -> None:
         while self._job.returncode is None:
@@ -143,8 +183,10 @@ class Supervisor:
             os.waitpid(ended.si_pid, 0)
 
     def _has_stalled(self) -> bool:
-        """Whether the job has been quiet for too long, on all hosts that share the folder."""
-        if not self._stall or self._activity.quiet < self._stall:
+        """Without a deadlock, the job must have been quiet on all hosts that share the folder."""
+        if self._activity.is_deadlocked:
+            return True
+        if not (self._stall and self._activity.has_been_quiet_for_too_long):
             return False
         try:
             hosts = folders.read_hosts([self._folder.parent]).hosts
@@ -154,34 +196,20 @@ class Supervisor:
         return all(host.state.cut or host.state.quiet >= self._stall for host in others)
 
     def _end_job(self) -> None:
-        """End all the job's processes, after taking each rank's stacks."""
-        quiet = self._activity.quiet
-        ranks = {}
-        for name in self._activity.live_ranks:
-            pid = names.local_pid(name)
-            if pid and processes.is_descendant(pid):
-                ranks[name] = pid
-        self._cut = Termination(at=time.time(), quiet=quiet, output=self._log.cut())
+        """End all the job's processes, after taking their stacks."""
+        self._cut = self._activity.termination(self._log.cut())
         self._save()
-        for name, pid in ranks.items():
-            with suppress(OSError):
-                if not names.has_died(name):
-                    os.kill(pid, names.DUMP_SIGNAL)
-        self._await_stacks([self._folder / (name + names.STACKS) for name in ranks])
+        stopping.take_stacks(self._folder, self._census.alive)
+        if len(list(self._folder.parent.glob(f"{names.HOST_PREFIX}*"))) > 1:
+            time.sleep(1.0)  # the other hosts must see the stall too, before their ranks lose ours
+        recordings = []
+        with suppress(OSError, BadInput):
+            recordings = folders.read([self._folder]).recordings
+        self.last_words = stopping.stop_submitted_jobs(recordings)
         self._signals.close()
         processes.end_children(grace=_GRACE_SECONDS)
         self._job.returncode = -signal.SIGTERM
-
-    def _await_stacks(self, paths: list[Path]) -> None:
-        hosts = list(self._folder.parent.glob(f"{names.HOST_PREFIX}*"))
-        deadline = time.monotonic() + _STACKS_SECONDS
-        with suppress(OSError):
-            while time.monotonic() < deadline and not all(path.stat().st_size for path in paths):
-                time.sleep(0.02)
-        if len(hosts) > 1:
-            time.sleep(1.0)  # the other hosts must see the stall too, before their ranks lose ours
-        else:
-            time.sleep(0.1)  # the stacks have begun, but may not be whole
+        self.last_words += stopping.describe_survivors(recordings)
 
     def _save(self) -> State:
         quiet = self._activity.quiet
@@ -192,7 +220,10 @@ class Supervisor:
             quiet=quiet,
             status=self._job.returncode,
             cut=self._cut,
-            gone=self._activity.gone,
+            gone=self._census.gone,
+            first=self._first,
+            began=self._began,
+            longest_silence=self._longest_silence,
         )
         content = msgspec.json.encode(state)
         try:

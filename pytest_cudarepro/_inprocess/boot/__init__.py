@@ -1,1 +1,1 @@
-"""The folder that `cudarepro capture` puts first on the job's PYTHONPATH."""
+"""The folder that goes first on the PYTHONPATH of the processes that are to be watched."""

@@ -1,1 +1,5 @@
-"""What only a process of a captured job records: who it is, where it rests, and how it ends."""
+"""What a process of a captured job, or a child of a test, records of itself and of its children.
+
+Every such Python process imports `process.py` as it starts. So that file, and those that it
+imports, put off importing torch and whatever only a failure needs.
+"""

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import dis
+import opcode
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
 from functools import wraps
 from types import FrameType
 from typing import Any
 
-from pytest_cudarepro._compat import python_api
-from pytest_cudarepro._inprocess import raised
 from pytest_cudarepro._inprocess.ring import Record
-from pytest_cudarepro._util import places, privacy
-from pytest_cudarepro._util.text import cut
-from pytest_cudarepro._util.unpatched import atexit, os, time, traceback
-
-_MOST_LINKS = 4
-_LONGEST_MESSAGE = 2000
+from pytest_cudarepro._util.unpatched import atexit, time, traceback
 
 
 class Endings:
@@ -40,8 +32,8 @@ class Endings:
         self._tell = tell
         self._last_exit: Record = {}
         """The fields of the last call of `sys.exit`, unless its code was 0."""
-        self._main = _frame_of_the_main_module()
-        end_with = guarded(self._end_with)
+        self._main: FrameType | None = None
+        end_with = guarded(self.end_with)
         remember_exit = guarded(self._remember_exit)
         old_hook, old_exit = sys.excepthook, sys.exit
 
@@ -56,25 +48,29 @@ class Endings:
 
         sys.excepthook, sys.exit = hook, exit_
         atexit.register(guarded(self._end_at_exit))
-        python_api.after_a_process_has_run(end_with)
+
+    def find_the_main_module(self) -> None:
+        """Call this while the main module runs. Its frame will show how it has ended."""
+        self._main = self._main or _frame_of_the_main_module()
 
     def begin_again(self) -> None:
         self.has_ended = False
         self._last_exit = {}
 
     def _remember_exit(self, status: object = None) -> None:
-        self._last_exit = _exit_fields(status, _line_of(traceback.walk_stack(None)))
+        self._last_exit = _exit_fields(status, traceback.walk_stack(sys._getframe()))
 
-    def _end_with(self, error: BaseException | None) -> None:
+    def end_with(self, error: BaseException | None) -> None:
+        at = time.time()  # describing the first error takes a while
         fields: Record = {}
         if isinstance(error, SystemExit):
             if error.code and self._last_exit:
                 fields = self._last_exit
             else:
                 innermost_first = list(traceback.walk_tb(error.__traceback__))[::-1]
-                fields = _exit_fields(error.code, _line_of(innermost_first))
+                fields = _exit_fields(error.code, innermost_first)
         elif error is not None:
-            fields = {"code": 1, "errors": _chain(error)}
+            fields = {"at": at, "code": 1, **error_fields(error)}
         self._end(fields, is_sure=True, has_ended_well=not fields)
 
     def _end_at_exit(self) -> None:
@@ -82,11 +78,11 @@ class Endings:
         # The job may replace the hook. Python keeps an uncaught exception all the same.
         error = getattr(sys, "last_value", None)
         if error is not None:
-            self._end({"code": 1, "errors": _chain(error)}, is_sure=False, has_ended_well=False)
+            self._end({"code": 1, **error_fields(error)}, is_sure=False, has_ended_well=False)
             return
         last_step = ""
         if main is not None:
-            last_step = dis.opname[main.f_code.co_code[main.f_lasti]]
+            last_step = opcode.opname[main.f_code.co_code[main.f_lasti]]
         if last_step.startswith("RETURN"):  # so any `SystemExit` has been caught
             self._end({}, is_sure=False, has_ended_well=True)
         elif main is not None and last_step == "RAISE_VARARGS" and not _is_a_bare_raise(main):
@@ -112,14 +108,15 @@ def _frame_of_the_main_module() -> FrameType | None:
     return outermost
 
 
-def _exit_fields(status: object, where: str | None) -> Record:
+def _exit_fields(status: object, innermost_first: Iterable[tuple[FrameType, int]]) -> Record:
     if status is None or status == 0:
         return {}
     code = 1  # Python prints anything else, such as a text
     if type(status) is int:
         code = status
+    at, where = time.time(), _line_of(innermost_first)
     # Hydra and torch.multiprocessing catch an exception, and exit while they handle it.
-    return {"at": time.time(), "code": code, "where": where, "errors": _chain(sys.exc_info()[1])}
+    return {"at": at, "code": code, "where": where, **error_fields(sys.exc_info()[1])}
 
 
 def _is_a_bare_raise(frame: FrameType) -> bool:
@@ -128,18 +125,15 @@ def _is_a_bare_raise(frame: FrameType) -> bool:
     return operands == 0
 
 
-def _chain(error: BaseException | None) -> list[Record]:
-    chains = raised.describe([error])
-    if not chains:
-        return []
-    secrets = privacy.credentials_in(os.environ)  # the job may not print what it has handled
-    records = []
-    for link in chains[0][-_MOST_LINKS:]:
-        if not link.is_exit:
-            message = cut(secrets.hide_known(link.message), _LONGEST_MESSAGE)
-            records.append(asdict(replace(link, message=message)))
-    return records
+def error_fields(error: BaseException | None) -> Record:
+    if error is None:
+        return {}
+    from pytest_cudarepro._inprocess.captured import descriptions
+
+    return descriptions.of_error(error)
 
 
 def _line_of(frames: Iterable[tuple[FrameType, int]]) -> str | None:
-    return places.location((frame.f_code.co_filename, line) for frame, line in frames)
+    from pytest_cudarepro._inprocess.captured import descriptions
+
+    return descriptions.line_of(frames)

@@ -1,195 +1,256 @@
-"""Recording one process of a captured job, from its import of torch to its end."""
+"""Recording one process of a captured job or below a test, from its start to its end."""
 
 from __future__ import annotations
 
-import multiprocessing
-import platform
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from pytest_cudarepro._compat import nccl_version, python_api
-from pytest_cudarepro._facts.settings import settings_in
-from pytest_cudarepro._facts.stacks import Stacks, Thread, frames_from
-from pytest_cudarepro._inprocess import names
-from pytest_cudarepro._inprocess.captured.endings import Endings
+from pytest_cudarepro._compat import children_api, python_api, ray_api
+from pytest_cudarepro._inprocess import faults, names
+from pytest_cudarepro._inprocess.captured import labels
+from pytest_cudarepro._inprocess.captured.children import Children
+from pytest_cudarepro._inprocess.captured.endings import Endings, error_fields
 from pytest_cudarepro._inprocess.captured.journal import Journal
-from pytest_cudarepro._inprocess.listeners.base import Listener, World
-from pytest_cudarepro._inprocess.listeners.call_log import CallLog
-from pytest_cudarepro._inprocess.listeners.op_log import OpLog
+from pytest_cudarepro._inprocess.imports import after_import
 from pytest_cudarepro._inprocess.ring import Record
-from pytest_cudarepro._inprocess.watcher import Watcher
-from pytest_cudarepro._util import privacy
-from pytest_cudarepro._util.unpatched import os, thread, threading, time
+from pytest_cudarepro._util.unpatched import faulthandler, os, thread, time
 
-_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|deepspeed|accelerate")
+if TYPE_CHECKING:
+    from pytest_cudarepro._inprocess.watcher import Watcher
+
+__tracebackhide__ = True
+
 _LOOK_SECONDS = 0.5
-_MOST_FRAMES = 12
-_MOST_VARIABLES = 200
-_LONGEST_NUMBER = 6
 
 
-class CapturedProcess(Listener):
-    """The listener that keeps a process's journal, and adds the logs of its calls and ops.
+class CapturedProcess:
+    """What keeps the journal of this process, and after a fork that of the new one.
 
-    It opens the journal when it starts. In a fork, and in a child of multiprocessing, it waits for
-    a default group first, or else each epoch's loader workers would add to the folder. The first
-    default group makes the process a rank. From then on its calls are logged, and a thread notes
-    where it is while it makes none. A process that ends well, and is neither a rank nor the job's
-    first, was only a helper, and removes its files. Where only its exit code can show that, the
-    supervisor removes them.
+    The journal says who the process is, whom it has started, which errors it has sent to others,
+    and how it has ended. Once the job imports torch, a `CapturedRank` adds the calls and ops. A
+    process that ends well, and has nothing to tell, removes its files. Where only its exit code
+    can show that, the folder's owner removes them.
 
-    A fault of its own ends all recording in this process and its forks.
+    A test's own process notes only its children, and has no files until it starts one. A fault of
+    ours ends all recording in this process and its forks.
     """
 
-    follows_forks = True
-
-    def __init__(self, watcher: Watcher, folder: Path, *, with_ops: bool) -> None:
-        self._watcher = watcher
+    def __init__(self, folder: Path, watcher: Callable[[], Watcher], *, with_ops: bool) -> None:
+        self.journal = Journal(folder)
+        self.is_a_test = False
+        self.is_a_worker = children_api.is_being_spawned()
+        """Whether it is a fork or a child of multiprocessing, and so has its parent's `RANK`."""
+        self.is_off = False
+        self.last_call_at: Callable[[], float] | None = None
+        """It is set once the process is a rank."""
+        self.at_the_end: Callable[[], object] = lambda: None
         self._folder = folder
+        self._watcher = watcher
         self._with_ops = with_ops
-        self._began = time.time()
-        self._is_first_of_the_job = os.environ.get(names.PARENT_VARIABLE) == str(os.getppid())
-        self._journal = Journal(folder)
-        self._call_log: CallLog | None = None
-        self._op_log: OpLog | None = None
-        self._is_off = False
-        self._endings = Endings(self._guarded, self._end)
+        self._who: Record = {"is": "process", "rank": None, "size": None, "backend": None}
+        self._who.update(began=time.time(), label=labels.of_command(sys.orig_argv or ["python"]))
+        self._keeps_its_files = os.environ.get(names.PARENT_VARIABLE) == str(os.getppid())
+        self._is_sampled = False
+        self._endings: Endings | None = None
+        self.children = Children(self.guarded, self._note, self._unpin, self._variables)
 
     def start(self) -> None:
-        # What a rank has printed is a sign of life, and must not be lost when it is killed.
-        with suppress(AttributeError, ValueError, OSError):
-            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        self._watcher.add(self)
-        is_a_worker = multiprocessing.parent_process() or python_api.is_being_spawned()
-        if not (is_a_worker or self._journal.is_open):
-            rank, size = _number_in("RANK"), _number_in("WORLD_SIZE")
-            self._watcher.run_for(self, self._introduce, rank, size, None)
+        self._install_hooks()
+        # There is one destination for crashes, and a job that has chosen it keeps it.
+        self.guarded(self._begin)(with_crashes=not faulthandler.is_enabled())
 
-    def new_world(self, world: World) -> None:
-        if self._call_log is None:
-            self._become_a_rank()
-        self._introduce(world.rank, world.size, world.backend)
+    def start_as_a_test(self) -> None:
+        self.is_a_test = True
+        self.introduce(label=labels.TEST)
+        self._install_hooks()
 
-    def after_fork(self) -> None:
-        self._began = time.time()
-        self._is_first_of_the_job = False
-        self._call_log = None
-        self._op_log = None
-        self._journal.leave_to_parent()
-        self._journal = Journal(self._folder)
-        self._endings.begin_again()
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, such that a fault in it ends the recording and does not reach the job."""
 
-    def after_fault(self, error: Exception) -> None:
-        self._is_off = True
-        for log in (self._call_log, self._op_log):
-            if log is not None:
-                self._watcher.remove(log)
-        self._journal.give_up_calls(error)
+        def guarded_function(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if not self.is_off:
+                    return function(*args, **kwargs)
+            except Exception as error:
+                if not self._has_ended and faults.is_ours(error):
+                    self.turn_off(error)
+            return None
 
-    def _guarded(self, function: Callable[..., object]) -> Callable[..., object]:
-        return partial(self._watcher.run_for, self, function)
+        return guarded_function
 
-    def _open_journal(self) -> None:
-        if self._journal.is_open:
-            return
-        self._journal.open()
-        if self._with_ops:
-            descriptor = self._journal.create_ring(names.OPS)
-            self._op_log = OpLog(descriptor, on_fault=self._journal.give_up_ops)
-            self._watcher.add(self._op_log)
+    def turn_off(self, error: Exception) -> None:
+        self.is_off = True
+        if names.is_open(self._folder):
+            self.journal.give_up_calls(error)
 
-    def _become_a_rank(self) -> None:
-        self._open_journal()
-        descriptor = self._journal.create_ring(names.CALLS)
-        self._call_log = CallLog(descriptor, on_fault=self._journal.give_up_calls)
-        self._watcher.add(self._call_log)
-        # Below `threading`, so that the job does not see it.
-        sample = self._guarded(self._sample_stacks)
-        thread.start_new_thread(sample, (self._call_log, thread.get_ident()))
+    def introduce(self, **facts: object) -> None:
+        """Note more of who this process is."""
+        self._who.update(facts)
+        if self.journal.is_open:
+            self.journal.note(self._who)
 
-    def _introduce(self, rank: int | None, size: int | None, backend: str | None) -> None:
-        self._open_journal()
-        settings = list(settings_in(os.environ).items())[:_MOST_VARIABLES]
-        self._journal.note(
-            {
-                "is": "process",
-                "began": self._began,
-                "rank": rank,
-                "size": size,
-                "backend": backend,
-                "is_launcher": _is_launcher(),
-                "versions": _versions(),
-                "variables": {name: privacy.shown(name, value) for name, value in settings},
-            }
-        )
+    def is_still_wanted(self) -> bool:
+        """Ray starts workers ahead, and may give one to a job that comes after the capture."""
+        if not names.is_open(self._folder):
+            self.is_off = True
+            self.journal.leave_to_parent()
+        return not self.is_off
 
-    def _sample_stacks(self, call_log: CallLog, thread_id: int) -> None:
-        """Note where the rank is while it makes no call. A signal could disturb a healthy job."""
+    def note_unreaped_children(self) -> None:
+        self.guarded(self.children.note_unreaped)()
+
+    def sample_stacks(self) -> None:
+        """From now on, note where this thread is. A signal could disturb a healthy job."""
+        if not self._is_sampled:
+            self._is_sampled = True
+            # Below `threading`, so that the job does not see it.
+            thread.start_new_thread(self.guarded(self._sample), (thread.get_ident(),))
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._endings is not None and self._endings.has_ended
+
+    def _install_hooks(self) -> None:
+        guarded = self.guarded
+
+        def after(module: str, action: Callable[..., object], *args: object) -> None:
+            after_import(module, guarded(lambda imported: action(imported, *args)))
+
+        os.register_at_fork(after_in_child=guarded(self._after_fork))
+        begin, end = guarded(self._begin_target), guarded(self._end_target)
+        after("multiprocessing.process", python_api.around_a_process, begin, end)
+        for module, carrier in children_api.ERROR_CARRIERS.items():
+            after(module, self._follow_errors, carrier)
+        loader_module = "torch.utils.data._utils.signal_handling"
+        after(loader_module, children_api.around_loader_handlers, self._keep_crashes_through)
+        for_ray = guarded(self._runtime_env_with_variables)
+        after(ray_api.WORKER_MODULE, ray_api.on_connect, for_ray)
+        after(ray_api.JOBS_MODULE, ray_api.on_submit, for_ray, guarded(self._note_submission))
+        after(ray_api.FUNCTIONS_MODULE, ray_api.on_actor, guarded(self._become_an_actor))
+        after("torch", self._watch_torch)
+
+    def _begin(self, *, with_crashes: bool) -> None:
+        self.journal.open(with_stacks=not self.is_a_test, with_crashes=with_crashes)
+        self.introduce(ancestors=names.ancestors())
+        if self._endings is None and not self.is_a_test:
+            self._endings = Endings(self.guarded, self._end)
+            for stream in (sys.stdout, sys.stderr):
+                _on_write(stream, self.guarded(self._note_printing))
+
+    def _after_fork(self) -> None:
+        with_crashes = self.is_a_test or self.journal.takes_crashes or not faulthandler.is_enabled()
+        self.journal.leave_to_parent()
+        self.journal = Journal(self._folder)
+        self.children.begin_again()
+        if self._endings is not None:
+            self._endings.begin_again()
+        if self.is_a_test:
+            self.introduce(label="a fork of the test")
+        self.is_a_test = self._keeps_its_files = self._is_sampled = False
+        self.is_a_worker, self.last_call_at = True, None
+        self._who.update(began=time.time(), rank=None, size=None, backend=None, is_an_actor=False)
+        if self.is_still_wanted():
+            self._begin(with_crashes=with_crashes)
+
+    def _watch_torch(self, _: object) -> None:
+        from pytest_cudarepro._inprocess.captured.rank import CapturedRank
+
+        if self._endings is not None:
+            self._endings.find_the_main_module()
+        if self.is_a_test or self.is_still_wanted():
+            CapturedRank(self._watcher(), self, with_ops=self._with_ops).start()
+
+    def _note(self, record: Record, key: str) -> None:
+        if self.is_a_test and not self.journal.is_open:
+            self._begin(with_crashes=False)
+        self.journal.note(record, key)
+
+    def _unpin(self, key: str) -> None:
+        self.journal.unpin(key)
+
+    def _note_printing(self) -> None:
+        self.journal.note_printing()
+
+    def _keep_crashes_through(self, replace_handlers: Callable[[], object]) -> None:
+        self.journal.keep_crashes_through(replace_handlers)
+
+    def _variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        ops = {names.OPS_VARIABLE: str(int(self._with_ops))}
+        return names.variables_to_watch(self._folder, environ) | ops
+
+    def _runtime_env_with_variables(self, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """PYTHONPATH is left out: here it would replace the cluster's own."""
+        environment = dict(given or {})
+        variables = environment.get("env_vars") or {}
+        if not isinstance(variables, dict) or not self.is_still_wanted():
+            return None
+        ours = self._variables({})
+        del ours["PYTHONPATH"]
+        return environment | {"env_vars": variables | ours}
+
+    def _note_submission(self, address: str, identity: str) -> None:
+        from pytest_cudarepro._util.privacy import without_credentials
+
+        self._keeps_its_files = True
+        job = {"address": without_credentials(address), "id": identity, "python": sys.executable}
+        self._note({"is": "submission", "at": time.time(), **job}, f"submission {identity}")
+
+    def _become_an_actor(self, class_name: str) -> None:
+        if self.is_still_wanted():
+            self.introduce(label=labels.of_target(class_name), is_an_actor=True)
+            self.sample_stacks()
+
+    def _follow_errors(self, module: object, carrier: str) -> None:
+        if hasattr(module, carrier):
+            tell = self.guarded(self._note_sent_error)
+            children_api.on_error_wrapped(getattr(module, carrier), tell)
+
+    def _note_sent_error(self, error: BaseException) -> None:
+        if not self.is_a_test:
+            self._keeps_its_files = True
+            self.journal.note({"is": "senterror", "at": time.time(), **error_fields(error)})
+
+    def _begin_target(self, process: object) -> None:
+        self.introduce(label=labels.of_target(children_api.target_of(process)))
+
+    def _end_target(self, error: BaseException | None) -> None:
+        if self._endings is not None:
+            self._endings.end_with(error)
+
+    def _sample(self, thread_id: int) -> None:
+        from pytest_cudarepro._inprocess.captured.descriptions import stack_note
+
         time.sleep(_LOOK_SECONDS)
-        while not (self._is_off or self._endings.has_ended):
-            if time.time() - call_log.last_call_at > _LOOK_SECONDS:
-                self._journal.note(_stack_note(thread_id))
+        while not (self.is_off or self._has_ended):
+            if self.last_call_at is None or time.time() - self.last_call_at() > _LOOK_SECONDS:
+                self.journal.note(stack_note(thread_id))
             time.sleep(_LOOK_SECONDS)
 
     def _end(self, ending: Record, has_ended_well: bool) -> None:
-        self._journal.note(ending)
-        if self._op_log is not None:
-            self._watcher.remove(self._op_log)
-        is_a_helper = self._call_log is None and not self._is_first_of_the_job
-        if has_ended_well and is_a_helper and self._journal.is_open:
-            self._journal.remove()
+        is_a_rank = self.last_call_at is not None
+        has_more_to_tell = is_a_rank or self._keeps_its_files or self.children.has_one_failed
+        self.journal.note({**ending, "has_more_to_tell": has_more_to_tell})
+        self.at_the_end()
+        if has_ended_well and not has_more_to_tell:
+            self.journal.remove()
 
 
-def _frames_of(thread_id: int) -> Thread:
-    """The stack of that thread, or of the main thread once that one has ended.
-
-    A live frame keeps the job's tensors and groups alive, so none is held while files are read.
-    """
-    main_id = threading.main_thread().ident or 0
-    innermost = sys._current_frames()
-    return frames_from(innermost.get(thread_id) or innermost.get(main_id))
+def is_worth_watching() -> bool:
+    """False for the helpers of Python and of Ray, which run none of a job's code."""
+    is_a_tracker = "multiprocessing.resource_tracker" in " ".join(sys.orig_argv)[:200]
+    return not (is_a_tracker or ray_api.is_a_service(sys.orig_argv))
 
 
-def _stack_note(thread_id: int) -> Record:
-    stacks = Stacks.of_threads([_frames_of(thread_id)])
-    lines = []
-    for frame in stacks.threads[0][:_MOST_FRAMES]:
-        folder_and_file = "/".join(frame.file.split("/")[-2:])
-        lines.append(f"{folder_and_file}:{frame.line} in {frame.function}")
-    return {
-        "is": "stack",
-        "at": time.time(),
-        "where": stacks.where,
-        "frames": lines,
-        "is_idle": stacks.is_idle,
-        "may_wait": stacks.may_wait,
-        "collective": stacks.collective,
-    }
+def _on_write(stream: Any, tell: Callable[[], object]) -> None:
+    """The stream stays the same object, so a job that compares it with another cannot tell."""
+    with suppress(AttributeError):
+        write = stream.write
 
+        def tell_and_write(text: str, /) -> Any:
+            tell()
+            return write(text)
 
-def _is_launcher() -> bool:
-    return any(_LAUNCHER.fullmatch(os.path.basename(word)) for word in sys.orig_argv[:4])
-
-
-def _versions() -> dict[str, str]:
-    versions = {
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        "nccl": nccl_version.loaded(),
-        "python": platform.python_version(),
-        "linux": platform.release().partition("-")[0],
-    }
-    return {name: version for name, version in versions.items() if version}
-
-
-def _number_in(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
-    if text.isdecimal() and len(text) <= _LONGEST_NUMBER:
-        return int(text)
-    return None
+        stream.write = tell_and_write

@@ -17,6 +17,18 @@ class World:
     rank: int
     size: int
     backend: str
+    store: str
+    """What tells the store at which its ranks have met from other stores."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedGroup:
+    """A group that has met at a store of its own, and so may join processes of several worlds."""
+
+    id: str
+    rank: int
+    size: int
+    store: str
 
 
 @dataclass(slots=True)
@@ -56,6 +68,9 @@ class Listener:
 
     def new_world(self, world: World) -> None:
         """The process has made a default group, or had one when this listener was added."""
+
+    def new_shared_group(self, group: SharedGroup) -> None:
+        """The process has made a group beside its world, as for sending weights to an engine."""
 
     def before_collective(self, call: CollectiveCall) -> Any:
         """The call is about to be handed to its backend."""

@@ -1,11 +1,12 @@
 """The listener that logs each collective, send and receive, beneath DDP, FSDP and compiled code.
 
-Each record is the JSON of a `Call` of `_facts/calls.py`. Every rank with peers pays for this file,
-so a record is joined from cached pieces of JSON, which is much faster than encoding it.
+Each record is the JSON of a `Call` or a `Membership` of `_facts/calls.py`. Every rank pays for this
+file, so a call is joined from cached pieces of JSON, which is much faster than encoding it.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count, groupby
 from sys import exc_info
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 from pytest_cudarepro._compat import dispatch_api
 from pytest_cudarepro._inprocess import describing, names, raised, ring
-from pytest_cudarepro._inprocess.listeners.base import CollectiveCall, Listener, World
+from pytest_cudarepro._inprocess.listeners.base import CollectiveCall, Listener, SharedGroup, World
 from pytest_cudarepro._util.exceptions import message_of
 from pytest_cudarepro._util.unpatched import BUILTINS, time
 
@@ -48,6 +49,7 @@ _MOST_LAYOUTS = 16
 _MOST_SPLITS = 256
 _MOST_CHANNELS = 1024
 _LONGEST_ERROR = 200
+_MOST_WORLDS, _MOST_SHARED_GROUPS = 8, 64
 
 
 class _Group(NamedTuple):
@@ -79,8 +81,8 @@ class CallLog(Listener):
     """Writes a record to a ring before each call, so that it is there if the call never returns.
 
     Calls are numbered within their channel, which is a group, or the sends to or the receives from
-    one peer in it. The ring never loses the last call of a channel. A new world starts the numbers
-    again, as torch then starts the ids of its groups again.
+    one peer in it. The ring never loses the last call of a channel, nor the last memberships. A new
+    world starts the numbers again, as torch then starts the ids of its groups again.
     """
 
     def __init__(self, descriptor: int, *, on_fault: Callable[[Exception], None]) -> None:
@@ -92,11 +94,21 @@ class CallLog(Listener):
         self._groups: dict[str, _Group] = {}
         self._last: dict[Hashable, _LastCall] = {}
         """By channel, with the oldest call first."""
+        self._worlds: deque[bytes] = deque(maxlen=_MOST_WORLDS)
+        self._shared_groups: deque[bytes] = deque(maxlen=_MOST_SHARED_GROUPS)
 
     def new_world(self, world: World) -> None:
+        self._worlds.append(self._write_membership(world, world=self._worlds_joined))
         self._worlds_joined += 1
         self._groups = {}
         self._last = {}
+
+    def new_shared_group(self, group: SharedGroup) -> None:
+        self._shared_groups.append(self._write_membership(group, group=group.id))
+        # One that is made again under its old name has new members, which count from 1.
+        for channel, call in list(self._last.items()):
+            if call.group_id == group.id:
+                del self._last[channel]
 
     def before_collective(self, call: CollectiveCall) -> _Logged | None:
         if call.op not in _OPS:
@@ -152,6 +164,12 @@ class CallLog(Listener):
     def after_fault(self, error: Exception) -> None:
         self._on_fault(error)
 
+    def _write_membership(self, of: World | SharedGroup, **which: object) -> bytes:
+        seat = {"at": time.time(), "store": of.store, "rank": of.rank, "size": of.size}
+        record = ring.encode({"is": "membership", **seat, **which}).encode()
+        self._ring.write_json(record, ring.DONE)
+        return record
+
     def _group_of(self, boxed: object) -> _Group:
         identity, label, table = dispatch_api.open_group(boxed)
         known = self._groups.get(identity)
@@ -180,7 +198,7 @@ class CallLog(Listener):
     def _pinned_records(self) -> list[bytes]:
         """The newest come first, as there may not be room for all."""
         calls = list(self._last.values())
-        return [call.json for call in reversed(calls)]
+        return [*self._worlds, *self._shared_groups, *(call.json for call in reversed(calls))]
 
 
 def _members(ranks: list[int]) -> ring.Record:

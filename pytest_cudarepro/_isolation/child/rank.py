@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from typing import NoReturn, Protocol
 
 import pytest
 
-from pytest_cudarepro._inprocess import native_stack, start
+from pytest_cudarepro._inprocess import names, native_stack, start
 from pytest_cudarepro._inprocess.checks import cuda_checks
 from pytest_cudarepro._isolation.child import debugger, fork_safety, rendezvous, snapshot
 from pytest_cudarepro._isolation.child.ending import shutdown
@@ -75,7 +74,7 @@ class Rank:
             os.close(descriptor)
         os.set_inheritable(self._stacks, False)
         os.set_inheritable(self.relay, False)
-        start.start(start.RankDescriptors(stacks=self._stacks))
+        start.take_stacks_of_rank(self._stacks)
         os.register_at_fork(after_in_child=native_stack.withdraw)
         self._pid = os.getpid()
         self._channel, self._side = Channel(channel), Channel(_moved_up(side))
@@ -95,19 +94,16 @@ class Rank:
         if identity.session is None:
             exit_handlers.watch_inherited_handlers(self._report_removal)
         self._store = rendezvous.StoreClient(identity.topology)
-        self._watched = start.RankDescriptors(stacks=self._stacks)
         if identity.has_peers:
             self._store.install()
-            size = len(identity.topology.hosts)
-            self._watched = replace(self._watched, calls=calls, rank=identity.rank, size=size)
-            start.start(self._watched)
-        else:
-            os.close(calls)
+        start.log_calls_of_rank(calls)
+        self.folder_of_children = identity.folder / names.OF_A_TEST
+        self.process = start.watch_children_of_rank(self.folder_of_children)
 
     def serve(self, runner: Runner) -> NoReturn:
         """Call this once the imports are done."""
         fork_safety.set_variables(self.identity.variables)  # again, whatever the imports have set
-        start.start(self._watched)  # again, as pytest's own plugin has sent the stacks to stderr
+        start.take_stacks_of_rank(self._stacks)  # again, as pytest has sent them to stderr
         debugger.install(self._channel, self.identity.rank)
         if self.identity.has_peers:
             snapshot.answer_inspections(self._side)
@@ -133,6 +129,7 @@ class Rank:
             except BaseException as error:
                 if type(error).__name__ != "UnsatisfiedAssumption":
                     self.log.date_trouble(self.test.pids)
+                    self.process.note_unreaped_children()
                 raise
 
     def report(self, report: pytest.TestReport, describe: Callable[[PhaseLog], Report]) -> None:

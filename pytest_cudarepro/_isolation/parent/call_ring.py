@@ -6,7 +6,6 @@ import tempfile
 from contextlib import suppress
 
 from pytest_cudarepro._diagnosis import journal
-from pytest_cudarepro._facts.calls import Call
 from pytest_cudarepro._inprocess import names
 from pytest_cudarepro._util.unpatched import ctypes, os
 
@@ -26,12 +25,9 @@ class CallRing:
         with suppress(OSError):
             os.ftruncate(self.descriptor, _BYTES)
 
-    def read(self) -> tuple[Call, ...] | None:
-        """Its last calls. None if its recording has turned off, or it is writing one just now."""
-        calls, is_whole = journal.read_calls(os.pread(self.descriptor, _BYTES, 0))
-        if not is_whole:
-            return None
-        return tuple(calls)
+    def read(self) -> journal.CallRecords:
+        """They are not whole if its recording has turned off, or it is writing one just now."""
+        return journal.read_calls(os.pread(self.descriptor, _BYTES, 0))
 
     def close(self) -> None:
         os.close(self.descriptor)

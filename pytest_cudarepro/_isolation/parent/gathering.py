@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,8 +52,13 @@ class Gathering:
         weigh: Weigh,
         grace: float = GRACE_SECONDS,
         leaving: bool = False,
+        on_trouble: Callable[[bool], None] | None = None,
     ) -> None:
-        """`weigh` says why a rank has stopped. Ranks that are `leaving` answer by their exit."""
+        """`weigh` says why a rank has stopped. Ranks that are `leaving` answer by their exit.
+
+        `on_trouble` is called before any rank is ended, and is told whether one is stuck.
+        """
+        self._on_trouble = on_trouble
         self._set = ranks
         self._ranks = [rank for rank in ranks.members if rank.state is not RankStage.DISMISSED]
         self._test_file = test_file
@@ -73,6 +78,8 @@ class Gathering:
         if any(outcome.stuck or outcome.broke for outcome in outcomes):
             # The outcomes are fixed by now: taking a stack can itself upset a rank.
             outcomes = self._with_all_evidence(outcomes)
+            if self._on_trouble:
+                self._on_trouble(any(outcome.stuck for outcome in outcomes))
             self._end_the_unfit(outcomes)
         step = Step(
             tuple(outcomes),

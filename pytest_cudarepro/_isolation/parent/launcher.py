@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from pytest_cudarepro._inprocess import names
 from pytest_cudarepro._isolation.parent import environment
 from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
@@ -54,6 +55,7 @@ def start(
     host = LocalHost()
     with ExitStack() as on_error:
         on_error.callback(host.close)
+        host.let_children_record(folder / names.OF_A_TEST)
         for rank, origin in origins.items():
             # The test's `env` wins over what its harness has set, and that over the plugin's own.
             env = dict(spec.envs[rank])

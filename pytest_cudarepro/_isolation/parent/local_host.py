@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
+from pytest_cudarepro._inprocess import names
 from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer, ForkServerLost
 from pytest_cudarepro._isolation.parent.rank_handle import RankHandle
 from pytest_cudarepro._isolation.parent.store import Store
@@ -23,6 +25,7 @@ class LocalHost:
     """
 
     def __init__(self) -> None:
+        self._of_children: Path | None = None
         self.ranks: list[RankHandle] = []
         self._store: Store | None = None
         # Unlike poll, this gives events in the order in which they happened.
@@ -33,6 +36,12 @@ class LocalHost:
     @property
     def pids(self) -> dict[int, int]:
         return {rank.index: rank.python_pid for rank in self.ranks}
+
+    def let_children_record(self, folder: Path) -> None:
+        """Until `close`, the processes that the ranks start may record themselves there."""
+        self._of_children = folder
+        folder.mkdir(0o700)
+        names.open_folder(folder)
 
     def add(self, rank: RankHandle) -> None:
         self.ranks.append(rank)
@@ -89,6 +98,10 @@ class LocalHost:
                         server.clear(pids)
         finally:
             self._events.close()
+            if self._of_children:
+                names.close_folder(self._of_children)
+                with suppress(OSError):
+                    self._of_children.rmdir()  # if no process was started
             for rank in self.ranks:
                 rank.close()
             if self._store:

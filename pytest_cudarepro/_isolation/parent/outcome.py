@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from pytest_cudarepro._diagnosis import journal
-from pytest_cudarepro._facts.calls import Call
+from pytest_cudarepro._diagnosis import journal, teams
+from pytest_cudarepro._facts.calls import Call, Membership
 from pytest_cudarepro._facts.rank_state import Death, Progress, RankState, RankStates
 from pytest_cudarepro._facts.stacks import Stacks
 from pytest_cudarepro._isolation.protocol.messages import Refused, Report, Served, Snapshot
@@ -28,6 +28,7 @@ class Evidence:
     output: str = ""
     calls: tuple[Call, ...] | None = ()
     """None if its recording has turned off."""
+    memberships: tuple[Membership, ...] = ()
     is_making_calls: bool = False
     variables: dict[str, str] = field(default_factory=dict)
     """Its CUDA, NCCL and torch settings: from its snapshot, or else as it was started."""
@@ -64,6 +65,7 @@ class RankOutcome:
             stacks=self._stacks(evidence, snapshot, test_file),
             calls=[call for call in calls if not call.was_refused],
             refused_calls=[call for call in calls if call.was_refused],
+            memberships=evidence.memberships,
             has_all_calls=evidence.calls is not None,
             pending_calls=journal.as_calls(snapshot.pending_calls) if snapshot else None,
             is_making_calls=evidence.is_making_calls,
@@ -201,4 +203,4 @@ class Step:
 
 
 def states_of(outcomes: Iterable[RankOutcome]) -> dict[int, RankState]:
-    return {outcome.rank: outcome.state for outcome in outcomes if outcome.state}
+    return teams.lined_up({outcome.rank: outcome.state for outcome in outcomes if outcome.state})

@@ -201,11 +201,13 @@ class RankHandle:
         return vitals.outcome(self.index, reply, self._hash_seed, leaving=leaving)
 
     def evidence(self) -> Evidence:
-        calls = self._calls.read()
+        records = self._calls.read()
+        calls = tuple(records.calls) if records.is_whole else None
         return Evidence(
             dump=self._outputs["stacks"].text(),
             output=f"{self._outputs['stdout'].text()}\n{self._outputs['stderr'].text()}",
             calls=calls,
+            memberships=tuple(records.memberships),
             is_making_calls=bool(calls and time.time() - calls[-1].at < _A_MOMENT_SECONDS),
             variables=self._settings,
             provisional=self._provisional,

@@ -72,6 +72,10 @@ class RankSet:
         return False
 
     @property
+    def pids(self) -> dict[int, int]:
+        return self._hosts.pids
+
+    @property
     def inspectable(self) -> list[RankLink]:
         """Only a rank with peers has the thread that answers."""
         return [rank for rank in self.members if rank.is_running and self._spec.has_peers]

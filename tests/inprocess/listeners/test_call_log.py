@@ -49,15 +49,15 @@ SIZE = names.RING_BYTES[names.CALLS]
 def start_as_a_rank():
     descriptor = os.memfd_create("calls")
     os.ftruncate(descriptor, SIZE)
-    for _ in range(2):
-        start.start(start.RankDescriptors(stacks=2, calls=descriptor))
+    start.log_calls_of_rank(descriptor)
     return descriptor
 
 
 def calls_in(descriptor):
     entries, is_whole = ring.read(os.pread(descriptor, SIZE, 0), SIZE)
     assert is_whole
-    return [msgspec.json.decode(entry.text, type=Call) for entry in entries]
+    of_calls = [entry for entry in entries if b'"membership"' not in entry.text]
+    return [msgspec.json.decode(entry.text, type=Call) for entry in of_calls]
 
 
 def make_world():
