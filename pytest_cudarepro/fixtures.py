@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_cudarepro._items.usage import OWN_GPUS
+from pytest_cudarepro._items.usage import OWN_GPUS, OWN_JOB
 from pytest_cudarepro._plan.names import RANK_PLUGIN
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pytest_cudarepro._hardware.inventory import Gpu
     from pytest_cudarepro._isolation.child.rank import Rank
     from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
+    from pytest_cudarepro._jobs.job import Job
 
 __all__ = ["ProcessGroup", "Sanitizer"]
 
@@ -144,6 +145,28 @@ def cudarepro_sanitizer(tmp_path_factory: pytest.TempPathFactory) -> Sanitizer:
     if program is None:
         pytest.skip(f"needs compute-sanitizer; found {NO_SANITIZER}")
     return Sanitizer(program, lambda: tmp_path_factory.mktemp("sanitizer"))
+
+
+@pytest.fixture
+def cudarepro_job(request: pytest.FixtureRequest) -> Iterator[Job]:
+    """.run(command) to its end, or .start(command) as a server, with every process watched."""
+    __tracebackhide__ = True
+    from pytest_cudarepro._jobs.job import Job
+
+    rank = _rank(request.config)
+    if rank is None:
+        _too_late("job", "usefixtures('job')")
+    job = Job(rank.folder_of_children, rank.process, request.path)
+    request.node.stash[OWN_JOB] = job
+    yield job
+    del request.node.stash[OWN_JOB]
+    job.close()
+
+
+@pytest.fixture
+def job(cudarepro_job: Job) -> Job:
+    """See cudarepro_job."""
+    return cudarepro_job
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import SkipTest
 
 import pytest
 
@@ -41,11 +42,12 @@ class InRank:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
         __tracebackhide__ = True
-        if self._runner.rank.test.swept:
-            with self._sweeping(item):
+        with _checking_servers(item):
+            if self._runner.rank.test.swept:
+                with self._sweeping(item):
+                    yield
+            else:
                 yield
-        else:
-            yield
         instance = getattr(item, "instance", None)
         if self._runner.rank.identity.backend and torch_api.skipped_its_body(instance):
             pytest.fail(
@@ -88,3 +90,18 @@ class InRank:
         from pytest_cudarepro._isolation.child.running.sweep import serving
 
         return serving(Given(item.obj), self._runner)
+
+
+@contextmanager
+def _checking_servers(item: pytest.Item) -> Iterator[None]:
+    """A failed server of `job.start` fails the call, or after a skip the teardown."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except (Exception, pytest.fail.Exception) as error:
+        is_a_skip = isinstance(error, SkipTest | pytest.xfail.Exception)
+        if usage.OWN_JOB in item.stash and not is_a_skip:
+            item.stash[usage.OWN_JOB].excuse_servers()
+        raise
+    if usage.OWN_JOB in item.stash:
+        item.stash[usage.OWN_JOB].check_servers()

@@ -13,9 +13,12 @@ from pytest_cudarepro._plan import names, options
 
 if TYPE_CHECKING:
     from pytest_cudarepro._hardware.inventory import Gpu
+    from pytest_cudarepro._jobs.job import Job
 
 OWN_GPUS: pytest.StashKey[tuple[Gpu, ...]] = pytest.StashKey()
 """The GPUs of the test that is running in the parent."""
+OWN_JOB: pytest.StashKey[Job] = pytest.StashKey()
+"""On a test, the value of its `job` fixture."""
 TAKEN_OPTIONS: pytest.StashKey[list[str]] = pytest.StashKey()
 """Those of our short options that the project has registered for itself."""
 BACKEND_PARAMETER = "cudarepro_backend"

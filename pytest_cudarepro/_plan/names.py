@@ -44,6 +44,7 @@ FIXTURES = (
     "sanitizer",
     "gpus",
     "cuda_device",
+    "job",
 )
 
 

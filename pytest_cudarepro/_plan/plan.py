@@ -144,7 +144,7 @@ def make_plan(
     sanitize = read(markers.sanitize, default=sanitize_all)
 
     spec = None
-    if ranked or isolated or sanitize or "launch_blocking" in fixtures:
+    if ranked or isolated or sanitize or "launch_blocking" in fixtures or "job" in fixtures:
         spec = _rank_spec(ranked or Processes(), isolated or Processes(), backend, size, sanitize)
         if "launch_blocking" in fixtures:
             spec = spec.with_variable("CUDA_LAUNCH_BLOCKING", "1")
