@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
     from pytest_cudarepro._execution.result import RunResult
+    from pytest_cudarepro._facts.failure import Failure
 
 WHOLE_REPORT = "whole-report.txt"
 """The file among the ranks' logs that has what a brief report leaves out."""
@@ -136,13 +137,25 @@ def _keep_own_output(folder: ArtifactFolder, attempt: Path, teardown: pytest.Tes
 
 
 def _keep_files_of_ranks(folder: ArtifactFolder, attempt: Path, runs: list[RunResult]) -> None:
-    sources = [run.folder for run in runs if run.folder]
-    for number, source in enumerate(sources, start=1):
+    for number, run in enumerate(runs, start=1):
         launch = attempt
-        if number < len(sources):
+        if number < len(runs):
             launch = attempt / f"launch-{number}"
-        for file in _worth_keeping(source):
-            folder.copy(launch / file.relative_to(source), file)
+        if run.folder:
+            for file in _worth_keeping(run.folder):
+                folder.copy(launch / file.relative_to(run.folder), file)
+        if run.failure:
+            _draw(folder, launch / "calls.html", run.failure)
+
+
+def _draw(folder: ArtifactFolder, name: Path, failure: Failure) -> None:
+    # Only a run that keeps a failure pays for this import.
+    from pytest_cudarepro._explain import page
+
+    if folder.has(name):  # an earlier phase of this run has failed too
+        return
+    if picture := page.of_failure(failure):
+        folder.append(name, picture)
 
 
 def _worth_keeping(source: Path) -> Iterator[Path]:

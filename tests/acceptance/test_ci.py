@@ -42,6 +42,12 @@ def test_hangs():
 def test_raises():
     core.fail("</code><b>bold</b> " + os.environ["HUB_TOKEN"])
 
+def test_a_child_crashes(job):
+    job.run([sys.executable, "library/main.py", "crash"])
+
+def test_a_child_raises(job):
+    job.run([sys.executable, "main.py", "raise"], cwd="library")
+
 @pytest.mark.cuda_isolated
 @pytest.mark.repro("https://github.com/a/b/issues/1", expect="wrong-result")
 def test_known_bug():
@@ -79,6 +85,11 @@ def crash(): ctypes.string_at(0)
 def hang(): time.sleep(600)
 def fail(text): raise ValueError(text)
 """
+MAIN = """
+import core
+print("the job has begun", flush=True)
+core.crash() if sys.argv[1] == "crash" else core.fail("in a child")
+"""
 JUNIT = "--junit-xml=junit.xml", "-ojunit_family=xunit1", "-ojunit_logging=all"
 ARTIFACTS = "--cudarepro-artifacts=kept"
 TOKEN = "correct-horse-battery"
@@ -88,6 +99,7 @@ TOKEN = "correct-horse-battery"
 def ran(new_project):
     project = new_project().write(SOURCE).write("earlier\n", "summary.md")
     project.write(CORE, "library/core.py", "").write(CORE, "elsewhere/core.py", "")
+    project.write(MAIN, "library/main.py")
     env = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": "summary.md", "HUB_TOKEN": TOKEN}
     return project.run(*JUNIT, ARTIFACTS, "-n1", plugins=["rerunfailures"], env=env)
 
@@ -125,7 +137,13 @@ def test_a_property_names_its_rank_where_the_ranks_differ(ran):
     assert properties_of(ran, "test_passes") == expected
 
 
-BLAMED_LINES = {"test_crashes": 2, "test_hangs": 3, "test_raises": 4}
+BLAMED_LINES = {
+    "test_crashes": 2,
+    "test_hangs": 3,
+    "test_raises": 4,
+    "test_a_child_crashes": 2,
+    "test_a_child_raises": 4,
+}
 
 
 @pytest.mark.parametrize("name", BLAMED_LINES)
@@ -145,7 +163,7 @@ def test_only_tests_that_have_failed_get_a_folder(ran):
     assert names == sorted(
         [*BLAMED_LINES, "test_plain", "test_flaky_and_plain", "test_fails_twice"]
     )
-    assert f"artifacts of 6 tests: {ran.folder / 'kept'}" in ran.output
+    assert f"artifacts of 8 tests: {ran.folder / 'kept'}" in ran.output
 
 
 def test_a_folder_has_the_report_and_what_each_rank_has_written(ran):
@@ -156,6 +174,19 @@ def test_a_folder_has_the_report_and_what_each_rank_has_written(ran):
         assert files[f"rank{rank}.stdout"] == f"printed by {rank}\n"
         assert re.findall(r"logged by (\d)", files[f"rank{rank}.log"]) == [str(rank)]
     assert [name for name in files if "checkpoint" in name or "store" in name] == []
+
+
+def test_there_is_a_picture_if_the_ranks_have_made_calls(ran):
+    assert "barrier #1" in artifacts_of(ran, "test_crashes")["calls.html"]
+    assert "calls.html" not in artifacts_of(ran, "test_hangs")
+
+
+def test_a_folder_has_the_output_and_the_stacks_of_a_child(ran):
+    files = artifacts_of(ran, "test_a_child_crashes")
+    of_children = {name: text for name, text in files.items() if name.startswith("processes/")}
+    assert any(text.startswith("the job has begun") for text in of_children.values()), files
+    assert any("Segmentation fault" in text for text in of_children.values()), files
+    assert all(text and "\0" not in text for text in files.values())
 
 
 def test_a_test_that_is_not_isolated_has_what_pytest_captured(ran):
