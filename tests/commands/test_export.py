@@ -392,6 +392,7 @@ CPU_REPROS = [
     for file in source.read_folder(ROOT / "repros")[0]
     for name, plan in file.tests.items()
     if plan.bug and not plan.gpu and all(map(of_distribution, plan.libraries))
+    if "job" not in plan.fixtures  # Those cannot be exported.
 ]
 
 
