@@ -28,6 +28,7 @@ class Surroundings:
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     folder: Path = field(default_factory=Path.cwd)
     import_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
+    argv: tuple[str, ...] = field(default_factory=lambda: tuple(sys.argv))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -279,4 +279,5 @@ def _spawn_of(work: HarnessCall, rank: int) -> Spawn:
         module=work.module,
         folder=work.surroundings.folder,
         import_path=work.surroundings.import_path,
+        argv=work.surroundings.argv,
     )

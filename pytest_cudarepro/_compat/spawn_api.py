@@ -31,9 +31,16 @@ def being_spawned(
     method: str,
     folder: Path,
     import_path: Sequence[str],
+    argv: Sequence[str],
 ) -> Iterator[None]:
     """Go around the imports of a new child. `of_parent` is its parent's `preparation`."""
-    own = {"name": name, "start_method": method, "dir": str(folder), "sys_path": list(import_path)}
+    own = {
+        "name": name,
+        "start_method": method,
+        "dir": str(folder),
+        "sys_path": list(import_path),
+        "sys_argv": list(argv),
+    }
     flags = vars(process.current_process())
     flags["_inheriting"] = True  # multiprocessing then refuses to start processes on import
     try:

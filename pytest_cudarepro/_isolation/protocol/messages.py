@@ -145,6 +145,7 @@ class Spawn:
     module: str
     folder: Path
     import_path: tuple[str, ...]
+    argv: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def run(invocation: SpawnInvocation, become_rank: Callable[[bool], Rank]) -> NoR
             method=spawn.start_method,
             folder=spawn.folder,
             import_path=spawn.import_path,
+            argv=spawn.argv,
         ):
             importlib.import_module(spawn.module)
     except BaseException as error:
