@@ -156,7 +156,7 @@ class _Parent:
         wanted = usage.templates_wanted(collector)
         if wanted > self._warm_templates:
             self._warm_templates = wanted
-            self._parts.runner.warm_up(wanted)
+            self._parts.runner.warm_up(wanted, is_plain=usage.may_spawn(collector))
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self._pinned:

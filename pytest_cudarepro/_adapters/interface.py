@@ -39,6 +39,8 @@ class Process:
     """With `{}` in the place of the rank."""
     is_daemon: bool
     start_method: str
+    is_plain: bool = False
+    """Whether it only calls a function of the user's, as `Spawn.is_plain` explains."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +57,9 @@ class HarnessCall:
     """The name of the test's module, which is imported once for many runs."""
     ranks: int
     gpus: int
-    """How many GPUs it needs, if it uses any."""
-    timeout: float
+    """How many GPUs it needs, if it uses any. With 0, it shares those that the test has."""
+    timeout: float | None
+    """The harness's own limit, if it has one."""
     surroundings: Surroundings
     process: Process
     may_exit_with: frozenset[int] = frozenset()
@@ -77,6 +80,22 @@ class Ended(NamedTuple):
     """The code of each rank that has died with leave to. A signal is a negative number."""
 
 
+class FailedRank(NamedTuple):
+    rank: int
+    pid: int
+    exit_code: int | None
+    """`None` if it has raised an exception, and has not died."""
+
+
+class RanksFailed(RuntimeError):
+    """The ranks' failure on its way through the harness, whose own is a `RuntimeError` too."""
+
+    def __init__(self, summary: str, first: FailedRank | None = None) -> None:
+        super().__init__(summary)
+        self.first = first
+        """The rank whose own error or death has ended the launch. A hang has none."""
+
+
 class Launcher(Protocol):
     """What an adapter may ask of the plugin."""
 
@@ -87,8 +106,18 @@ class Launcher(Protocol):
     def launch(self, work: HarnessCall) -> Ended:
         """Run the work in ranks.
 
-        It raises `RuntimeError` if the work fails. The report then shows the ranks' failure.
+        It raises `RanksFailed` if the work fails. The report then shows the ranks' failure, even if
+        the test catches that error.
         """
+
+    def pass_on(self, error: BaseException) -> None:
+        """Say that the harness raises `error` for the failed launch, and the test may expect it.
+
+        The report then shows the ranks' failure only if the test ends with that error.
+        """
+
+    def leave(self, notice: str) -> None:
+        """Say that the harness starts some processes of the test itself after all, and why."""
 
 
 class Adapter(Protocol):

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
-from pytest_cudarepro._adapters.interface import Adapter, Ended, HarnessCall
+from pytest_cudarepro._adapters.interface import (
+    Adapter,
+    Ended,
+    FailedRank,
+    HarnessCall,
+    RanksFailed,
+)
 from pytest_cudarepro._compat import plugins_api, pytest_api
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.repeats import Turn
 from pytest_cudarepro._execution.result import RunResult
 from pytest_cudarepro._explain.text import explain
 from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
 from pytest_cudarepro._hardware.requirements import choose
@@ -25,11 +32,28 @@ from pytest_cudarepro._plan.markers import Env, GpuNeeds
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._pytest_reports import artifacts, merge
+from pytest_cudarepro._pytest_reports.facts import ReportFacts
 from pytest_cudarepro._util.unpatched import pickle
 
 
-class RanksFailed(RuntimeError):
-    """The ranks' failure on its way through the harness, whose own is a `RuntimeError` too."""
+@dataclass(kw_only=True)
+class _Trouble:
+    """A launch that has failed."""
+
+    report: pytest.TestReport
+    failure: Failure | None
+    """`None` if the trouble is not the test's own."""
+    raised_as: BaseException | None = None
+    """The harness's error for it, if the test may expect that."""
+
+    def has_ended(self, call: pytest.CallInfo[None]) -> bool:
+        """Whether this is how the phase has failed."""
+        if self.raised_as is None:
+            return True
+        if call.excinfo is None:
+            return False
+        error = call.excinfo.value
+        return error is self.raised_as or error.__cause__ is self.raised_as
 
 
 class Adoption:
@@ -40,7 +64,8 @@ class Adoption:
     1. `running` goes around a test, and lets its adapter patch the harness.
     2. Where the harness would start processes, the adapter calls `launch`, perhaps several times.
     3. `amend` moves what the ranks have printed, and how they have failed, into the report of the
-       phase that launched them.
+       phase that launched them. A failure that the adapter has passed on to the test, and that
+       the test has handled, is dropped there.
 
     If the harness keeps its processes for a whole class, the ranks and their lease are kept too.
     That series ends with a failure, with the class, when another pytest wants the GPUs, or with
@@ -65,8 +90,12 @@ class Adoption:
         """What the ranks that are being kept have been started for."""
         self._results: list[RunResult] = []
         """Those of the launches since the last report."""
-        self._trouble: tuple[pytest.TestReport, Failure | None] | None = None
-        """The failed report of such a launch, with the failure if it was the test's own."""
+        self._troubles: list[_Trouble] = []
+        """Those of such launches."""
+        self._has_launched = False
+        """Whether the current test has."""
+        self._reasons_for_leaving: list[str] = []
+        """Why the harness has started processes of the current test itself."""
 
     @property
     def gpus(self) -> int:
@@ -83,6 +112,8 @@ class Adoption:
         """Go around all three phases of an adopted test."""
         self._item = item
         self._plan = plan
+        self._has_launched = False
+        self._reasons_for_leaving = []
         self._class_goes_on = nextitem is not None and nextitem.parent is item.parent
         try:
             with adapter.adopting(item, self):
@@ -119,6 +150,7 @@ class Adoption:
             pytest.fail(
                 f"expected 1 to {MAX_RANKS} ranks; the test has {work.ranks}", pytrace=False
             )
+        self._has_launched = True
         try:
             with plugins_api.timeout_plugin_paused(self._item):  # its limit is the ranks' own
                 result = self._run(work)
@@ -132,19 +164,35 @@ class Adoption:
         for when, phase in result.phases.items():
             report = merge.merge(self._item, result, when)
             if report.failed:
-                self._trouble = report, phase.failure
+                self._troubles.append(_Trouble(report=report, failure=phase.failure))
                 if result.failure:
-                    raise RanksFailed(result.failure.summary)
+                    raise RanksFailed(result.failure.summary, _first_to_fail(result))
                 raise RanksFailed(report.longreprtext)
             if skip is None and isinstance(report.longrepr, tuple):
                 _path, _line, reason = report.longrepr
                 skip = reason.removeprefix("Skipped: ")
         return Ended(skip=skip, exit_codes=result.departed)
 
-    def amend(self, report: pytest.TestReport) -> Failure | None:
+    def pass_on(self, error: BaseException) -> None:
+        self._troubles[-1].raised_as = error
+
+    def leave(self, notice: str) -> None:
+        self._reasons_for_leaving.append(notice)
+
+    def added_to(self, facts: ReportFacts) -> ReportFacts:
+        """The facts of the current test, with what has been adopted and left of it so far."""
+        if self._reasons_for_leaving:
+            notices = tuple(dict.fromkeys([*facts.notices, *self._reasons_for_leaving]))
+            return replace(facts, adoption="left", notices=notices)
+        if self._has_launched:
+            return replace(facts, adoption="adopted")
+        return facts
+
+    def amend(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> Failure | None:
         """Put into a report of the parent what the ranks have printed, and how they have failed."""
-        trouble, self._trouble = self._trouble, None
         artifacts.note_ranks(self._item.config, report, self._results)
+        troubles = [trouble for trouble in self._troubles if trouble.has_ended(call)]
+        self._troubles = []
         self._add_output(report)
         if report.when == "teardown" and not self._class_goes_on:
             # The last test of a class may have skipped, and left the ranks of an earlier one.
@@ -153,9 +201,9 @@ class Adoption:
                 report.outcome = "failed"
                 merge.add_explanation(report, explain(late_failure))
                 return late_failure
-        if trouble is None:
+        if not troubles:
             return None
-        report_of_ranks, failure = trouble
+        report_of_ranks, failure = troubles[-1].report, troubles[-1].failure
         # Neither a harness that swallows the error nor an xfail may cover trouble of the plugin's.
         is_xfail = failure is not None and not report.passed and hasattr(report, "wasxfail")
         if not is_xfail:
@@ -176,6 +224,8 @@ class Adoption:
     def _run(self, work: HarnessCall) -> RunResult:
         item, executor = self._item, self._executor
         spec = self._spec(work)
+        if work.gpus == 0:  # the test's own lease must last, as the test goes on afterwards
+            return executor.run(self._request(work, spec, needs=None))
         needs = self._needs(work)
         series = None
         if spec.reuse:
@@ -214,7 +264,7 @@ class Adoption:
             is_adopted=True,
         )
 
-    def _timeout(self, work: HarnessCall, asked: RankSpec) -> float:
+    def _timeout(self, work: HarnessCall, asked: RankSpec) -> float | None:
         if asked.timeout:
             return asked.timeout
         if limit := plugins_api.timeout_plugin_limit(self._item):
@@ -237,6 +287,8 @@ class Adoption:
         item = self._item
         plan = replace(self._plan, gpu=needs)
         request = planning.request_for(item, plan, spec, (item.path,), self._allocation)
+        if work.gpus == 0:  # the ranks see what the test sees, even if it has changed that
+            request = replace(request, devices=replace(request.devices, visibility=()))
         our_variables = {LEASE_VARIABLE, *dict(request.devices.visibility)}
         harness_call = self._pickled(work, our_variables)
         target = replace(request.target, case=None, swept_function=None, harness_call=harness_call)
@@ -280,4 +332,24 @@ def _spawn_of(work: HarnessCall, rank: int) -> Spawn:
         folder=work.surroundings.folder,
         import_path=work.surroundings.import_path,
         argv=work.surroundings.argv,
+        is_plain=work.process.is_plain,
     )
+
+
+def _first_to_fail(result: RunResult) -> FailedRank | None:
+    """The rank whose own error or death a harness would have seen. It need not be to blame."""
+    failure = result.failure
+    if failure is None or not failure.situations:
+        return None
+    if any(part.kind is Kind.SANITIZER_FINDING for part in failure.with_others()):
+        return None
+    situation = failure.situations[0]
+    suspects = [failure.seen_by, failure.rank, *situation.failures]
+    for rank in suspects:
+        if rank is not None and rank in situation.failures:
+            death = situation.states.ranks[rank].death
+            exit_code = None
+            if death:
+                exit_code = death.status
+            return FailedRank(rank=rank, pid=result.pids[rank], exit_code=exit_code)
+    return None

@@ -117,8 +117,8 @@ class Executor:
     def has_survivors(self) -> bool:
         return self._started_pool is not None and self._started_pool.has_survivors
 
-    def warm_up(self, ranks: int) -> None:
-        self._pool.warm_up(ranks)
+    def warm_up(self, ranks: int, *, is_plain: bool) -> None:
+        self._pool.warm_up(ranks, is_plain=is_plain)
 
     def survey(self, ranks: int) -> list[Selected]:
         return self._pool.survey(ranks)
@@ -280,7 +280,9 @@ class Executor:
         ranks = RankSet(hosts, services, request.spec)
         runner = PhaseRunner(ranks, request, order, self._pool.settings.seed, children)
         self._state = Running(ranks=ranks, runner=runner)
-        if runner.start():
+        has_started = runner.start()
+        runner.result.pids = dict(hosts.pids)
+        if has_started:
             runner.order_set_up()
             if isinstance(hosts, LocalHost):
                 self._fork_for_the_next_test(request, hosts, ranks)

@@ -28,12 +28,14 @@ from pytest_cudarepro._isolation.protocol.relay import HAS_LOG_FILE
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.names import SEED_VARIABLE, TORCHRUN_VARIABLE
 
-_OF_HARNESSES = (
-    "torch._dynamo",
+_OF_ADAPTERS = (
     "pytest_cudarepro._adapters.pytorch_fresh",
     "pytest_cudarepro._adapters.pytorch_lasting",
+    "pytest_cudarepro._adapters.torch_spawn",
 )
-"""What each adopted rank would otherwise import, which takes seconds for the first of them."""
+"""What each adopted rank would otherwise import."""
+_OF_HARNESSES = ("torch._dynamo",)
+"""What PyTorch's harnesses import, which takes seconds."""
 _OF_TORCHRUN = (TORCHRUN_VARIABLE, STORE_VARIABLE)
 
 
@@ -47,12 +49,15 @@ def make_pool(
 ) -> Pool:
     """The pool of templates for this run, which pytest closes at its end."""
     own_preload: tuple[str, ...] = ()
+    harness_preload: tuple[str, ...] = ()
     if options.flag(config, "--adopt-ranks"):
-        own_preload = _OF_HARNESSES
+        own_preload = _OF_ADAPTERS
+        harness_preload = _OF_HARNESSES
     settings = PoolSettings(
         environ={name: value for name, value in environ.items() if name not in _OF_TORCHRUN},
         preload=tuple(options.setting(config, "cudarepro_preload")),
         own_preload=own_preload,
+        harness_preload=harness_preload,
         fast_path=options.setting(config, "cudarepro_fast_path"),
         startup_timeout=options.seconds(config, "cudarepro_startup_timeout"),
         folder=pytest_api.temp_factory(config).mktemp("cudarepro"),

@@ -50,6 +50,8 @@ class RunResult:
     ranks: int = 1
     folder: Path | None = None
     """Where the ranks' logs are."""
+    pids: dict[int, int] = field(default_factory=dict)
+    """That of each rank on this machine, if the ranks were started for this run."""
     phases: dict[Phase, PhaseResult] = field(default_factory=dict)
     output: list[Section] = field(default_factory=list)
     example: dict[str, object] | None = None

@@ -30,6 +30,7 @@ _SPELLINGS: pytest.StashKey[tuple[int, dict[str, str]]] = pytest.StashKey()
 """The number of registered markers, and the spellings that were worked out from them."""
 _FIXTURES = {names.PREFIX + name: name for name in names.FIXTURES}
 _MARKER_IN_SOURCE = rb"(?m)^[^#\"'\n]{0,80}\bmark\.(\w*(?:ranks|cuda_isolated))\b"
+_SPAWN_IN_SOURCE = rb"\b(?:spawn|start_processes|_run_multi_process_test\w*)\("
 
 
 def spellings(config: pytest.Config) -> dict[str, str]:
@@ -143,12 +144,23 @@ def templates_wanted(collector: pytest.Collector) -> int:
     return 0
 
 
+def may_spawn(collector: pytest.Collector) -> bool:
+    """A guess at whether a module's tests start plain processes that will be adopted."""
+    if not options.flag(collector.config, "--adopt-ranks"):
+        return False
+    return re.search(_SPAWN_IN_SOURCE, _source_of(collector)) is not None
+
+
+def _source_of(module: pytest.Collector) -> bytes:
+    try:
+        return module.path.read_bytes()
+    except OSError:
+        return b""
+
+
 def _markers_in_source(module: pytest.Module) -> set[str]:
     """A guess at the markers that isolate a module's tests. A wrong one costs only time."""
-    try:
-        source = module.path.read_bytes()
-    except OSError:
-        return set()
+    source = _source_of(module)
     if b"ranks(" not in source and b"cuda_isolated" not in source:
         return set()
     ours = spellings(module.config)

@@ -58,7 +58,8 @@ _FLAGS = {
     "--cuda-locate": "run a test that lost its CUDA context again with CUDA_LAUNCH_BLOCKING=1.",
     "--cuda-leaks": "fail a test that leaves GPU memory allocated.",
     "--ranks-reuse": "with --ranks, keep the ranks from one test to the next, until a test fails.",
-    "--adopt-ranks": "run tests for PyTorch's or DeepSpeed's own harness in the plugin's ranks.",
+    "--adopt-ranks": "use the plugin's ranks for torch.multiprocessing.spawn, and for the harnesses"
+    " of PyTorch, DeepSpeed and torchrec.",
 }
 SHORT_OPTIONS = (*WITH_A_VALUE, *_FLAGS)
 _ALSO_IN_INI = ("--ranks-reuse", "--adopt-ranks")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_cudarepro._adapters.torch_spawn import TorchSpawn
 from pytest_cudarepro._adopt.adoption import Adoption
 from pytest_cudarepro._adopt.repeats import AdoptedRepeats
 from pytest_cudarepro._compat import torch_api
@@ -71,12 +73,15 @@ class Runner:
         self._current: CurrentTest | None = None
         self._torchrun = torchrun.find(environ)
         self._host_session = self._join_other_hosts()
+        self._torch_spawn: TorchSpawn | None = None
+        if options.flag(config, "--adopt-ranks") and sys.platform == "linux" and not self._torchrun:
+            self._torch_spawn = TorchSpawn()
 
     # Collection.
 
-    def warm_up(self, ranks: int) -> None:
+    def warm_up(self, ranks: int, *, is_plain: bool) -> None:
         if self._may_start_ranks_early():
-            self._executor.warm_up(ranks)
+            self._executor.warm_up(ranks, is_plain=is_plain)
 
     def plan(self, items: list[pytest.Item]) -> None:
         for item in items:
@@ -151,8 +156,10 @@ class Runner:
         elif self._host_session and self._host_session.spans(item):
             admitted = self._host_session.admit(item)
         else:
-            isolate = self._isolates_all or self._has_lost_context
+            isolate = self._must_isolate(item)
             admitted = admission.admit(item, self._executor, self._allocation, isolate=isolate)
+            if adopted is None and admitted.runs_in_parent:
+                admitted = replace(admitted, adapter=self._torch_spawn)
 
         current = self._current = CurrentTest(item, admitted, self._allocation.machine)
         if isinstance(adopted, str):
@@ -164,6 +171,14 @@ class Runner:
             current.judge.facts = replace(current.judge.facts, adoption=_adoption_of(adopted))
         current.first_facts = current.judge.facts
         return admitted
+
+    def _must_isolate(self, item: pytest.Item) -> bool:
+        if self._has_lost_context:
+            return True
+        if not self._isolates_all:
+            return False
+        # Only the parent can start ranks, so a test that is going to spawn stays there.
+        return not (self._torch_spawn and self._torch_spawn.recognises(item))
 
     # Tests that pytest does not run itself.
 
@@ -234,7 +249,8 @@ class Runner:
         has_raised = report.failed and call.excinfo is not None  # before `amend` can change it
         failure = None
         if current.admitted.adapter:
-            failure = self._adoption.amend(report)
+            failure = self._adoption.amend(report, call)
+            current.judge.facts = self._adoption.added_to(current.judge.facts)
             current.add_notices(self._executor.take_notices())
         if failure is None and has_raised and current.uses_plugin:
             failure = lost_context.failure_in_parent(item, call)

@@ -23,6 +23,15 @@ def signal_when_orphaned(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
+def inherited_settings() -> list[str]:
+    """The umask, ignored signals, cores and limits that a new child would get, for comparing."""
+    status = Path("/proc/self/status").read_text(errors="replace").splitlines()
+    settings = [line for line in status if line.startswith(("Umask:", "SigIgn:", "Cpus_allowed:"))]
+    with suppress(OSError):  # gVisor may lack this file
+        settings.append(Path("/proc/self/limits").read_text())
+    return settings
+
+
 def children() -> set[int]:
     try:
         return _listed_children()

@@ -191,7 +191,9 @@ def _template_key(
     pool: Pool, request: RunRequest, of_harness: Variables, *, rank: int, draw: int
 ) -> TemplateKey:
     variables = of_harness | dict(request.spec.envs[rank])
-    return pool.template_key(env=tuple(variables.items()), rank=rank, draw=draw)
+    harness_call = request.target.harness_call
+    is_plain = harness_call is not None and harness_call.spawns[rank].is_plain
+    return pool.template_key(env=tuple(variables.items()), rank=rank, draw=draw, is_plain=is_plain)
 
 
 def _templates_of_next_repeats(

@@ -77,19 +77,22 @@ class Pool:
         """Whether a process has outlived SIGKILL, as one that is stuck in the driver can."""
         return self._templates.has_survivors
 
-    def warm_up(self, ranks: int) -> None:
+    def warm_up(self, ranks: int, *, is_plain: bool) -> None:
         """Start the templates that a test with this many ranks and no `env` would need."""
         with suppress(HarnessError):  # the test that needs it will be told
             for rank in range(ranks):
-                self._templates.start(self.template_key(env=(), rank=rank, draw=0))
+                key = self.template_key(env=(), rank=rank, draw=0, is_plain=is_plain)
+                self._templates.start(key)
 
-    def template_key(self, *, env: Env, rank: int, draw: int) -> TemplateKey:
+    def template_key(
+        self, *, env: Env, rank: int, draw: int, is_plain: bool = False
+    ) -> TemplateKey:
         """The key of a rank's template: the part of `env` that is read early, and a hash seed."""
         early = dict(read_at_import(env, preloading=bool(self.settings.preload)))
         chosen_seed = early.get(HASH_SEED, self.settings.environ.get(HASH_SEED))
         if chosen_seed in (None, "", "random"):
             early[HASH_SEED] = str(hash_seed(self.settings.seed, draw, rank))
-        return TemplateKey(env=tuple(sorted(early.items())), draw=draw)
+        return TemplateKey(env=tuple(sorted(early.items())), draw=draw, is_plain=is_plain)
 
     def origins(self, wanted: Sequence[Imports], later: Sequence[TemplateKey]) -> list[RankOrigin]:
         """A ready server for each rank. The templates in `later` are only started."""

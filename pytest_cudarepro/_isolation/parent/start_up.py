@@ -28,6 +28,8 @@ class PoolSettings:
     preload: tuple[str, ...]
     own_preload: tuple[str, ...]
     """Modules that are known to read none of the variables that can be set late."""
+    harness_preload: tuple[str, ...]
+    """More such modules, which a template for plain processes must not have."""
     fast_path: bool
     startup_timeout: float
     folder: Path
@@ -43,6 +45,8 @@ class TemplateKey:
     env: Env
     """The variables that must be set when the interpreter starts."""
     draw: int
+    is_plain: bool = False
+    """Whether it is for the ranks of plain processes (`Spawn.is_plain`)."""
 
 
 @dataclass(frozen=True, kw_only=True)

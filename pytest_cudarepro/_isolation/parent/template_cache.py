@@ -39,7 +39,7 @@ class TemplateCache:
         self._settings = settings
         self._invocations = invocations
         self._notify = notify
-        self._preload = list(dict.fromkeys([*settings.own_preload, *settings.preload]))
+        self._unfit_modules: set[str] = set()
         self._templates: dict[TemplateKey | None, Template] = {}
         """The one that was used last comes last."""
         self._started: list[Template] = []
@@ -101,9 +101,8 @@ class TemplateCache:
 
     def _new_template(self, key: TemplateKey | None) -> Template:
         settings = self._settings
-        modules = ["torch", *self._preload]
+        modules = self._modules_of(key)
         if key is None:
-            modules = []
             key = TemplateKey(env=(), draw=0)
         variables = {**settings.environ, **dict.fromkeys(RANK_VARIABLES), **dict(key.env)}
         invocation = self._invocations.make(Imports(template=key, variables=key.env))
@@ -117,6 +116,15 @@ class TemplateCache:
             log=settings.folder / f"template-{next(self._numbers)}.log",
             answer_seconds=min(answer_seconds, ANSWER_SECONDS),
         )
+
+    def _modules_of(self, key: TemplateKey | None) -> list[str]:
+        if key is None:
+            return []
+        modules = ["torch"]
+        if not key.is_plain:
+            modules += self._settings.harness_preload
+        modules += [*self._settings.own_preload, *self._settings.preload]
+        return [module for module in dict.fromkeys(modules) if module not in self._unfit_modules]
 
     def _wait_for(self, template: Template) -> bool:
         """Wait for its imports. Returns false if it must be started again, with less to preload."""
@@ -132,7 +140,7 @@ class TemplateCache:
         template.close()
         if ready.unfit_module is None:
             raise HarnessError(f"{ready.problem}; {ready.remedy}")
-        if ready.unfit_module in self._preload:
-            self._preload.remove(ready.unfit_module)
+        if ready.unfit_module not in self._unfit_modules:
+            self._unfit_modules.add(ready.unfit_module)
             self._notify(f"cudarepro_preload: {ready.problem}, so it was not preloaded")
         return False

@@ -146,6 +146,11 @@ class Spawn:
     folder: Path
     import_path: tuple[str, ...]
     argv: tuple[str, ...]
+    is_plain: bool
+    """Whether it only calls a function of the user's, as one of `torch.multiprocessing.spawn` does.
+
+    It has then not imported what PyTorch's harnesses import, and it ends without its peers.
+    """
 
 
 @dataclass(frozen=True)

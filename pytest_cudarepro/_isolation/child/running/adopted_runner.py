@@ -14,11 +14,16 @@ from typing import Any, NamedTuple, NoReturn
 import pytest
 
 from pytest_cudarepro._compat import pytest_api, python_api, spawn_api, torch_api
+from pytest_cudarepro._isolation.child import rendezvous
+from pytest_cudarepro._isolation.child.ending import shutdown
 from pytest_cudarepro._isolation.child.rank import Rank
 from pytest_cudarepro._isolation.child.running.reports import blank_report, skip_at
 from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._isolation.protocol.messages import Call, SpawnInvocation, TearDown
 from pytest_cudarepro._util.unpatched import pickle
+
+_PATIENCE_SECONDS = 1.0
+"""How long a plain process waits for its peers at its end. A new interpreter's exit is as slow."""
 
 
 def run(invocation: SpawnInvocation, become_rank: Callable[[bool], Rank]) -> NoReturn:
@@ -82,6 +87,8 @@ class _AdoptedRunner:
                 lambda: self._call(test), "call", reraise=KeyboardInterrupt
             )
             self._report(test, call)
+            if self._invocation.spawn.is_plain and call.excinfo is None:
+                self._end_before_slow_peers()
             order = rank.receive()
         assert isinstance(order, TearDown)
         self._report(test, pytest.CallInfo.from_call(lambda: None, "teardown"))
@@ -100,6 +107,18 @@ class _AdoptedRunner:
         call = self._rank.finish_late_work(self._test)
         if call.excinfo:
             self._report(self._test, call)
+
+    def _end_before_slow_peers(self) -> None:
+        """Do all that a peer could notice of this process's exit, as a peer may be waiting for it.
+
+        The process itself stays, so that the diagnosis can see that it has finished.
+        """
+        rank = self._rank
+        if rank.has_an_order or rank._channel.has_news(_PATIENCE_SECONDS):
+            return
+        self.join_threads()
+        shutdown.run_exit_handlers()
+        rendezvous.hang_up(rank.identity.topology.port)
 
     def _call(self, test: _Test) -> str | None:
         """Call the harness's function. Returns the reason for a skip, if the test has skipped."""
