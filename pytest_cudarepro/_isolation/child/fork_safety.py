@@ -21,6 +21,9 @@ from pytest_cudarepro._isolation.protocol.messages import EVERY_VARIABLE, Variab
 from pytest_cudarepro._util import places, processes
 from pytest_cudarepro._util.unpatched import fcntl, os, traceback
 
+_TQDM = "/tqdm/utils.py"
+"""torch imports it where it is installed. It goes through all variables, but only for `TQDM_*`."""
+
 
 def set_variables(variables: Variables) -> None:
     """Put these variables into the environment. One whose value is `None` is removed."""
@@ -50,7 +53,7 @@ def noting_variables() -> Iterator[set[str]]:
 
     def note_all(environ: Any) -> Iterator[str]:
         caller = _first_file_outside_python(sys._getframe(1))
-        if places.distance_from_user(caller) != places.FRAMEWORK:
+        if places.distance_from_user(caller) != places.FRAMEWORK and not caller.endswith(_TQDM):
             names.add(EVERY_VARIABLE)
         return list_names(environ)
 

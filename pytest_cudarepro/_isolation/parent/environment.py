@@ -28,6 +28,7 @@ _READ_LATE = (
     "PYTORCH_NVML_BASED_CUDA_CHECK",
 )
 _READ_NATIVELY_PREFIXES = ("CUDA_", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH_", "TORCH_")
+_READ_BY_TQDM = "TQDM_"
 # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own.
 _SHARING_A_GPU = {
     "NCCL_IB_DISABLE": "1",
@@ -63,9 +64,9 @@ def read_at_import(env: Env, *, preloading: bool) -> Env:
     return tuple((name, value) for name, value in env if not _is_read_late(name))
 
 
-def may_be_read_natively(name: str) -> bool:
+def may_be_read_unnoticed(name: str) -> bool:
     """Whether the interpreter or torch's libraries may read this variable as they load."""
-    return name.startswith(_READ_NATIVELY_PREFIXES) and not _is_read_late(name)
+    return name.startswith((*_READ_NATIVELY_PREFIXES, _READ_BY_TQDM)) and not _is_read_late(name)
 
 
 def _is_read_late(name: str) -> bool:

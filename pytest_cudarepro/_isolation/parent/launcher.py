@@ -151,7 +151,7 @@ def _find_origins(
     of_harness.pop(CURRENT_TEST, None)
     for_template: Variables = {}
     for name, value in of_harness.items():
-        if environment.may_be_read_natively(name):
+        if environment.may_be_read_unnoticed(name):
             for_template[name] = value
     for_imports: Variables = {}
     if harness_call := request.target.harness_call:
