@@ -39,7 +39,7 @@ def one_more_test(command: list[str], tests: int) -> float:
 
 if __name__ == "__main__":
     print_machine()
-    rounds = int(sys.argv[1]) if sys.argv[1:] else 3
+    rounds = int(sys.argv[1]) if sys.argv[1:] else 2
     cost = in_turn({name: partial(one_more_test, *way) for name, way in WAYS.items()}, rounds)
     for name, values in cost.items():
         print(f"one more test, {name}: {median(values) * 1000:.1f} ms (median of {rounds})")
