@@ -292,7 +292,9 @@ class Adoption:
         our_variables = {LEASE_VARIABLE, *dict(request.devices.visibility)}
         harness_call = self._pickled(work, our_variables)
         target = replace(request.target, case=None, swept_function=None, harness_call=harness_call)
-        request = replace(request, target=target)
+        # Under `--setup-only`, a launch is a fixture's, whose work must still be done.
+        settings = replace(request.settings, set_up_only=False)
+        request = replace(request, target=target, settings=settings)
         if self._turn:
             return self._turn.of(request)
         return request

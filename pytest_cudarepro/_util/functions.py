@@ -31,7 +31,7 @@ def diverted(function: FunctionType, instead: Callable[..., object]) -> Iterator
     finally:
         function.__code__ = real.__code__
         function.__kwdefaults__ = real.__kwdefaults__
-        del vars(function)["__signature__"]
+        vars(function).pop("__signature__", None)
 
 
 def _detour(*args: Any, _instead: Callable[..., object], **named: Any) -> object:

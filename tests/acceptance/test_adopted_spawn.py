@@ -20,6 +20,15 @@ def test_swallows_a_hang():
     with pytest.raises(Exception):
         mp.spawn(sleep, nprocs=2, join=True)
 
+def compare_gpus(rank, of_the_test):
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == of_the_test
+
+@pytest.mark.gpu
+def test_with_a_lease():
+    lease = os.environ["CUDAREPRO_LEASE"]
+    mp.spawn(compare_gpus, (os.environ["CUDA_VISIBLE_DEVICES"],))
+    assert os.environ["CUDAREPRO_LEASE"] == lease
+
 def test_does_not_spawn():
     os.abort()
 
@@ -77,7 +86,8 @@ def adopted(runs):
 def isolated(new_project):
     project = new_project().write(WITH_ISOLATION)
     project.write((STAND_INS / "function_harness.py").read_text(), "function_harness.py", "")
-    return project.run("--adopt-ranks", "--cuda-isolate", "--cudarepro-timeout=5")
+    options = "--adopt-ranks", "--cuda-isolate", "--cudarepro-timeout=5", "--gpus=1"
+    return project.run(*options, env={"CUDAREPRO_INVENTORY": ROOT / "tests/stored/inventory.json"})
 
 
 def assert_blames_rank_one(run, name, kind):
@@ -146,9 +156,30 @@ def test_other_tests_are_still_isolated(isolated, name):
     assert isolated[name].kind == "crash"
 
 
+def test_the_workers_share_the_tests_gpus_and_leave_it_its_lease(isolated):
+    test = isolated["test_with_a_lease"]
+    assert test.outcome == "passed", test.text
+    assert "cudarepro_adopted" in test.properties
+
+
 def test_torchrecs_harness(isolated):
     names = "test_passes", "test_expects_a_failure", "test_unpicklable"
     outcomes = [isolated[f"TestFunctions::{name}"].outcome for name in names]
     assert outcomes == ["passed", "passed", "skipped"], isolated
     assert_blames_rank_one(isolated, "TestFunctions::test_wrong", "wrong-result")
-    assert "4 adopted, 1 left to their own harness, 2 other tests" in isolated.output
+    assert "5 adopted, 1 left to their own harness, 2 other tests" in isolated.output
+
+
+def test_a_fixture_spawns_also_under_setup_only(project):
+    project.write("""
+        def touch(rank):
+            Path("made").touch()
+
+        @pytest.fixture
+        def made():
+            torch.multiprocessing.spawn(touch)
+
+        def test_it(made): pass
+    """)
+    assert "1 adopted" in project.run("--adopt-ranks", "--setup-only").output
+    assert (project.folder / "made").exists()
