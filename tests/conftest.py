@@ -6,6 +6,7 @@ LONGEST_FILES = [
     "repository/test_catalogue.py",
     "acceptance/test_captures.py",
     "acceptance/test_adoption.py",
+    "acceptance/test_adopted_spawn.py",
     "commands/test_export.py",
     "repository/test_install.py",
     "commands/test_bisect.py",

@@ -16,15 +16,19 @@ from pytest_cudarepro._adapters.interface import (
     RanksFailed,
 )
 from pytest_cudarepro._compat import plugins_api, pytest_api
+from pytest_cudarepro._diagnosis.first_failure import earliest
+from pytest_cudarepro._diagnosis.reading import of_rank
 from pytest_cudarepro._execution.executor import Executor
 from pytest_cudarepro._execution.repeats import Turn
-from pytest_cudarepro._execution.result import RunResult
+from pytest_cudarepro._execution.result import PhaseResult, RunResult
 from pytest_cudarepro._explain.text import explain
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.rank_state import RankState
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._hardware.machine import LEASE_VARIABLE
 from pytest_cudarepro._hardware.requirements import choose
+from pytest_cudarepro._isolation.parent.outcome import states_of
 from pytest_cudarepro._isolation.parent.request import CURRENT_TEST, PickledHarnessCall, RunRequest
 from pytest_cudarepro._isolation.protocol.messages import Spawn
 from pytest_cudarepro._items import planning
@@ -166,7 +170,7 @@ class Adoption:
             if report.failed:
                 self._troubles.append(_Trouble(report=report, failure=phase.failure))
                 if result.failure:
-                    raise RanksFailed(result.failure.summary, _first_to_fail(result))
+                    raise RanksFailed(result.failure.summary, _first_to_fail(result, phase))
                 raise RanksFailed(report.longreprtext)
             if skip is None and isinstance(report.longrepr, tuple):
                 _path, _line, reason = report.longrepr
@@ -338,20 +342,26 @@ def _spawn_of(work: HarnessCall, rank: int) -> Spawn:
     )
 
 
-def _first_to_fail(result: RunResult) -> FailedRank | None:
-    """The rank whose own error or death a harness would have seen. It need not be to blame."""
-    failure = result.failure
-    if failure is None or not failure.situations:
+def _first_to_fail(result: RunResult, phase: PhaseResult) -> FailedRank | None:
+    """The rank whose own error or death a harness would have seen.
+
+    It is not read off the failure, which may blame a peer, or a process below the ranks.
+    """
+    failure = phase.failure
+    if failure is None or any(
+        part.kind is Kind.SANITIZER_FINDING for part in failure.with_others()
+    ):
         return None
-    if any(part.kind is Kind.SANITIZER_FINDING for part in failure.with_others()):
+    states: Mapping[int, RankState] = states_of(phase.step.ranks)
+    if phase.at_exit and failure.situations:  # the step is then that of the teardown
+        states = failure.situations[-1].states.ranks
+    own_failures = list(filter(None, map(of_rank, states.values())))
+    if not own_failures:
         return None
-    situation = failure.situations[0]
-    suspects = [failure.seen_by, failure.rank, *situation.failures]
-    for rank in suspects:
-        if rank is not None and rank in situation.failures:
-            death = situation.states.ranks[rank].death
-            exit_code = None
-            if death:
-                exit_code = death.status
-            return FailedRank(rank=rank, pid=result.pids[rank], exit_code=exit_code)
-    return None
+    rank = earliest(own_failures).rank
+    if rank is None or rank not in result.pids:
+        return None
+    exit_code = None
+    if death := states[rank].death:
+        exit_code = death.status
+    return FailedRank(rank=rank, pid=result.pids[rank], exit_code=exit_code)

@@ -169,18 +169,20 @@ def test_a_worker_ends_without_its_peers(tmp_path):
     mp.spawn(outlive_a_peer, (tmp_path,), nprocs=2)
 
 
-def spawn_again(rank, file):
-    mp.spawn(touch, (file,))
+def spawn_again(rank, folder):
+    if rank == 1:
+        mp.spawn(go_wrong, (folder, "raise"))
 
 
 @pytest.fixture
-def made_by_a_grandchild(tmp_path):
-    mp.spawn(spawn_again, (tmp_path / "made",))
-    return tmp_path / "made"
+def error_of_a_grandchild(tmp_path):
+    with pytest.raises(mp.ProcessRaisedException, match="on purpose") as caught:
+        mp.spawn(spawn_again, (tmp_path,), nprocs=2)
+    return caught.value
 
 
-def test_nested_in_a_fixture(made_by_a_grandchild):
-    assert made_by_a_grandchild.exists()
+def test_nested_in_a_fixture(error_of_a_grandchild):
+    assert error_of_a_grandchild.error_index == 1
 
 
 def test_left_without_join(tmp_path):
