@@ -1,4 +1,4 @@
-"""The same program gets the same kind, rank and line as a test and under `cudarepro capture`."""
+"""The same program gets the same kind, rank and line as a test, below one, and under `capture`."""
 
 import ast
 import re
@@ -63,6 +63,12 @@ TESTS = """
     ])
     def test_it(process_group, name):
         getattr(faulty_programs, name)()
+
+    @pytest.mark.cuda_isolated(timeout={seconds})
+    @pytest.mark.parametrize("name", {sizes})
+    def test_parent(name, tmp_path):
+        os.chdir(tmp_path)
+        faulty_programs.launch(name, {sizes}[name])
 """
 
 
@@ -87,8 +93,8 @@ def as_tests(request, new_project):
     return new_project().write(TESTS.format(seconds=SECONDS, sizes=sizes)).run()
 
 
-def as_a_test(run, name):
-    test = run[f"test_it[{name}]"]
+def as_a_test(run, name, function="test_it"):
+    test = run[f"{function}[{name}]"]
     headline = re.search(rf"(?m)^(?:rank \d+: |all ranks: )?{test.kind}\b.*", test.text)[0]
     line = re.search(r" in (\S+\.py:\d+)", headline)
     return (test.kind, test.rank, line and line[1]), test.text
@@ -107,7 +113,8 @@ def as_a_job(project, name):
 )
 def test_the_same_answer(as_tests, project, name):
     expected = PROGRAMS[name].kind, PROGRAMS[name].rank, marked_line(name)
-    for answer, report in (as_a_test(as_tests, name), as_a_job(project, name)):
+    as_children = as_a_test(as_tests, name, "test_parent")
+    for answer, report in (as_a_test(as_tests, name), as_children, as_a_job(project, name)):
         assert answer == expected, report
 
 
@@ -117,5 +124,5 @@ def test_the_same_rank_and_line_where_a_job_loses_its_peer(as_tests, project, na
     rank, line = LEFT_BY_A_PEER[name].rank, marked_line(name)
     answer, report = as_a_test(as_tests, name)
     assert answer == ("hang", rank, line), report
-    answer, report = as_a_job(project, name)
-    assert answer == ("peer-lost", rank, line), report
+    for answer, report in (as_a_test(as_tests, name, "test_parent"), as_a_job(project, name)):
+        assert answer == ("peer-lost", rank, line), report

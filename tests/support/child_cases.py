@@ -190,14 +190,15 @@ def test_passes_although_children_fail():
 
 
 def test_a_thousand_processes():
-    for number in range(1000):
-        if os.fork() == 0:
-            os._exit(number % 2)
-        os.wait()
+    for _ in range(900):
         subprocess.run(["false"])
+    for _ in range(100):
+        if os.fork() == 0:
+            os._exit(1)
+        os.wait()
     time.sleep(1)
     folder = os.environ["CUDAREPRO_CAPTURE"]
-    assert len(os.listdir(folder)) < 300
+    assert len(os.listdir(folder)) < 3 * 70
     raise OSError("the end")  # a_thousand_processes
 
 

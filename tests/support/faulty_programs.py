@@ -231,6 +231,9 @@ def main(rank, name, size):
     globals()[name]()
 
 
-if __name__ == "__main__":
-    name, size = sys.argv[1], int(sys.argv[2])
+def launch(name, size):
     torch.multiprocessing.start_processes(main, (name, size), size, start_method="fork")
+
+
+if __name__ == "__main__":
+    launch(sys.argv[1], int(sys.argv[2]))

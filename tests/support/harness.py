@@ -46,6 +46,15 @@ def thorough(*values, **options):
     return pytest.param(*values, marks=pytest.mark.thorough, **options)
 
 
+def marked_line(case, *paths):
+    """The line whose comment names the case, as `job.py:14`."""
+    for path in paths:
+        for number, text in enumerate(path.read_text().splitlines(), 1):
+            if case in text.partition("  # ")[2].split(", "):
+                return f"{path.name}:{number}"
+    raise LookupError(case)
+
+
 def torch_is(specifier):
     return holds(of_torch_build()["__version__"], specifier)
 
