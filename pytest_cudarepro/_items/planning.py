@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ def _make_plan(item: pytest.Item) -> Plan:
         rank_all = _rank_all(item.config)
         if options.flag(item.config, "--cuda-isolate-reuse"):
             isolate_all = Processes(reuse=True)
-    return make_plan(
+    made = make_plan(
         marks_of(item),
         usage.fixtures_of(item),
         backend=values.get(usage.BACKEND_PARAMETER),
@@ -82,6 +83,9 @@ def _make_plan(item: pytest.Item) -> Plan:
         rank_all=rank_all,
         isolate_all=isolate_all,
     )
+    if usage.is_relaunched(item.config) and made.backend is None:
+        return replace(made, rank_spec=None)
+    return made
 
 
 def _add_automatic_markers(item: pytest.Item, plan: Plan) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Container, Iterable
 from functools import partial
@@ -100,12 +101,23 @@ def _depth_of_owner(test_class: type, mark: pytest.Mark) -> int:
 
 def isolates_all(config: pytest.Config) -> bool:
     """Whether an option puts every test in ranks."""
+    if is_relaunched(config):
+        return False
     return bool(
         _isolates_by_option(config)
         or config.getoption("cudarepro_sanitize")
         or options.repeats(config)
         or ranks_for_all(config)
     )
+
+
+def is_relaunched(config: pytest.Config) -> bool:
+    """Whether an isolated test has started pytest's own command again, for another of its ranks.
+
+    Lightning's launcher does. Isolating the test again would make that rank start the next.
+    """
+    is_the_same = os.environ.get(names.COMMAND_VARIABLE) == names.checksum_of_arguments()
+    return is_the_same and not config.pluginmanager.has_plugin(names.RANK_PLUGIN)
 
 
 def _isolates_by_option(config: pytest.Config) -> bool:

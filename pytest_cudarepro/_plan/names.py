@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import zlib
 from collections.abc import Iterable, Sequence
 
 VERSION = "0.2.0"
@@ -14,6 +16,8 @@ WORKER_SLOT_VARIABLE = "CUDAREPRO_WORKER_SLOT"
 SEED_VARIABLE = "CUDAREPRO_SEED"
 TORCHRUN_VARIABLE = "TORCHELASTIC_ERROR_FILE"
 """torchrun sets this, and our own ranks do not have it."""
+COMMAND_VARIABLE = "CUDAREPRO_ISOLATED_BY"
+"""An isolated test has the `checksum_of_arguments` of its pytest in this."""
 STAND_IN_VARIABLE = "CUDAREPRO_STAND_IN"
 MAX_RANKS = 64
 MAX_REPEATS = 1_000_000
@@ -46,6 +50,10 @@ FIXTURES = (
     "cuda_device",
     "job",
 )
+
+
+def checksum_of_arguments() -> str:
+    return f"{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
 
 
 def marker_line(name: str) -> str:

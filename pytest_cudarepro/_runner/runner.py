@@ -22,7 +22,7 @@ from pytest_cudarepro._hardware import torchrun
 from pytest_cudarepro._hardware.allocation import GpuAllocation
 from pytest_cudarepro._inprocess.checks import cuda_checks
 from pytest_cudarepro._isolation.parent.request import RunRequest
-from pytest_cudarepro._items import admission, other_ranks, planning
+from pytest_cudarepro._items import admission, other_ranks, planning, usage
 from pytest_cudarepro._items.admission import NO_PLAN, Admitted
 from pytest_cudarepro._plan import options
 from pytest_cudarepro._plan.plan import RankSpec
@@ -68,6 +68,8 @@ class Runner:
         self._adoption = Adoption(self._executor, allocation, environ)
         self._repeats = options.repeats(config)
         self._isolates_all = options.flag(config, "--cuda-isolate") or bool(self._repeats)
+        if usage.is_relaunched(config):
+            self._isolates_all = False
         self._has_lost_context = False
         self._gpu_work = cuda_checks.GpuWork()
         self._current: CurrentTest | None = None

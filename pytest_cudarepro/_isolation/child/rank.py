@@ -32,6 +32,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Report,
     SetUp,
 )
+from pytest_cudarepro._plan.names import COMMAND_VARIABLE, checksum_of_arguments
 from pytest_cudarepro._util.unpatched import faulthandler, fcntl, os, signal, thread, time
 
 _HIGH_DESCRIPTOR = 500
@@ -107,6 +108,8 @@ class Rank:
         debugger.install(self._channel, self.identity.rank)
         if self.identity.has_peers:
             snapshot.answer_inspections(self._side)
+        else:
+            os.environ[COMMAND_VARIABLE] = checksum_of_arguments()
         self._shutdown.frozen.thaw_when_needed()
         signal.signal(INTERRUPT_SIGNAL, signal.default_int_handler)
         self.send(Ready(self._pid))
