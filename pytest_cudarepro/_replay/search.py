@@ -103,8 +103,8 @@ def _of_op(recorded: Op) -> _Subject:
 
 def _of_call(failed: Call, analysis: CaptureAnalysis) -> _Subject:
     made = {}
-    for rank, recording in analysis.world.ranks.items():
-        for call in recording.calls:
+    for rank, state in analysis.situation.states.ranks.items():
+        for call in (*state.refused_calls, *state.calls):
             has_met_it = (call.channel, call.number) == (failed.channel, failed.number)
             if call is failed or (has_met_it and not call.is_between_two):
                 made[rank] = call
