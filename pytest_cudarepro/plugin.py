@@ -187,6 +187,13 @@ class _Parent:
             self._parts.runner.probe_context(item, call, report)
         return report
 
+    def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
+        # This pytest may be a rank that a test or a captured job has launched.
+        if call.excinfo and "pytest_cudarepro._inprocess.start" in sys.modules:
+            from pytest_cudarepro._inprocess import start
+
+            start.note_failed_test(call.excinfo.value)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, names.REPORT_ATTRIBUTE) and not self._is_worker:
             self._parts.summary.add(report)

@@ -47,6 +47,7 @@ def read(folder: Path, host: Host, since: float) -> Capture:
 
 def explain(failure: Failure, capture: Capture, test: TestRanks) -> Failure:
     """The failure of the child that explains the test's, or else the test's with theirs listed."""
+    [host] = capture.hosts
     family = _family_with(test, capture)
     trail = Trail(family)
     clock = RankStates(ranks={}, timed_out_after=test.timed_out_after)
@@ -61,7 +62,7 @@ def explain(failure: Failure, capture: Capture, test: TestRanks) -> Failure:
     else:
         cause = trail.follow(own)
     cause = trail.with_the_rest(cause, has_hung=has_hung)
-    cause = replace(cause, location=cause.location or failure.location)
+    cause = replace(cause, location=cause.location or (host.test_file or Path()).name)
     # A lone test is rank 0, unless that could be taken for a rank that it has started.
     if cause.rank in test.states and not family.circles:
         return cause

@@ -165,4 +165,5 @@ def _after_signal(recording: Recording, signalled_at: float | None) -> Recording
     ended_at = recording.ended_at or (recording.host.state.cut or recording.host.state).at
     if not signalled_at <= ended_at < signalled_at + _ENDING_SECONDS:
         return recording
-    return replace(recording, was_told_to_end=True, ending=None)
+    sent = [error for error in recording.sent_errors if error.at < signalled_at]
+    return replace(recording, was_told_to_end=True, ending=None, sent_errors=sent)

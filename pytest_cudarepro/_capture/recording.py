@@ -101,9 +101,18 @@ class Recording:
     @property
     def label(self) -> str:
         """A fork that has become another program knows only what it was before."""
-        if self.as_child and self.as_child.label and not self.process.is_an_actor:
+        if self.process.label == labels.FORK and self.as_child and self.as_child.label:
             return self.as_child.label
         return self.process.label
+
+    @property
+    def is_of_ray(self) -> bool:
+        return self.process.is_an_actor or self.process.label == labels.RAY_WORKER
+
+    @property
+    def failed_test(self) -> SentError | None:
+        """The first, if this process is a pytest."""
+        return next((sent for sent in self.sent_errors if sent.explains_the_exit), None)
 
     @property
     def is_a_test(self) -> bool:
@@ -139,7 +148,8 @@ class Recording:
     @cached_property
     def exit_code(self) -> int | None:
         """As its parent or the C library has seen it. The library misses an `os._exit`."""
-        if self.was_told_to_end:
+        # Ray ends a worker by SIGTERM, which that answers with exit code 1.
+        if self.was_told_to_end or self.is_of_ray:
             return None
         if self.status is not None and self.status >= 0:
             return self.status
@@ -164,7 +174,7 @@ class Recording:
     def failing_exit_code(self) -> int:
         """That of the exception or the `SystemExit` that has ended it, or else 0."""
         ending = self.ending
-        if ending is None:
+        if ending is None or (self.is_of_ray and not ending.where):
             return 0
         if ending.is_sure:
             return ending.code

@@ -1,4 +1,7 @@
-"""Format 1 of a capture. A record is checked against these types when it is read."""
+"""The format of a capture. A record is checked against these types when it is read.
+
+Format 2 has only added to format 1, so each later field has a default.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ class Process(Tagged, frozen=True):
     """Empty until it has imported torch."""
     variables: dict[str, str | None] = field(default_factory=dict)
     label: str = ""
-    """Its script, its function or its actor's class. Version 0.1.0 lacks this and the rest."""
+    """Its script, its function or its actor's class. Format 1 lacks this and the rest."""
     ancestors: tuple[str, ...] = ()
     """The names of the processes above it when it began, the nearest first."""
     is_an_actor: bool = False
@@ -62,6 +65,8 @@ class SentError(Tagged, frozen=True):
     at: float
     errors: Chain = ()
     frames: tuple[str, ...] = ()
+    explains_the_exit: bool = False
+    """It is that of a test, in a process that is a pytest."""
 
 
 class Child(Tagged, frozen=True):

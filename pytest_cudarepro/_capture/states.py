@@ -16,6 +16,7 @@ from pytest_cudarepro._facts.rank_state import Death, Progress, RankState
 from pytest_cudarepro._facts.stacks import Frame, Stacks, Thread
 from pytest_cudarepro._inprocess import ring
 from pytest_cudarepro._logs.events import Event
+from pytest_cudarepro._util import places
 from pytest_cudarepro._util.privacy import HIDDEN
 
 _ABORT_DELAY_SECONDS = 0.5
@@ -73,6 +74,15 @@ def of_process(number: int, recording: Recording, printed: Printed, rank: int | 
     ending, death = recording.ending, _death(recording, events)
     if ending and recording.was_interrupted:
         return replace(state, progress=Progress.ENDED, stacks=Stacks(where=ending.errors[-1].where))
+    # Its peers' launcher may end a pytest while that still writes its report.
+    failed_test = recording.failed_test
+    if (
+        failed_test
+        and failed_test.errors
+        and recording.exit_code != 0
+        and not recording.fatal_signal
+    ):
+        return with_error(state, recording, failed_test.errors, failed_test)
     if ending and recording.failing_exit_code:
         code = str(recording.failing_exit_code)
         system_exit = Raised(type="SystemExit", message=code, where=ending.where, is_exit=True)
@@ -194,8 +204,15 @@ def _frames_in(lines: Sequence[str]) -> Thread:
     return tuple(frames)
 
 
+def _has_a_users_frame(thread: Thread) -> bool:
+    return any(places.distance_from_user(frame.file) != places.FRAMEWORK for frame in thread)
+
+
 def _as_shown(stacks: Stacks, recording: Recording) -> Stacks:
     """Each file keeps only its own folder, as a capture's report and page are made to be shared."""
+    if not stacks.fatal_signal:  # libraries such as Ray have many idle threads
+        others = [thread for thread in stacks.threads[1:] if _has_a_users_frame(thread)]
+        stacks = replace(stacks, threads=(*stacks.threads[:1], *others))
     if recording.host.test_file:
         return stacks
     threads = []

@@ -133,7 +133,7 @@ class Trail:
             own = recordings[link]
             if own.as_child or link in self._top or not own.process.ancestors:
                 continue
-            if own.process.is_an_actor:  # Ray starts workers all the time
+            if own.is_of_ray:  # Ray starts workers all the time
                 return False
             if (own.ended_at or math.inf) < self._last_starts.get(own.process.ancestors[0], 0):
                 return True
@@ -400,7 +400,8 @@ class Trail:
         family = self._family
         chain = [number, *family.above(number)]
         for child, parent in pairwise(chain):
-            if child in self._top:
+            # Ray's own processes end well, whatever has become of a worker.
+            if child in self._top or family.recordings[child].is_of_ray:
                 return False
             if self._has_gone_on(parent, after=child):
                 return True
@@ -459,7 +460,7 @@ def _is_stuck(situation: Situation) -> bool:
 def _explaining(cause: Failure, echo: Failure) -> Failure:
     """Where the cause has no line, as with a program that is not Python, the echo's must do."""
     explained = cause.outweighing(echo)
-    if cause.location is None and not any(situation.waits for situation in cause.situations):
+    if cause.location is None and not any(one.states.size > 1 for one in cause.situations):
         explained = replace(explained, location=echo.location)
     of_its_own = [other for other in echo.others if echoes.echo_in(other) is None]
     others = (*explained.others, *(other for other in of_its_own if other not in explained.others))

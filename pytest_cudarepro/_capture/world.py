@@ -151,7 +151,7 @@ def _restarts(world: World, earlier: World) -> bool:
     if earlier.ended <= world.began:
         return True
     hosts = [{recording.host for recording in one.ranks.values()} for one in (world, earlier)]
-    # Any number of worlds of one can do without a store. Version 0.1.0 did not note stores.
+    # Any number of worlds of one can do without a store. Format 1 has no stores.
     is_one_store = world.store == earlier.store and (bool(world.store) or not world.name)
     return is_one_store and world.size == earlier.size and bool(hosts[0] & hosts[1])
 

@@ -118,9 +118,12 @@ class Children:
 
 def _in_place_of(cause: Failure, failed_job: Failure) -> Failure:
     """The fixture's error has only repeated the cause, and its traceback shows the test's line."""
+    location = failed_job.location
+    if location and cause.rank is not None:  # a rank has never been at that line
+        location = location.rpartition(":")[0]
     return replace(
         cause,
-        location=cause.location or failed_job.location,
+        location=cause.location or location,
         report=failed_job.report,
         others=(*cause.others, *failed_job.others),
     )

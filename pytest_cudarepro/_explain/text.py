@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from pytest_cudarepro._diagnosis import wait_text
@@ -21,6 +22,8 @@ MOST_LINES = 6
 _MOST_MESSAGES = 2
 _MOST_ECHOES = 12
 _SET_PER_RANK = ("NCCL_HOSTID",)
+_RULE = re.compile(r"={8,}|-{8,}")
+"""Launchers draw these across their messages."""
 
 
 def explain(failure: Failure, *, brief: bool = False) -> str:
@@ -68,7 +71,7 @@ def _details(failure: Failure) -> Iterator[str]:
 def _related_errors(failure: Failure, brief: bool) -> Iterator[str]:
     alike: dict[tuple[Link, str], dict[str, list[int]]] = {}
     for link, rank, what, message in failure.related:
-        ranks = alike.setdefault((link, what), {}).setdefault(one_line(message), [])
+        ranks = alike.setdefault((link, what), {}).setdefault(one_line(_RULE.sub(" ", message)), [])
         if rank is not None and rank not in ranks:
             ranks.append(rank)
     for (link, what), messages in alike.items():

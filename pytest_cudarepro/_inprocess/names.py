@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_cudarepro._util import processes
 from pytest_cudarepro._util.unpatched import os, signal
 
-FORMAT = 1
+FORMAT = 2
 FOLDER_VARIABLE = "CUDAREPRO_CAPTURE"
 OPS_VARIABLE = "CUDAREPRO_CAPTURE_OPS"
 PARENT_VARIABLE = "CUDAREPRO_CAPTURE_PID"

@@ -33,16 +33,26 @@ def prepare() -> Watcher:
 
 
 @cache
-def start_if_captured() -> None:
-    """What `boot/sitecustomize.py` calls as Python starts, perhaps twice."""
+def start_if_captured() -> CapturedProcess | None:
+    """What `boot/sitecustomize.py` calls as Python starts. A later call gives the same answer."""
     if not is_worth_watching():
-        return
+        return None
     folder = Path(os.environ[names.FOLDER_VARIABLE])
     if names.is_open(folder):
         with_ops = os.environ.get(names.OPS_VARIABLE) == "1"
-        CapturedProcess(folder, prepare, with_ops=with_ops).start()
-    elif not os.path.isdir(folder):
+        process = CapturedProcess(folder, prepare, with_ops=with_ops)
+        process.start()
+        return process
+    if not os.path.isdir(folder):
         after_import("torch", lambda _: _warn_once_it_is_a_rank())
+    return None
+
+
+def note_failed_test(error: BaseException) -> None:
+    """If this process is a pytest that is being watched."""
+    has_started = start_if_captured.cache_info().currsize > 0
+    if has_started and (process := start_if_captured()):
+        process.note_failed_test(error)
 
 
 def take_stacks_of_rank(descriptor: int) -> None:

@@ -124,6 +124,9 @@ def _of_failure(
     if shown.report:
         report = convert.to_report(item, shown.report.data | {"when": when})
         add_explanation(report, explanation, failure.headline)
+        crash = getattr(report.longrepr, "reprcrash", None)
+        if crash and failure.process_number is not None:  # the test's own error may be an echo
+            crash.message = failure.summary
         return report
     report = synthetic(item, when, "failed", explanation)
     if not uncovered:

@@ -165,7 +165,7 @@ def test_a_damaged_file_is_named_and_blames_no_innocent_rank(project, damage):
 
 
 def test_a_newer_format_is_refused(project):
-    (made_up(project.folder / "run", HUNG) / "job.json").write_text('{"format": 2}')
+    (made_up(project.folder / "run", HUNG) / "job.json").write_text('{"format": 3}')
     result = project.cli("triage", "run")
     assert result.returncode == 2 and "upgrade pytest-cudarepro" in result.stderr
 

@@ -16,7 +16,7 @@ from pytest_cudarepro._util.unpatched import os, threading, time, traceback
 
 _MOST_LINKS = 4
 _LONGEST_MESSAGE = 2000
-_MOST_FRAMES = 12
+_MOST_FRAMES = 40
 
 
 def of_error(error: BaseException | None) -> Record:

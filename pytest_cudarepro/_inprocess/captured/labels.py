@@ -11,7 +11,8 @@ from typing import Any
 
 from pytest_cudarepro._util.unpatched import os
 
-TEST, LOADER_WORKER = "the test", "loader worker"
+TEST, FORK, LOADER_WORKER, RAY_WORKER = "the test", "a fork", "loader worker", "Ray worker"
+_OF_RAYS_WORKERS = ("default_worker.py", "setup_worker.py")
 _PYTHON = re.compile(r"python[\d.]*")
 _SHELL = re.compile(r"(?:ba|da|z)?sh")
 _PLAIN_NAME = re.compile(r"[\w.+-]{1,60}")
@@ -27,6 +28,8 @@ def of_command(command: Sequence[str]) -> str:
     for word in words:
         if word in _WITH_A_VALUE:
             next(words, None)
+        elif _plain(word) in _OF_RAYS_WORKERS:
+            return RAY_WORKER
         elif not word.startswith("-"):
             return _plain(word) or program
         elif not word.startswith("--") and word.endswith("c"):
@@ -46,9 +49,10 @@ def program_of(args: Any) -> str:
 
 
 def of_target(function: str) -> str:
+    """For a function or a class, whose name may be a qualified one."""
     if function == "_worker_loop":
         return LOADER_WORKER
-    return _plain(function) or "process"
+    return _plain(function.rpartition(".")[2]) or "process"
 
 
 def _words(args: Any) -> list[str]:

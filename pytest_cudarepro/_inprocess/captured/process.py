@@ -102,6 +102,11 @@ class CapturedProcess:
     def note_unreaped_children(self) -> None:
         self.guarded(self.children.note_unreaped)()
 
+    def note_failed_test(self, error: BaseException) -> None:
+        """This process is a pytest, whose exit code says only that a test has failed."""
+        record = {"is": "senterror", "at": time.time(), "explains_the_exit": True}
+        self.guarded(lambda: self.journal.note(record | error_fields(error), "failed test"))()
+
     def sample_stacks(self) -> None:
         """From now on, note where this thread is. A signal could disturb a healthy job."""
         if not self._is_sampled:
@@ -147,11 +152,10 @@ class CapturedProcess:
         self.children.begin_again()
         if self._endings is not None:
             self._endings.begin_again()
-        if self.is_a_test:
-            self.introduce(label="a fork of the test")
         self.is_a_test = self._keeps_its_files = self._is_sampled = False
         self.is_a_worker, self.last_call_at = True, None
-        self._who.update(began=time.time(), rank=None, size=None, backend=None, is_an_actor=False)
+        self._who.update(began=time.time(), label=labels.FORK, is_an_actor=False)
+        self._who.update(rank=None, size=None, backend=None)
         if self.is_still_wanted():
             self._begin(with_crashes=with_crashes)
 
