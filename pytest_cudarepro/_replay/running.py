@@ -17,6 +17,7 @@ from pytest_cudarepro._capture.examination import examine_capture
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.settings import settings_in
 from pytest_cudarepro._hardware.machine import Machine
+from pytest_cudarepro._jobs.command import Command
 from pytest_cudarepro._replay import needs, of_job
 from pytest_cudarepro._util import privacy, processes
 from pytest_cudarepro._util.console import warn
@@ -35,13 +36,14 @@ def run_and_write(command: list[str], destination: Destination, *, stall: float 
     # The job may take long, so all that can be refused is refused before it.
     typed = privacy.typed_command(command, os.environ)
     destination.path(name_of_job(typed.words))
-    program = _find_program(command[0], shown=typed.words[0])
+    as_in_a_test = Command.of(command, env=None, cwd=None)
+    _check_program(as_in_a_test, shown=typed.words[0])
 
     limit = stall or _STALL_SECONDS
     warn(f"cudarepro new: running the job, which has hung if it is quiet for {limit:g} s (--stall)")
     capture = Path(tempfile.mkdtemp(prefix="cudarepro-capture-"))
     began = time.monotonic()
-    status = _run_captured([program, *command[1:]], capture, limit)
+    status = _run_captured(as_in_a_test, capture, limit)
     seconds = time.monotonic() - began
     if not folder.is_a_capture(capture):
         raise BadInput("the job could not be started")
@@ -71,23 +73,23 @@ def run_and_write(command: list[str], destination: Destination, *, stall: float 
     return 0
 
 
-def _find_program(name: str, *, shown: str) -> str:
-    """The program that the test will run."""
-    program = shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
-    if program:
-        return program
+def _check_program(command: Command, *, shown: str) -> None:
+    name = command.words[0]
+    if shutil.which(name, path=command.environ["PATH"]):
+        return
     problem = f"{shown} is not a program that can run"
     if "=" in name:
         problem += "; to set a variable, begin the command with env"
     raise BadInput(problem)
 
 
-def _run_captured(command: list[str], capture: Path, stall: float) -> int:
+def _run_captured(command: Command, capture: Path, stall: float) -> int:
     """Run `capture`, in a process of its own because it ends by the signal that ended the job."""
     options = [f"--output={capture}", f"--stall={stall}"]
     process = subprocess.Popen(
-        [sys.executable, "-m", "pytest_cudarepro", "capture", *options, "--", *command],
-        stdin=subprocess.DEVNULL,  # as in a test
+        [sys.executable, "-m", "pytest_cudarepro", "capture", *options, "--", *command.words],
+        env=command.environ,
+        stdin=subprocess.DEVNULL,
         stdout=2,  # our own standard output has only the test's path
         preexec_fn=lambda: processes.signal_when_orphaned(signal.SIGTERM),
     )
