@@ -46,11 +46,13 @@ def variables(recording: Recording | None) -> dict[str, str]:
 
 
 def first_process(capture: Capture) -> Recording | None:
-    return min(capture.recordings, key=lambda recording: recording.process.began, default=None)
+    """Of those that have imported torch, as no other notes its variables."""
+    with_torch = [recording for recording in capture.recordings if recording.process.versions]
+    return min(with_torch, key=lambda recording: recording.process.began, default=None)
 
 
 def seconds(capture: Capture) -> float:
-    """For how long the job has run since its first recorded process began."""
+    """For how long the job has run since its first process with torch began."""
     first = first_process(capture)
     if first is None:
         return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_cudarepro._capture.analysis import CaptureAnalysis
@@ -15,7 +16,7 @@ from pytest_cudarepro._util.privacy import HIDDEN, secrets_in
 from pytest_cudarepro._util.text import counted
 from pytest_cudarepro._writing import paths
 from pytest_cudarepro._writing.command_code import CommandCode, command_code
-from pytest_cudarepro._writing.job_repro import FailedJob, job_repro, name_of_job
+from pytest_cudarepro._writing.job_repro import SCRIPT, FailedJob, job_repro, name_of_job
 from pytest_cudarepro._writing.match_pattern import match_of_a_job
 from pytest_cudarepro._writing.paths import Destination
 
@@ -45,10 +46,16 @@ def write_from_capture(
         warn("a capture hides more than new -- COMMAND does; put in any value that is no secret")
     if len(analysis.world.ranks) < analysis.world.size:
         warn("the capture lacks some ranks; if they ran on another host, the test will wait for it")
+    if script := missing_script(command):
+        warn(f"the test runs the job in this folder, which has no {script}; correct its cwd")
+
+
+def missing_script(command: Sequence[str]) -> str | None:
+    """The first script of a command that is not found from the current folder."""
     for word in command:
-        is_a_script = word.endswith((".py", ".sh")) and HIDDEN not in word and "=" not in word
-        if is_a_script and not os.path.exists(word):
-            warn(f"the test runs the job in this folder, which has no {word}; correct its cwd")
+        if SCRIPT.fullmatch(word) and HIDDEN not in word and not os.path.exists(word):
+            return word
+    return None
 
 
 def write(job: FailedJob, destination: Destination) -> CommandCode:
@@ -63,6 +70,8 @@ def write(job: FailedJob, destination: Destination) -> CommandCode:
         warn(f"{meaning} is hidden, so the test reads it from {variable}, and skips without that")
     for outside in code.paths_of_this_machine:
         warn(f"the test names {outside}, which is outside the project")
+    if job.match is None:
+        warn(f"the test has no match, so any {job.failure.kind} counts as this bug")
     if job.gpus:
         warn(f"the test asks for {counted(job.gpus, 'GPU')}; raise that if a process uses several")
     warn(f"run it with: pytest {shlex.quote(str(path))}")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pytest_cudarepro._capture import folder
 from pytest_cudarepro._capture.examination import examine_capture
+from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.settings import settings_in
 from pytest_cudarepro._hardware.machine import Machine
@@ -50,9 +51,18 @@ def run_and_write(command: list[str], destination: Destination, *, stall: float 
 
     analysis, _ = examine_capture([capture], [], None)
     failure = analysis.failure
-    if failure is None or failure.kind is Kind.STOPPED:
-        warn(f"cudarepro new: no test is written, as {_why_not(status, was_stopped=bool(failure))}")
+    if failure is None and status:  # `job` gives this where no process has told more
+        failure = Failure(Kind.CRASH, None, exit_code=status)
+    if failure is None:
+        warn("cudarepro new: the job has passed, so no test is written")
         return _NO_TEST
+    if failure.kind is Kind.STOPPED:
+        warn("cudarepro new: the job was stopped from outside, so no test is written")
+        return _NO_TEST
+    # A script that a launcher looks for elsewhere has run if the failure has a line.
+    script = of_job.missing_script(typed.words)
+    if script and failure.line is None:
+        raise BadInput(f"{script} does not exist, so no test is written")
 
     if analysis.capture.has_stalled:
         stall = limit
@@ -102,11 +112,3 @@ def _run_captured(command: Command, capture: Path, stall: float) -> int:
         process.terminate()
         process.wait()
         raise
-
-
-def _why_not(status: int, *, was_stopped: bool) -> str:
-    if was_stopped:
-        return "the job was stopped from outside"
-    if status == 0:
-        return "the job has passed"
-    return "no cause of the job's failure was found"

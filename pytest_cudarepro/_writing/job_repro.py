@@ -24,11 +24,12 @@ from pytest_cudarepro._writing.repro_file import (
 )
 from pytest_cudarepro._writing.values import as_code
 
+SCRIPT = re.compile(r"(?:[^\s=]*/)?([\w.-]+\.(?:py|sh))")
+"""A word of a command that is a script's path. Its group is the script's name."""
 _SHORTEST_TIMEOUT = 300
 _ROOM = 3
 """A test may run on a slower machine, and a fixed job goes on past its failure."""
 _INDENT = "    "
-_SCRIPT = re.compile(r"(?:\S*/)?([\w.-]+\.(?:py|sh))")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,7 @@ def job_repro(job: FailedJob, code: CommandCode, *, url: str) -> ReproFile:
 def _title(command: Sequence[str]) -> str:
     """Its first script, or else its last module, or else its program."""
     for word in command:
-        if script := _SCRIPT.fullmatch(word):
+        if script := SCRIPT.fullmatch(word):
             return script[1]
     modules = [word for option, word in pairwise(command) if option == "-m" and word != HIDDEN]
     if modules:

@@ -87,6 +87,8 @@ def match_of_a_job(found: Failure, secrets: Secrets) -> str | None:
     """As `match`, or else the failure's file and call. Its line would move with the next edit."""
     if words := match(found, secrets):
         return words
+    if found.line is None and found.exit_code:
+        return rf"exit code {found.exit_code}\b"
     if found.line is None or secrets.first_in(found.line):
         return None
     file, _, _ = found.line.rpartition(":")

@@ -38,6 +38,35 @@ def test_a_command_becomes_an_entry_of_the_catalogue(project):
     assert project.lines("runs") == ["ran"]
 
 
+@pytest.mark.slow
+def test_the_tests_reproduce_from_another_folder_and_hold_no_secret(project):
+    project.write("raise ValueError(f'{os.getpid()} cannot use {sys.argv[2]} here')", "job.py")
+    script = project.folder / "job.py"
+    made = new(project, "--", sys.executable, script, "--password", "swordfish")
+    assert "reads it from JOB_PASSWORD" in made.stderr
+    text = (project.folder / made.stdout.strip()).read_text()
+    assert [
+        word for word in ("swordfish", str(project.folder), sys.executable) if word in text
+    ] == []
+    assert new(project, "--", "sh", "-c", "exit 3").returncode == 0
+
+    moved = project.folder / "moved"
+    moved.mkdir()
+    for name in ("job.py", "repros"):
+        (project.folder / name).rename(moved / name)
+    run = project.run("moved", env={"JOB_PASSWORD": "other"})
+    assert "2 regression tests: 2 reproduced" in run.output
+
+    refusal = project.cli("export", f"moved/{made.stdout.strip()}::test_job", "-o", "script.py")
+    assert refusal.returncode == 2 and "through the fixture job" in refusal.stderr
+
+
+def test_a_script_that_does_not_exist_gives_no_test(project):
+    made = new(project, "--", "sh", "no_such.sh")
+    assert made.returncode == 2 and "no_such.sh does not exist" in made.stderr
+    assert not (project.folder / "repros").exists()
+
+
 def test_a_job_that_passes_gives_no_test(project):
     made = new(project, "--", "true")
     assert made.returncode == 1 and "the job has passed" in made.stderr

@@ -97,6 +97,7 @@ def test_the_name(command, name):
         (Failure(Kind.HANG, 1, location="a.py:8", called="aten.mm"), r"in a\.py:\d+"),
         (Failure(Kind.HANG, None), None),
         (CRASH, "SIGSEGV"),
+        (Failure(Kind.CRASH, None, exit_code=3), r"exit code 3\b"),
         (
             Failure(Kind.EXCEPTION, 0, message="OSError: worker 250 lost port 29500 at 10.0.0.5:80"),
             r"worker \d+ lost port \d+ at",
