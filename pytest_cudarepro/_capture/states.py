@@ -182,8 +182,9 @@ def _stacks_at_work(recording: Recording) -> Stacks:
         note = None
     stacks = recording.dumped_stacks
     if note and stacks.where is None and not stacks.awaits_a_task:
+        threads = [_frames_in(note.frames)]
         stacks = replace(
-            Stacks.of_threads([_frames_in(note.frames)], host.test_file, is_local=False),
+            Stacks.of_threads(threads, host.test_file, is_local=host.test_file is not None),
             where=note.where,
             collective=note.collective,
             busy_at=None if note.collective else note.where,

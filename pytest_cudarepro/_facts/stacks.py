@@ -76,7 +76,7 @@ class Stacks:
     """Where a process is, and what its main thread is doing there."""
 
     threads: tuple[Thread, ...] = ()
-    """The main thread, and then the user's other threads, without pytest's frames or ours."""
+    """The one that does its work, and then the user's others, without pytest's frames or ours."""
     where: str | None = None
     """The user's line in the thread that crashed, or else in the first thread that has one."""
     fatal_signal: int | None = None
@@ -139,6 +139,9 @@ class Stacks:
         whole_main, *others = threads
         own = [_users_part(whole_main)]
         own += [_users_part(thread) for thread in others if _is_the_users(thread)]
+        if own[0] and _is_rays_loop(own[0][0]):
+            # An actor with threads, or with any async method, runs its tasks beside that loop.
+            own.sort(key=lambda thread: _users_line([thread], test_file) is None)
         if is_local:
             own = [tuple(map(_with_code, thread)) for thread in own]
         main = own[0]

@@ -20,6 +20,9 @@ class Trainer:
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
         self.rank = rank
 
+    async def ping(self):
+        """With this, Ray runs all methods in another thread than the main one, as for verl."""
+
     def step(self, fault):
         import torch.distributed as dist
 

@@ -42,6 +42,9 @@ def line_of(frames: Iterable[tuple[FrameType, int]]) -> str | None:
 
 def stack_note(thread_id: int) -> Record:
     stacks = Stacks.of_threads([_frames_of(thread_id)])
+    if stacks.awaits_a_task:  # unless it runs one in another thread
+        others = [frames_from(frame) for frame in sys._current_frames().values()]
+        stacks = Stacks.of_threads([*stacks.threads, *others])
     return {
         "is": "stack",
         "at": time.time(),
