@@ -37,6 +37,9 @@ def describe_stacks(states: RankStates, blamed: int | None, *, brief: bool) -> I
         stacks.sort(key=lambda stack: -len(stack.ranks))
     stacks.sort(key=lambda stack: blamed not in stack.ranks)
     stacks += _other_threads(states)
+    if blamed is not None and blamed in states.ranks:
+        line = states.ranks[blamed].stacks.where
+        stacks.sort(key=lambda stack: not (blamed in stack.ranks and _passes(stack.frames, line)))
     most = _MOST_STACKS if brief else len(stacks)
     for stack in stacks[:most]:
         yield f"stack of {states.roster.name(stack.ranks)}{stack.title} (innermost last):"
@@ -47,10 +50,16 @@ def describe_stacks(states: RankStates, blamed: int | None, *, brief: bool) -> I
         yield f"and {len(hidden)} more stacks, of {of_ranks}"
 
 
+def _passes(frames: Thread, line: str | None) -> bool:
+    return any(f"{frame.file}:{frame.line}".endswith(f"/{line}") for frame in frames)
+
+
 def _main_threads(states: RankStates) -> list[_SharedStack]:
     by_rank = {}
     for rank, state in states.ranks.items():
         stacks = state.stacks
+        if stacks.awaits_a_task and not stacks.fatal_signal:  # its state says all
+            continue
         if stacks.threads and (stacks.threads[0] or stacks.native_frames):
             by_rank[rank] = stacks.threads[0], stacks.native_frames
     return [
