@@ -86,8 +86,9 @@ def log_calls_of_rank(descriptor: int) -> None:
     after_import("torch", log_calls)
 
 
-def watch_children_of_rank(folder: Path) -> CapturedProcess:
-    """Have every process that this rank starts from now on recorded in `folder`."""
+def watch_rank(folder: Path, calls: int) -> CapturedProcess:
+    """Log this rank's calls, and have every process that it starts recorded in `folder`."""
+    log_calls_of_rank(calls)
     os.environ.update(names.variables_to_watch(folder, os.environ))
     process = CapturedProcess(folder, prepare, with_ops=False)
     process.start_as_a_test()

@@ -97,9 +97,8 @@ class Rank:
         self._store = rendezvous.StoreClient(identity.topology)
         if identity.has_peers:
             self._store.install()
-        start.log_calls_of_rank(calls)
         self.folder_of_children = identity.folder / names.OF_A_TEST
-        self.process = start.watch_children_of_rank(self.folder_of_children)
+        self.process = start.watch_rank(self.folder_of_children, calls)
 
     def serve(self, runner: Runner) -> NoReturn:
         """Call this once the imports are done."""
@@ -189,6 +188,9 @@ class Rank:
     @property
     def has_an_order(self) -> bool:
         return bool(self._channel.inbox)
+
+    def gets_an_order_within(self, seconds: float) -> bool:
+        return self.has_an_order or self._channel.has_news(seconds)
 
     def _run_tests(self, runner: Runner) -> int:
         """Returns the status with which the process is to end."""

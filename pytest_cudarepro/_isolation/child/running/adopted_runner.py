@@ -114,7 +114,7 @@ class _AdoptedRunner:
         The process itself stays, so that the diagnosis can see that it has finished.
         """
         rank = self._rank
-        if rank.has_an_order or rank._channel.has_news(_PATIENCE_SECONDS):
+        if rank.gets_an_order_within(_PATIENCE_SECONDS):
             return
         self.join_threads()
         shutdown.run_exit_handlers()
