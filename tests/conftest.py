@@ -5,6 +5,8 @@ LONGEST_FILES = [
     "repository/test_docs.py",
     "repository/test_catalogue.py",
     "acceptance/test_captures.py",
+    "acceptance/test_ray.py",
+    "acceptance/test_one_diagnosis.py",
     "acceptance/test_adoption.py",
     "acceptance/test_adopted_spawn.py",
     "commands/test_export.py",

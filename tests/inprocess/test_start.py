@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import subprocess
 import sys
 
@@ -143,3 +144,33 @@ def test_a_rank_without_peers_need_not_import_torch():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0 and "in <module>" in result.stdout
+
+
+def test_a_python_that_is_not_watched_imports_nothing_of_ours(project):
+    code = "import sys; print([name for name in sys.modules if 'cudarepro' in name])"
+    environ = project.environ(CUDAREPRO_CAPTURE=None)
+    assert subprocess.check_output([sys.executable, "-c", code], env=environ, text=True) == "[]\n"
+
+
+def test_the_variable_alone_reaches_a_python_whose_path_was_replaced(project):
+    script = 'PYTHONPATH=/nowhere "$0" -c "raise KeyError(1)"; exit $?'
+    printed = capture(project, "-o", "run", "--", "sh", "-c", script, sys.executable).stderr
+    assert re.search(r"(?m)^python[\d.]* -c \(pid \d+\): exception\n  KeyError: 1", printed), (
+        printed
+    )
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_see_the_folder_says_so_and_runs_on(project):
+    code = (
+        "import torch.distributed as dist;"
+        " dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1);"
+        " dist.barrier()"
+    )
+    command = ["env", "CUDAREPRO_CAPTURE=/only/on/the/head/node", sys.executable, "-c", code]
+    result = capture(project, "-o", "run", "--", *command)
+    assert result.returncode == 0
+    assert (
+        "rank 0 is not recorded, as its machine cannot see /only/on/the/head/node" in result.stderr
+    )
+    assert "note: no process was recorded" in result.stderr
