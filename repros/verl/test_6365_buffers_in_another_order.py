@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-pytestmark = [pytest.mark.ranks(2, backend="gloo"), pytest.mark.versions(verl=">=0.7.1")]
+# From 0.9, verl puts the model on an accelerator even where there is none.
+pytestmark = [pytest.mark.ranks(2, backend="gloo"), pytest.mark.versions(verl=">=0.7.1,<0.9")]
 
 SIZES = {"full_attention": 256, "sliding_attention": 128}
 
