@@ -79,6 +79,7 @@ class Child(Tagged, frozen=True):
     status: int | None = None
     """The exit code, or minus the signal."""
     is_reaped: bool = False
+    """The parent has waited for it, or has asked whether it lives."""
     was_seen: bool = False
     """The parent has asked for that status in the normal course of its work."""
     output: str = ""

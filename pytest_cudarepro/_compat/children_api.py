@@ -9,9 +9,10 @@ import os
 import sys
 from collections.abc import Callable
 from functools import wraps
+from itertools import islice
 from typing import Any, NamedTuple
 
-from pytest_cudarepro._util.unpatched import subprocess
+from pytest_cudarepro._util.unpatched import subprocess, traceback
 
 __tracebackhide__ = True
 
@@ -28,6 +29,7 @@ POLLING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.popen_forkserv
 # The places of the arguments of `Popen._execute_child`, which are the same from Python 3.4 on.
 _ARGS, _ENV, _SHELL = 0, 6, 9
 _ENDS_OF_OUTPUTS = ((12, 13), (14, 15))
+_FRAMES_TO_THE_REAPER = 6
 
 
 class Started(NamedTuple):
@@ -100,6 +102,12 @@ def on_process_reaped(polling_module: Any, reaped: Callable[[int, int], object])
         return status
 
     polling_module.Popen.poll = poll_and_tell
+
+
+def is_reaping_in_passing() -> bool:
+    """Whether a destructor or a `_cleanup` is what reaps, so that the job learns nothing."""
+    frames = islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_THE_REAPER)
+    return any(frame.f_code.co_name in ("__del__", "_cleanup") for frame, _ in frames)
 
 
 def target_of(process: Any) -> str:

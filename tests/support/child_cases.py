@@ -53,10 +53,12 @@ def fails():
 
 
 def test_exit_code():
-    child = FORK.Process(target=fails)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    first, second = FORK.Process(target=fails), FORK.Process()
+    first.start()
+    os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)
+    second.start()  # which reaps the first
+    second.join()
+    assert first.exitcode == 0
 
 
 def test_pool():

@@ -128,10 +128,13 @@ class Children:
             self._unpin(oldest.note["name"])
 
     def _reaped(self, pid: int, status: int) -> None:
+        if status and pid in self._live and children_api.is_reaping_in_passing():
+            self._note_failure(pid, self._live[pid], {"status": status})
+            return
         child = self._live.pop(pid, None)
         if child is None:
             return
-        # multiprocessing reaps in passing, and so does the clean-up after an error.
+        # Joining a process does not give its status, and a clean-up after an error does not look.
         was_seen = child.is_a_subprocess and sys.exc_info()[1] is None
         end = {"status": status, "is_reaped": True, "was_seen": was_seen}
         if status:
