@@ -76,12 +76,14 @@ class Child(Tagged, frozen=True):
     began: float
     name: str
     label: str = ""
+    is_a_subprocess: bool = True
+    """False for a child of multiprocessing."""
     status: int | None = None
     """The exit code, or minus the signal."""
     is_reaped: bool = False
     """The parent has waited for it, or has asked whether it lives."""
     was_seen: bool = False
-    """The parent has asked for that status in the normal course of its work."""
+    """It has done so in the normal course of its work, and not after an error."""
     output: str = ""
     """The end of what it wrote to a pipe or a file of its own, if it has failed."""
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from itertools import islice
 from typing import Any, NamedTuple
 
+from pytest_cudarepro._util.announced import Announced
 from pytest_cudarepro._util.unpatched import subprocess, traceback
 
 __tracebackhide__ = True
@@ -30,6 +31,7 @@ POLLING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.popen_forkserv
 _ARGS, _ENV, _SHELL = 0, 6, 9
 _ENDS_OF_OUTPUTS = ((12, 13), (14, 15))
 _FRAMES_TO_THE_REAPER = 6
+_ELASTIC_MODULE = "torch.distributed.elastic.multiprocessing.api"
 
 
 class Started(NamedTuple):
@@ -79,13 +81,15 @@ def on_subprocess(
     popen.communicate = communicate_and_tell
 
 
-def on_process_start(process_module: Any, started: Callable[[int, str], object]) -> None:
-    """Call `started` with the pid and the `target_of` each process of multiprocessing."""
+def on_process_start(
+    process_module: Any, name: Callable[[Any], str | None], started: Callable[[int, str], object]
+) -> None:
+    """Call `started` with the pid and the `name` of each process of multiprocessing."""
     start = process_module.BaseProcess.start
 
     @wraps(start)
     def start_and_tell(process: Any) -> None:
-        target = target_of(process)  # starting it takes the target away
+        target = name(process) or ""  # starting it takes the target away
         start(process)
         started(process.pid, target)
 
@@ -113,10 +117,14 @@ def is_reaping_in_passing() -> bool:
 def target_of(process: Any) -> str:
     """The name of the function that a process of multiprocessing runs, or else of its class."""
     target = vars(process).get("_target")
-    if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
-        target = process._args[0]
+    if target is None:
+        return type(process).__name__
+    if target is getattr(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", None):
+        target, _, arguments, *_ = process._args
+        if target is getattr(sys.modules.get(_ELASTIC_MODULE), "_wrap", None):
+            target = arguments[0]
     target = getattr(target, "func", target)  # it may be a `partial`
-    name = getattr(target, "__name__", type(target or process).__name__)
+    name = getattr(target, "__name__", type(target).__name__)
     return str(name)
 
 
@@ -125,22 +133,12 @@ def is_being_spawned() -> bool:
     return "--multiprocessing-fork" in sys.orig_argv
 
 
-def on_signal_sent(tell: Callable[[int, int], object]) -> None:
-    """Call `tell` with the arguments of `os.kill`, before the signal goes. A group is negative."""
-    kill, kill_group = os.kill, os.killpg
-
-    @wraps(kill)
-    def tell_and_kill(pid: int, number: int, /) -> None:
-        tell(pid, number)
-        kill(pid, number)
-
-    @wraps(kill_group)
-    def tell_and_kill_group(group: int, number: int, /) -> None:
-        if isinstance(group, int):
-            tell(-group, number)
-        kill_group(group, number)
-
-    os.kill, os.killpg = tell_and_kill, tell_and_kill_group
+def on_signal_sent(tell: Callable[..., object]) -> None:
+    """Before a signal goes, tell whether it is by `os.killpg`, and the arguments of the call."""
+    for name in ("kill", "killpg"):
+        announced = Announced(getattr(os, name), partial(tell, name == "killpg"), pickled_as=name)
+        announced.__module__ = "os"
+        setattr(os, name, announced)
 
 
 def on_error_wrapped(carrier: Any, tell: Callable[[BaseException], object]) -> None:

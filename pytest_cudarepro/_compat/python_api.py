@@ -137,9 +137,12 @@ def around_a_process(
     bootstrap = process_module.BaseProcess._bootstrap
 
     def bootstrap_and_tell(process: Any, *args: Any, **kwargs: Any) -> Any:
-        run = process.run
+        run, has_its_own = process.run, "run" in vars(process)
 
         def run_and_tell() -> None:
+            del process.run  # or the process could no longer be pickled
+            if has_its_own:
+                process.run = run
             try:
                 run()
             except BaseException as error:

@@ -65,10 +65,8 @@ def close_folder(folder: Path) -> None:
 
 def is_open(folder: Path) -> bool:
     """Whether anyone still looks after the folder. A Ray cluster keeps its variables for longer."""
-    try:
-        return not has_died((folder / OWNER).read_text())
-    except OSError:
-        return False
+    owner = processes.read_small_file(folder / OWNER).decode(errors="replace")
+    return bool(owner) and not has_died(owner)
 
 
 def name_of_process(pid: int, *, dead_or_alive: bool = False) -> str | None:
@@ -139,5 +137,5 @@ def _machine() -> str:
     identity = os.uname().nodename
     with suppress(OSError):
         identity += os.readlink("/proc/self/ns/pid")
-        identity += Path("/proc/sys/kernel/random/boot_id").read_text()
+        identity += processes.read_small_file("/proc/sys/kernel/random/boot_id").decode()
     return f"{zlib.crc32(identity.encode()):08x}"

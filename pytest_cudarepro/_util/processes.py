@@ -2,16 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pytest_cudarepro._util.unpatched import ctypes, os, signal, time
+from pytest_cudarepro._util.unpatched import ctypes, fcntl, os, signal, time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SMALL_FILE_BYTES = 1 << 14
+_HIGH_DESCRIPTOR = 500
 _EXIT_STATUS = 49
 """Its place among the fields of `status_fields`."""
+
+
+@contextmanager
+def ignoring_os_errors() -> Iterator[None]:
+    """Those of the system. The `TimeoutError` of a job's signal handler is an `OSError` too."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+
+
+def read_small_file(path: str | Path) -> bytes:
+    """Nothing if it cannot be read. A test may have patched `pathlib` and `open`."""
+    with ignoring_os_errors():
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, _SMALL_FILE_BYTES)
+        finally:
+            os.close(file)
+    return b""
+
+
+def moved_up(descriptor: int) -> int:
+    """The descriptor under a number that a program's own files are unlikely to get."""
+    with ignoring_os_errors():
+        moved: int = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+        os.close(descriptor)
+        return moved
+    return descriptor
 
 
 def adopt_orphans() -> None:
@@ -148,11 +180,8 @@ def _is_process(pid: int) -> bool:
 
 def status_fields(pid: int) -> list[bytes]:
     """The fields of `/proc/PID/stat` from the state on, or none if there is no such process."""
-    try:
-        # The program's name comes before them, in brackets, and may hold anything.
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
+    # The program's name comes before them, in brackets, and may hold anything.
+    return read_small_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def _parent_of(pid: int) -> int:

@@ -174,3 +174,39 @@ def test_a_rank_that_cannot_see_the_folder_says_so_and_runs_on(project):
         "rank 0 is not recorded, as its machine cannot see /only/on/the/head/node" in result.stderr
     )
     assert "note: no process was recorded" in result.stderr
+
+
+PROGRAMS = {
+    "a module named like Python's": "import token; print(token.VALUE)",
+    "a console": (
+        "import code\nclass Console(code.InteractiveConsole):\n"
+        "    def write(self, text): print('own')\nConsole().runsource('1 / 0')"
+    ),
+    "a daemon": (
+        "import os\nos.closerange(3, 1024)\nfiles = [open(f'f{n}', 'w') for n in range(6)]\n"
+        "if os.fork() == 0:\n    [print('child', file=file, flush=True) for file in files]\n"
+        "else:\n    os.wait(); print([open(file.name).read() for file in files])"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_watching_changes_no_result(project, name):
+    project.write(PROGRAMS[name], "app/job.py", "")
+    if "token" in PROGRAMS[name]:
+        project.write("VALUE = 1", "app/token.py", "")
+    command = [sys.executable, "app/job.py"]
+    alone = subprocess.check_output(command, cwd=project.folder, text=True)
+    watched = capture(project, "-o", "run", "--", *command)
+    assert (watched.returncode, watched.stdout) == (0, alone), watched.stderr
+
+
+def test_the_child_of_a_script_without_torch_is_named(project):
+    source = """
+        import subprocess, sys
+        assert len(sys.argv) == 1
+        subprocess.run([sys.executable, __file__, "again"], check=True)
+    """
+    project.write(source, "job.py", "")
+    printed = capture(project, "-o", "run", "--", sys.executable, "job.py").stderr
+    assert re.search(r"(?m)^job.py \(pid \d+\): wrong-result in job.py:3", printed), printed

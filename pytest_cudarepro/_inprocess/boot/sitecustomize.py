@@ -11,6 +11,11 @@ import sys
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "pytest_cudarepro"
 _OLDEST_PYTHON = (3, 10)
+_OUR_IMPORTS = (
+    "ast copy dis enum inspect json keyword locale operator pickle select signal socket struct"
+    " token tokenize types typing"
+)
+"""Those of the standard library with likely names. torch needs them too, so no rank is lost."""
 
 
 def _load(spec: "ModuleSpec | None") -> None:
@@ -21,8 +26,17 @@ def _load(spec: "ModuleSpec | None") -> None:
         spec.loader.exec_module(sys.modules[spec.name])
 
 
+def _has_modules_named_like_pythons() -> bool:
+    """Whether a file beside the script, such as `token.py`, stands for one that we would import."""
+    script = sys.argv[0] if sys.argv else ""
+    folder = os.path.dirname(script) or "."
+    return any(os.path.exists(os.path.join(folder, name + ".py")) for name in _OUR_IMPORTS.split())
+
+
 def _start_watching() -> None:
     try:
+        if _has_modules_named_like_pythons():
+            return
         if _PACKAGE not in sys.modules:
             from importlib.machinery import PathFinder
 

@@ -10,7 +10,6 @@ import stat
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,7 +34,6 @@ class _Child(NamedTuple):
     note: Record
     outputs: dict[int, int]
     """The inode behind each of our descriptors for its output. The job may close them."""
-    is_a_subprocess: bool
 
 
 class Children:
@@ -63,7 +61,11 @@ class Children:
             communicated=guarded(self._communicated),
         )
         children_api.on_signal_sent(guarded(self._signalling))
-        on_start = partial(children_api.on_process_start, started=guarded(self._process_started))
+        on_start = partial(
+            children_api.on_process_start,
+            name=guarded(children_api.target_of),
+            started=guarded(self._process_started),
+        )
         after_import("multiprocessing.process", guarded(on_start))
         for module in children_api.POLLING_MODULES:
             after_import(module, guarded(partial(children_api.on_process_reaped, reaped=reaped)))
@@ -105,7 +107,7 @@ class Children:
     def _subprocess_started(self, started: children_api.Started) -> None:
         outputs = {}
         for descriptor in started.outputs:
-            with suppress(OSError):
+            with processes.ignoring_os_errors():
                 outputs[descriptor] = os.fstat(descriptor).st_ino
         label = labels.of_subprocess(started.args, is_a_shell=started.is_a_shell)
         self._started(started.pid, label, outputs, is_a_subprocess=True)
@@ -121,7 +123,8 @@ class Children:
             return
         now = time.time()
         note = {"is": "child", "at": now, "began": now, "name": name, "label": label}
-        self._live[pid] = _Child(note, outputs, is_a_subprocess)
+        note["is_a_subprocess"] = is_a_subprocess
+        self._live[pid] = _Child(note, outputs)
         self._note(note, name)
         if len(self._live) > _MOST_LIVE:  # the job reaps them in a way of its own
             oldest = self._live.pop(next(iter(self._live)))
@@ -134,8 +137,7 @@ class Children:
         child = self._live.pop(pid, None)
         if child is None:
             return
-        # Joining a process does not give its status, and a clean-up after an error does not look.
-        was_seen = child.is_a_subprocess and sys.exc_info()[1] is None
+        was_seen = sys.exc_info()[1] is None  # a clean-up after an error does not look
         end = {"status": status, "is_reaped": True, "was_seen": was_seen}
         if status:
             self._note_failure(pid, child, end)
@@ -156,12 +158,12 @@ class Children:
         if note is not None and any(outputs):
             self._note({**note, "output": _as_output(list(outputs))}, note["name"])
 
-    def _signalling(self, pid: Any, number: Any) -> None:
+    def _signalling(self, is_for_a_group: bool, pid: Any = None, number: Any = None) -> None:
         if number not in _ENDING_SIGNALS or not isinstance(pid, int):
             return
         pids = [pid]
-        if pid <= 0:
-            pids = processes.in_group(-pid or os.getpgrp())
+        if pid <= 0 or is_for_a_group:
+            pids = processes.in_group(abs(pid) or os.getpgrp())
         for target in pids:
             name = names.name_of_process(target)
             # One that kills itself has failed, and so has one that is dying already.
@@ -193,7 +195,7 @@ def _as_output(streams: list[Any]) -> str:
 
 def _last_unread(descriptor: int, inode: int) -> bytes:
     """The end of a file, or of what waits in a pipe. The job can still read all of it."""
-    with suppress(OSError):
+    with processes.ignoring_os_errors():
         status = os.fstat(descriptor)
         if status.st_ino != inode:
             return b""

@@ -10,9 +10,9 @@ from types import FrameType
 from pytest_cudarepro._facts.stacks import Frame, Stacks, Thread, frames_from
 from pytest_cudarepro._inprocess import raised
 from pytest_cudarepro._inprocess.ring import Record
-from pytest_cudarepro._util import places, privacy
+from pytest_cudarepro._util import exceptions, places, privacy
 from pytest_cudarepro._util.text import cut
-from pytest_cudarepro._util.unpatched import os, threading, time, traceback
+from pytest_cudarepro._util.unpatched import os, subprocess, threading, time, traceback
 
 _MOST_LINKS = 4
 _LONGEST_MESSAGE = 2000
@@ -28,12 +28,24 @@ def of_error(error: BaseException | None) -> Record:
     links = []
     for link in chains[0][-_MOST_LINKS:]:
         if not link.is_exit:
-            message = cut(secrets.hide_known(link.message), _LONGEST_MESSAGE)
+            message = _without_commands(link.message, error)
+            message = cut(secrets.hide_known(message), _LONGEST_MESSAGE)
             links.append(asdict(replace(link, message=message)))
     frames: list[Frame] = []
     for frame, line in traceback.walk_tb(error.__traceback__):
         frames.insert(0, Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name))
     return {"errors": links, "frames": _as_lines(Stacks.of_threads([tuple(frames)]))}
+
+
+def _without_commands(message: str, error: BaseException) -> str:
+    """The errors of `subprocess` quote their command, whose options may be secrets."""
+    for chain in exceptions.chains([error]):
+        for link, _ in chain:
+            if isinstance(link, subprocess.CalledProcessError | subprocess.TimeoutExpired):
+                words = link.cmd if isinstance(link.cmd, list | tuple) else [link.cmd]
+                shown = privacy.shown_command([str(word) for word in words])
+                message = message.replace(str(link.cmd), str(shown))
+    return message
 
 
 def line_of(frames: Iterable[tuple[FrameType, int]]) -> str | None:

@@ -38,7 +38,9 @@ class Endings:
         old_hook, old_exit = sys.excepthook, sys.exit
 
         def hook(kind: Any, error: Any, trace: Any) -> None:
-            end_with(error)
+            # Python sets this first. A job may call the hook itself, only to print an error.
+            if getattr(sys, "last_value", None) is error:
+                end_with(error)
             old_hook(kind, error, trace)
 
         @wraps(old_exit)
@@ -46,6 +48,8 @@ class Endings:
             remember_exit(*status[:1])
             old_exit(*status)
 
+        if old_hook is sys.__excepthook__:  # by which libraries tell that the job has set none
+            vars(sys)["__excepthook__"] = hook
         sys.excepthook, sys.exit = hook, exit_
         atexit.register(guarded(self._end_at_exit))
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pytest_cudarepro._util.processes import moved_up
 from pytest_cudarepro._util.unpatched import ctypes, os
 
 
@@ -21,9 +22,9 @@ class ExitCodeFile:
         self._stream = ctypes.c_void_p()
         if not hasattr(self._libc, "on_exit"):  # as with musl
             return
-        path.touch(0o600)
-        self._libc.fopen.restype = ctypes.c_void_p
-        self._stream.value = self._libc.fopen(os.fsencode(path), b"we")
+        descriptor = moved_up(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        self._libc.fdopen.restype = ctypes.c_void_p
+        self._stream.value = self._libc.fdopen(descriptor, b"w")
         if self._stream:
             self._libc.on_exit(self._libc.fputc, self._stream)
 

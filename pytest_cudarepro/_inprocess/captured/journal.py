@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_cudarepro._inprocess import names, ring, stack_dumps
 from pytest_cudarepro._inprocess.captured.exit_code import ExitCodeFile
+from pytest_cudarepro._util.processes import ignoring_os_errors, moved_up
 from pytest_cudarepro._util.unpatched import faulthandler, os, time
 
 _PRINTING_SECONDS = 0.05
@@ -54,7 +55,7 @@ class Journal:
         """Make one of the files of `names.RING_BYTES`, and give its descriptor."""
         path, size = self._path.with_suffix(ending), names.RING_BYTES[ending]
         # Every process has notes, and most write only a few.
-        descriptor = ring.create(path, size, is_sparse=ending == names.NOTES)
+        descriptor = moved_up(ring.create(path, size, is_sparse=ending == names.NOTES))
         self._keep(ending, descriptor)
         return descriptor
 
@@ -73,7 +74,8 @@ class Journal:
         now = time.monotonic()
         if self._notes is not None and now - self._printed_at > _PRINTING_SECONDS:
             self._printed_at = now
-            self._path.with_suffix(names.PRINTED).touch(0o600)
+            path = self._path.with_suffix(names.PRINTED)
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
 
     def keep_crashes_through(self, replace_handlers: Callable[[], object]) -> None:
         """Let the job install handlers of fatal signals, and then put ours over them."""
@@ -116,14 +118,14 @@ class Journal:
         self._files[ending] = os.fstat(descriptor)
 
     def _still_has(self, ending: str) -> bool:
-        """A daemon closes all descriptors, and its own files then get their numbers."""
-        with suppress(OSError):
+        """A daemon closes all descriptors, and its own files may then get their numbers."""
+        with ignoring_os_errors():
             return os.path.samestat(os.fstat(self._descriptors[ending]), self._files[ending])
         return False
 
     def _open_stacks(self, with_crashes: bool) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        descriptor = os.open(self._path.with_suffix(names.STACKS), flags, 0o600)
+        descriptor = moved_up(os.open(self._path.with_suffix(names.STACKS), flags, 0o600))
         self._keep(names.STACKS, descriptor)
         self._takes_dumps, self.takes_crashes = True, with_crashes
         stack_dumps.send_to(descriptor, with_crashes=with_crashes)

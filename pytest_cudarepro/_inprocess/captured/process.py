@@ -16,6 +16,7 @@ from pytest_cudarepro._inprocess.captured.endings import Endings, error_fields
 from pytest_cudarepro._inprocess.captured.journal import Journal
 from pytest_cudarepro._inprocess.imports import after_import
 from pytest_cudarepro._inprocess.ring import Record
+from pytest_cudarepro._util.announced import Announced
 from pytest_cudarepro._util.unpatched import faulthandler, os, thread, time
 
 if TYPE_CHECKING:
@@ -83,8 +84,9 @@ class CapturedProcess:
 
     def turn_off(self, error: Exception) -> None:
         self.is_off = True
-        if names.is_open(self._folder):
-            self.journal.give_up_calls(error)
+        with suppress(Exception):
+            if names.is_open(self._folder):
+                self.journal.give_up_calls(error)
 
     def introduce(self, **facts: object) -> None:
         """Note more of who this process is."""
@@ -251,10 +253,4 @@ def is_worth_watching() -> bool:
 def _on_write(stream: Any, tell: Callable[[], object]) -> None:
     """The stream stays the same object, so a job that compares it with another cannot tell."""
     with suppress(AttributeError):
-        write = stream.write
-
-        def tell_and_write(text: str, /) -> Any:
-            tell()
-            return write(text)
-
-        stream.write = tell_and_write
+        stream.write = Announced(stream.write, lambda *_: tell(), (getattr, (stream, "write")))

@@ -33,9 +33,8 @@ from pytest_cudarepro._isolation.protocol.messages import (
     SetUp,
 )
 from pytest_cudarepro._plan.names import COMMAND_VARIABLE, checksum_of_arguments
-from pytest_cudarepro._util.unpatched import faulthandler, fcntl, os, signal, thread, time
-
-_HIGH_DESCRIPTOR = 500
+from pytest_cudarepro._util.processes import moved_up
+from pytest_cudarepro._util.unpatched import faulthandler, os, signal, thread, time
 
 
 class _PermittedExit(BaseException):
@@ -78,7 +77,9 @@ class Rank:
         start.take_stacks_of_rank(self._stacks)
         os.register_at_fork(after_in_child=native_stack.withdraw)
         self._pid = os.getpid()
-        self._channel, self._side = Channel(channel), Channel(_moved_up(side))
+        # A dying process closes its descriptors by their numbers, upwards or downwards. With one of
+        # ours on each side of the test's sockets, the parent hears of a death before a peer does.
+        self._channel, self._side = Channel(channel), Channel(moved_up(side))
         self._temporaries, self._shutdown = inheritance.temporaries, inheritance.shutdown
         self.own_group: object = None
         """That of the `process_group` fixture."""
@@ -248,15 +249,3 @@ class Rank:
     def _end_if_forked(self) -> None:
         if os.getpid() != self._pid:
             shutdown.exit_at_once(shutdown.status_after(self.log.last_raised))
-
-
-def _moved_up(descriptor: int) -> int:
-    """A dying process closes its descriptors by their numbers, upwards or downwards.
-
-    With one of ours on each side of the test's sockets, the parent hears of a death before a peer.
-    """
-    with suppress(OSError):
-        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
-        os.close(descriptor)
-        return moved
-    return descriptor
