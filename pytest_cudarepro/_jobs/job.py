@@ -59,14 +59,14 @@ class _WholeLog(Log):
 
 
 class Job:
-    """The value of the fixture `job`. It lasts for one test, and `close` ends its servers."""
+    """The value of the fixture `job`. It lasts for one test, and `close` ends what is left."""
 
     def __init__(self, folder: Path, test: CapturedProcess, test_file: Path) -> None:
         """`folder` is where the processes below the test are recorded."""
         self._folder = folder
         self._test = test
         self._test_file = test_file
-        self._servers: list[_Started] = []
+        self._started: list[_Started] = []
         self._unchecked: list[_Started] = []
 
     def run(
@@ -104,7 +104,7 @@ class Job:
         finally:
             gone = dict(census.gone)
             if job.process.returncode is None:
-                _end([job.process])
+                _end([job])
             stream.finish()
         self._check(job, gone, cut, notes)
         output = log.whole.decode(errors="replace")
@@ -123,7 +123,6 @@ class Job:
         """
         __tracebackhide__ = True
         server = self._start(Command.of(command, env, cwd), self._new_folder())
-        self._servers.append(server)
         self._unchecked.append(server)
         return server.process
 
@@ -145,7 +144,7 @@ class Job:
         try:
             self.check_servers()
         finally:
-            _end([server.process for server in self._servers])
+            _end(self._started)
 
     def _new_folder(self) -> Path:
         folder = self._folder / f"{below_a_test.JOB_PREFIX}{os.getpid()}-{next(_numbers)}"
@@ -158,7 +157,9 @@ class Job:
         process = command.start(self._folder, output)
         name = names.name_of_process(process.pid, dead_or_alive=True) or ""
         label = labels.of_command(command.words)
-        return _Started(process=process, name=name, label=label, began=began, folder=folder)
+        started = _Started(process=process, name=name, label=label, began=began, folder=folder)
+        self._started.append(started)
+        return started
 
     def _watch(self, job: _Started, activity: Activity) -> bool:
         """Wait for the job's end or its stall, and tell whether it has stalled."""
@@ -203,11 +204,13 @@ class Job:
         raise JobFailed("\n".join([*lines, *notes]))
 
 
-def _end(leaders: Sequence[subprocess.Popen[bytes]]) -> None:
+def _end(jobs: Sequence[_Started]) -> None:
     """End these commands with all that they have started, which first gets some time for it."""
-    # A leader that has been reaped may have lost its number to a stranger.
-    leaders = [leader for leader in leaders if leader.returncode is None]
-    members = [pid for leader in leaders for pid in processes.in_group(leader.pid)]
+    members = []
+    for job in jobs:
+        # Linux gives a reaped leader's number to a stranger only once its group is empty.
+        if names.name_of_process(job.process.pid, dead_or_alive=True) in (None, job.name):
+            members += processes.in_group(job.process.pid)
     doomed = list(filter(None, map(names.name_of_process, processes.descendants_of(members))))
     for number in (signal.SIGTERM, signal.SIGKILL):
         for name in doomed:
@@ -217,5 +220,5 @@ def _end(leaders: Sequence[subprocess.Popen[bytes]]) -> None:
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline and not all(map(names.has_died, doomed)):
             time.sleep(0.01)
-    for leader in leaders:
-        leader.poll()
+    for job in jobs:
+        job.process.poll()
