@@ -29,6 +29,7 @@ from pytest_cudarepro._logs.errors import LogErrors
 
 QUIET_SECONDS = 5.0
 """In a job that has been quiet for less, ranks wait for each other only as in any step."""
+_MOST_FOLLOWED = 8
 _FROM_OUTSIDE = "the job was ended from outside, and not by a rank"
 
 
@@ -145,6 +146,9 @@ class _Search:
         self.log_cause = log_cause
         firsts = [family.number_of(host.state.first) for host in capture.hosts]
         self.firsts = [number for number in firsts if number is not None]
+        self._first_trail = Trail(family, top=self.firsts)
+        self.status = next(filter(None, (host.state.status for host in capture.hosts)), None)
+        """That of the first host whose command has failed."""
         self.has_ended_well = all(host.state.status == 0 for host in capture.hosts)
 
     def find(self) -> Failure | None:
@@ -154,14 +158,15 @@ class _Search:
         if found is None and (stop := self._stop()):
             return stop
         if found is None or self._says_little(*found):
-            found = self._best(self._failures_that_were_passed()) or found
+            passed = self._failures_that_were_passed(with_restarted=found is None)
+            found = self._best(passed) or found
         if found is None:
             return self._end_of_the_command()
         cause, trail = found
         return trail.with_the_rest(cause, has_hung=self.capture.has_stalled)
 
     def _trail(self) -> Trail:
-        return Trail(self.family, top=self.firsts)
+        return self._first_trail.again()
 
     def _best(self, failures: list[Failure]) -> tuple[Failure, Trail] | None:
         """The likeliest cause behind any of them."""
@@ -172,29 +177,32 @@ class _Search:
         return min(followed, key=lambda pair: self._rank_of_cause(*pair), default=None)
 
     def _rank_of_cause(self, cause: Failure, trail: Trail) -> tuple[bool, int, float]:
-        return self._says_little(cause, trail), trail.distance(cause), cause.at
+        return self._says_little(cause, trail), trail.distance(trail.end or cause), cause.at
 
     def _says_little(self, cause: Failure, trail: Trail) -> bool:
         """Whether it is the mere exit of a process that is no rank, or an echo in one."""
         if cause.rank is None or self.family.circle_of(cause.rank):
             return False
-        return echoes.is_a_bare_exit(cause) or trail.distance(cause) > 1
+        return echoes.is_a_bare_exit(cause) or trail.distance(trail.end or cause) > 1
 
     def _failures_that_are_open(self) -> list[Failure]:
         trail = self._trail()
         open_leads = [lead for lead in trail.leads if not trail.is_handled(lead)]
         open_leads = [lead for lead in open_leads if not trail.is_passed_over(lead)]
-        failures = [lead.failure for lead in open_leads if self._counts_by_itself(lead.numbers)]
+        of_ranks = [lead for lead in open_leads if self._counts_by_itself(lead.numbers)]
+        failures = [lead.failure for lead in sorted(of_ranks, key=trail.weight)[:_MOST_FOLLOWED]]
         if self.has_ended_well and not failures:
             return []
-        has_a_status = any(host.state.status for host in self.capture.hosts)
-        if has_a_status and not self.capture.terminations:
+        if self.status and not self.capture.terminations:
             # The command may be a shell script, which tells nothing but its status.
             first_failed = [lead for lead in trail.leads if set(lead.numbers) & set(self.firsts)]
             if first_failed:
                 failures += [lead.failure for lead in first_failed]
-            elif open_leads:
-                failures.append(min(open_leads, key=trail.weight).failure)
+            else:
+                fitting = [
+                    one for one in open_leads if trail.may_have_given(one.numbers, self.status)
+                ]
+                failures += [lead.failure for lead in sorted(fitting, key=trail.weight)[:1]]
         best = self._best(failures)
         has_a_fault = best is not None and self._rank_of_cause(*best)[:2] == (False, 0)
         circle = self._circle_of_the_output()
@@ -206,16 +214,18 @@ class _Search:
 
     def _counts_by_itself(self, numbers: Collection[int]) -> bool:
         """A rank's failure does, whatever the command's status, if it is a rank of this job."""
-        began = min(host.state.began for host in self.capture.hosts)
-        ranks = [number for number in numbers if self.family.circle_of(number)]
-        return any(self.family.recordings[number].process.began >= began for number in ranks)
+        for number in filter(self.family.circle_of, numbers):
+            recording = self.family.recordings[number]
+            job = recording.host.state
+            if recording.process.began >= job.began and self.family.is_of_job(number, job.first):
+                return True
+        return False
 
-    def _failures_that_were_passed(self) -> list[Failure]:
+    def _failures_that_were_passed(self, *, with_restarted: bool) -> list[Failure]:
         """A script may go on after a launcher has failed, or a launcher may restart its ranks."""
         failures = []
-        has_a_status = any(host.state.status for host in self.capture.hosts)
         for circle in self.family.circles:
-            if circle.was_restarted and not has_a_status:
+            if circle.was_restarted and not (with_restarted and self.status):
                 continue
             if self._counts_by_itself(circle.numbers) and (failure := diagnose(circle.situation)):
                 failures.append(failure)
@@ -237,6 +247,7 @@ class _Search:
     def _circle_of_the_output(self) -> Circle:
         """That in which a rank has failed or gone, for the job's output to tell more of."""
         circles = [circle for circle in self.family.circles if not circle.was_restarted]
+        circles = [circle for circle in circles if self._counts_by_itself(circle.numbers)]
         failed = [circle for circle in circles if circle.situation.failures]
         unfinished = [one for one in circles if not all(w.has_finished for w in one.worlds)]
         return next(iter(failed + unfinished), _main_circle(self.family, None))
@@ -354,7 +365,7 @@ class _Search:
     def _end_of_the_command(self) -> Failure | None:
         """The job has failed, though none of its processes is known to have."""
         capture = self.capture
-        status = next(filter(None, (host.state.status for host in capture.hosts)), None)
+        status = self.status
         if status is None:
             return None
         is_alone = len(capture.recordings) == 1 and self.family.circle_of(0) is not None

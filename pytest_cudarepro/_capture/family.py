@@ -114,6 +114,14 @@ class Family:
     def below(self, number: int) -> set[int]:
         return self._descendants.get(number, set())
 
+    def is_of_job(self, number: int, first: str) -> bool:
+        """False for what a test has started beside this command, unless Ray runs the job there."""
+        lineage = [self.recordings[link] for link in (number, *self.above(number))]
+        own = lineage[0]
+        if first == own.name or first in own.process.ancestors:
+            return True
+        return any(one.is_of_ray for one in lineage) or not any(one.is_a_test for one in lineage)
+
     def children_of(self, number: int) -> list[int]:
         """The oldest first."""
         children = [other for other in self.below(number) if self.above(other)[0] == number]

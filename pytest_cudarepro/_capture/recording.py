@@ -32,6 +32,8 @@ _OF_LAUNCHERS = ("ProcessRaisedException", "ProcessExitedException", "ChildFaile
 _SILENT_HOST_SECONDS = 120
 """After this long without saving its state, another machine's `capture` counts as gone."""
 _POLITE_ENDS = (-signal.SIGTERM, -signal.SIGINT)
+_ANSWERS_TO_THEM = (128 + signal.SIGTERM, 128 + signal.SIGINT)
+"""The exit codes of a handler. A shell's `kill` leaves no other trace."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,18 +195,20 @@ class Recording:
     @property
     def was_ended(self) -> bool:
         """Whether a signal has ended it that says nothing against it."""
-        return self.was_told_to_end or self.was_interrupted or self.status in _POLITE_ENDS
+        if self.was_told_to_end or self.was_interrupted:
+            return True
+        return self.status in _POLITE_ENDS or self.exit_code in _ANSWERS_TO_THEM
 
     @property
     def has_failed(self) -> bool:
-        if self.was_interrupted:
+        if self.was_interrupted or self.exit_code in _ANSWERS_TO_THEM:
             return False
         return bool(self.failing_exit_code or self.exit_code or self.fatal_signal)
 
     @property
     def has_finished(self) -> bool:
         has_ended = self.ending is not None or self.exit_code == 0
-        return has_ended and not self.has_failed and not self.was_interrupted
+        return has_ended and not self.has_failed and not self.was_ended
 
     @property
     def is_a_launcher(self) -> bool:

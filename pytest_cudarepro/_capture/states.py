@@ -83,7 +83,7 @@ def of_process(number: int, recording: Recording, printed: Printed, rank: int | 
         and not recording.fatal_signal
     ):
         return with_error(state, recording, failed_test.errors, failed_test)
-    if ending and recording.failing_exit_code:
+    if ending and recording.failing_exit_code and recording.has_failed:
         code = str(recording.failing_exit_code)
         system_exit = Raised(type="SystemExit", message=code, where=ending.where, is_exit=True)
         return with_error(state, recording, ending.errors or (system_exit,), ending)

@@ -6,6 +6,7 @@ for a process. The diagnosis has already blamed a rank within each circle. This 
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -23,7 +24,6 @@ from pytest_cudarepro._facts.rank_state import Progress, RankState, RankStates
 from pytest_cudarepro._facts.situation import Situation
 
 _MOST_BYSTANDERS, _MOST_OTHER_FAILURES = 16, 5
-_MOST_HOPS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +35,24 @@ class Lead:
 
 
 class Trail:
-    """One search for the cause. No process is visited twice, so each search needs a new one."""
+    """One search for the cause. No process is visited twice, so the next needs `again`."""
 
     def __init__(self, family: Family, *, top: Collection[int] = ()) -> None:
         """What the parents of the `top` processes have done about their failures does not count."""
         self._family = family
         self._top = top
+        self.end: Failure | None = None
+        """The last failure that it has reached, without the words of its echoes."""
         self._visited: set[int] = set()
+        self._senders: set[int | None] = set()
+        """The processes whose own errors have been followed."""
+        self._handled: dict[Lead, bool] = {}
+
+    def again(self) -> Trail:
+        """A new search, which shares what this one has worked out."""
+        trail = copy.copy(self)
+        trail.leads, trail._visited, trail._senders = self.leads, set(), set()
+        return trail
 
     @cached_property
     def leads(self) -> list[Lead]:
@@ -59,6 +70,7 @@ class Trail:
     def follow(self, failure: Failure) -> Failure:
         """The failure that lies behind this one, or else this one."""
         self._visit(failure)
+        self._senders.add(failure.rank)
         cause = self._sent_error_in(failure) or self._behind_an_echo(failure)
         if cause is None:
             return failure
@@ -88,7 +100,7 @@ class Trail:
             if hang := self._hang_in(scope, waiter, clock):
                 return self.follow_hang(hang, clock)
         awaited = self._only_one_awaited(waiter)
-        if awaited is None:
+        if awaited is None or self._may_keep_itself(waiter):
             return None
         return self.follow_hang(self._hang_of(awaited, clock), clock)
 
@@ -118,10 +130,17 @@ class Trail:
 
     def is_handled(self, lead: Lead) -> bool:
         """Whether some process has learned of the failure, and has gone on."""
-        states = self._family.states
-        if any(states[number].progress is Progress.RUNNING for number in lead.numbers):
-            return False
-        return all(map(self._is_handled, self._failed(lead)))
+        if lead not in self._handled:
+            is_over = not any(map(self._is_running, lead.numbers))
+            self._handled[lead] = is_over and all(map(self._is_handled, self._failed(lead)))
+        return self._handled[lead]
+
+    def may_have_given(self, numbers: Collection[int], status: int | None) -> bool:
+        """A shell that exits with another code than a helper has not passed that one's on."""
+        [number, *others] = numbers
+        code = self._family.recordings[number].exit_code
+        is_a_helper = not others and self._family.circle_of(number) is None
+        return not (is_a_helper and code and status and status > 0 and code != status)
 
     def is_passed_over(self, lead: Lead) -> bool:
         """Whether a shell has started another process after it, as with `probe || true`."""
@@ -146,6 +165,9 @@ class Trail:
         others = [lead for lead in others if not self._only_passes_a_status_on(lead.failure)]
         others = [lead for lead in others if lead.failure.rank not in self._listed_in(cause)]
         others.sort(key=lambda lead: (self.is_handled(lead), *self.weight(lead)))
+        if cause.rank not in family.test_ranks:  # a repro's bug must then be all of them
+            faults = [lead.failure for lead in others if self._is_a_fault_of_its_own(lead)]
+            cause = replace(cause, others=(*cause.others, *faults))
         for lead in others[:_MOST_OTHER_FAILURES]:
             cause = cause.listing("then" if self.distance(lead.failure) else "also", lead.failure)
         if more := len(others[_MOST_OTHER_FAILURES:]):
@@ -168,6 +190,13 @@ class Trail:
             if rest:
                 situations.append(family.situation_of(rest))
         return replace(cause, situations=tuple(situations), roster=family.roster)
+
+    def _is_a_fault_of_its_own(self, lead: Lead) -> bool:
+        failure = lead.failure
+        if failure.line is None or echoes.is_a_bare_exit(failure) or self.weight(lead)[0] > 0:
+            return False
+        is_open = not (self.is_handled(lead) or self.is_passed_over(lead))
+        return is_open and not echoes.is_a_carrier(failure.text)
 
     # Echoes
 
@@ -198,6 +227,8 @@ class Trail:
                     return min(leads, key=self.weight).failure
         leads = self._open_leads(self._all_but_those_above(failure.rank))
         faults = [lead for lead in leads if self.weight(lead)[0] == 0]
+        if echo is Echo.CONNECTION:
+            faults = [lead for lead in faults if echoes.has_come_first(lead.failure, failure)]
         if faults:
             return min(faults, key=self.weight).failure
         return self._vanished(failure)
@@ -220,22 +251,21 @@ class Trail:
 
     def _sent_error_in(self, failure: Failure) -> Failure | None:
         """A worker's error that this one raises again. Ray sends it through any number of tasks."""
-        found = None
-        senders = {failure.rank}
-        for _ in range(_MOST_HOPS):
-            carrier = found or failure
-            carried = [
-                (not echoes.names_pid(carrier, recording.pid), -sent.at, number, sent)
-                for number, recording in self._family.recordings.items()
-                for sent in recording.sent_errors
-                if number not in senders and echoes.carries(carrier, sent.errors)
-            ]
-            if not carried:
-                break
-            *_, number, sent = min(carried, key=lambda entry: entry[:3])
-            senders.add(number)
-            found = self._failure_in(number, sent)
-        return found
+        if not echoes.is_a_carrier(failure.text):
+            return None
+        carried = []
+        for number, recording in self._family.recordings.items():
+            if number == failure.rank or number in self._senders:
+                continue
+            for sent in recording.sent_errors:
+                if echoes.carries(failure, sent.errors):
+                    is_passed_on = echoes.is_a_carrier("\n".join(map(str, sent.errors)))
+                    is_named = echoes.names_pid(failure, recording.pid)
+                    carried.append(((is_passed_on, not is_named, -sent.at), number, sent))
+        if not carried:
+            return None
+        _, number, sent = min(carried, key=lambda entry: entry[0])
+        return self._failure_in(number, sent)
 
     def _error_of_the_last_task(self, number: int) -> Failure | None:
         """An idle actor may have left its peers waiting because its last task has raised."""
@@ -329,13 +359,24 @@ class Trail:
                 if hang.rank is None and len(busy) == 1 and not circle.situation.states.missing:
                     return replace(self._hang_of(busy[0], clock), situations=hang.situations)
                 return hang
-        loners = [number for number in family.loners if number in scope and self._is_busy(number)]
+        if self._may_keep_itself(waiter):
+            return None
+        in_scope = [number for number in family.loners if number in scope]
+        loners = list(filter(self._is_busy, in_scope)) or list(filter(self._awaits_peers, in_scope))
         if family.circle_of(waiter) and waiter is not None:
             # A rank may well wait for a server outside the job, beside a monitor that sleeps.
             loners = [number for number in loners if number in family.below(waiter)]
-        if len({family.states[number].stacks.busy_at for number in loners}) == 1:
+        stacks = [family.states[number].stacks for number in loners]
+        if len({own.busy_at or own.where for own in stacks}) == 1:
             return self._hang_of(loners[0], clock)
         return None
+
+    def _may_keep_itself(self, waiter: int | None) -> bool:
+        """Then a child that is merely busy, as a healthy one is, does not explain its hang."""
+        if waiter is None:
+            return False
+        stacks = self._family.states[waiter].stacks
+        return stacks.busy_at is not None or stacks.only_polls
 
     def _hang_of(self, number: int, clock: RankStates) -> Failure:
         state = self._family.states[number]
@@ -359,12 +400,18 @@ class Trail:
         is_new = number not in self._visited and self._is_running(number)
         return is_new and self._family.states[number].stacks.busy_at is not None
 
+    def _awaits_peers(self, number: int) -> bool:
+        """Whether it is still making its group, and so is no rank yet."""
+        is_new = number not in self._visited and self._is_running(number)
+        return is_new and self._family.states[number].stacks.collective is not None
+
     def _stands_in_user_code(self, number: int) -> bool:
         return self._is_running(number) and self._family.states[number].stacks.where is not None
 
     # Which failures are still open
 
     def _visit(self, failure: Failure) -> None:
+        self.end = failure
         for number in (failure.rank, failure.seen_by):
             circle = self._family.circle_of(number)
             if circle:
@@ -409,19 +456,28 @@ class Trail:
 
     def _has_gone_on(self, parent: int, *, after: int) -> bool:
         recording, note = self._family.recordings[parent], self._family.recordings[after].as_child
+        if not recording.is_watched:  # as a shell is
+            return not self.may_have_given([after], recording.exit_code)
         if note is None or not note.is_reaped:
             return False
         if recording.has_finished or note.status == 0 or recording.last_start > note.at:
             return True
         if any(call.at > note.at for call in recording.calls[-1:]):
             return True
-        return note.was_seen and not self._reports_a_status(parent)
+        # A server joins a worker that has died, and only then begins to fail.
+        has_seen_it = note.was_seen and (note.is_a_subprocess or recording.is_a_test)
+        return has_seen_it and not self._suffers_from_a_child(parent)
 
-    def _reports_a_status(self, number: int) -> bool:
+    def _suffers_from_a_child(self, number: int) -> bool:
+        """Whether it reports a status, or still needs what a child was to put in a queue."""
         state = self._family.states[number]
         failure = self._family.situation_of({number: state}).failures.get(number)
         if failure is None:
-            return self._family.recordings[number].is_a_launcher
+            files = [frame.file for thread in state.stacks.threads[:1] for frame in thread[:2]]
+            is_reading = any(file.endswith("multiprocessing/connection.py") for file in files)
+            return is_reading or self._family.recordings[number].is_a_launcher
+        if failure.message.startswith("EOFError"):
+            return True
         return echoes.is_a_bare_exit(failure) or echoes.echo_in(failure) is Echo.STATUS
 
     @cached_property

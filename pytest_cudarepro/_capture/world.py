@@ -29,6 +29,8 @@ class World:
     name: str = ""
     """Its actors' class, its script or its function. No two that were not restarted share one."""
     is_of_actors: bool = False
+    launchers: frozenset[str] = frozenset()
+    """The names of those above it. An elastic one may restart it with another size."""
     earlier_run: World | None = None
     was_restarted: bool = False
 
@@ -73,6 +75,7 @@ def worlds_of(recordings: Sequence[Recording]) -> list[World]:
         lineage = [first, *(by_name[name] for name in first.process.ancestors if name in by_name)]
         actors = [recording for recording in lineage if recording.process.is_an_actor]
         world.name, world.is_of_actors = (actors or lineage)[0].label, bool(actors)
+        world.launchers = frozenset(one.name for one in lineage if one.process.is_launcher)
         worlds.append(world)
     worlds.sort(key=lambda world: world.began)
     _link_restarts(worlds)
@@ -134,7 +137,7 @@ def _has_only_inherited_its_rank(recording: Recording, rivals: Sequence[Recordin
 
 
 def _link_restarts(worlds: Sequence[World]) -> None:
-    """A restart takes over its predecessor's store, or has its name and begins after its end."""
+    """A restart takes over its predecessor's store, or is like it and begins after its end."""
     current: list[World] = []
     for world in worlds:
         for earlier in reversed(current):
@@ -149,7 +152,7 @@ def _restarts(world: World, earlier: World) -> bool:
     if world.name != earlier.name:
         return False
     if earlier.ended <= world.began:
-        return True
+        return world.size == earlier.size or bool(world.launchers & earlier.launchers)
     hosts = [{recording.host for recording in one.ranks.values()} for one in (world, earlier)]
     # Any number of worlds of one can do without a store. Format 1 has no stores.
     is_one_store = world.store == earlier.store and (bool(world.store) or not world.name)

@@ -41,7 +41,8 @@ _HARNESS = re.compile(
 )
 _OUR_CHECKS = re.compile(r"/pytest_cudarepro/(_inprocess/checks/\w+|_compat/torch_api)\.py$")
 _WATCHER = re.compile(
-    r"/pytest_cudarepro/(_inprocess/(?!checks/)|_compat/(dispatch|children|ray)_api\.py$)"
+    r"/pytest_cudarepro/(_inprocess/(?!checks/)|_compat/(dispatch|children|ray)_api\.py$"
+    r"|_util/announced\.py$)"
 )
 _DISTRIBUTED = "/torch/distributed/"
 _TORCH_WRAPPERS = ("wrapper", "wait", "decorate_context")
@@ -99,6 +100,11 @@ class Stacks:
     """It is in the plugin's own wait for the GPU, after a phase of the test."""
     is_making_group: bool = False
     """It is in the `process_group` fixture."""
+
+    @property
+    def only_polls(self) -> bool:
+        """Whether the only sign that it waits for a process is a sleep in a loop."""
+        return any(_sleeps(frame) for thread in self.threads[:1] for frame in thread[:1])
 
     @property
     def awaits_a_task(self) -> bool:
@@ -215,6 +221,8 @@ def is_of_the_watcher(file: str) -> bool:
 
 def _is_the_users(thread: Thread) -> bool:
     """Whether the user's code has started the thread, and neither pytest nor the plugin."""
+    if any(frame.file.endswith("/pytest_cudarepro/_capture/run/output.py") for frame in thread):
+        return False
     return not thread or not (_is_of_the_harness(thread[-1]) or is_of_the_watcher(thread[-1].file))
 
 
@@ -293,12 +301,11 @@ def _busy_line(threads: Sequence[Thread], test_file: Path | None) -> str | None:
 
 
 def _collective_in(thread: Thread) -> str | None:
-    for frame in thread:
-        if _DISTRIBUTED not in frame.file:
-            return None
-        if frame.function not in _TORCH_WRAPPERS:
-            return frame.function
-    return None
+    inside = takewhile(lambda frame: _DISTRIBUTED in frame.file, thread)
+    functions = [frame.function for frame in inside if frame.function not in _TORCH_WRAPPERS]
+    if not functions or "<module>" in functions:  # or it only imports
+        return None
+    return functions[0]
 
 
 def _may_wait(thread: Thread) -> bool:

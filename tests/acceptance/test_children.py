@@ -38,6 +38,11 @@ ANSWERS = {
     "program_hangs": Answer("hang", process="sleep (pid N)"),
     "own_failure_beside_a_childs": Answer("wrong-result", 0),
     "own_hang_beside_children": Answer("hang", 0),
+    "own_check_of_a_failed_commands_output": Answer("wrong-result", 0),
+    "own_refused_connection_before_a_childs_error": OWN_EXCEPTION,
+    "own_deadlock_beside_a_busy_child": Answer("hang", 0),
+    "a_shell_that_has_got_over_a_probe": Answer("crash", process="sh -c (pid N)"),
+    "no_peer_comes": Answer("hang", process="waits_for_its_peer (pid N)"),
     "the_second_of_two_commands": Answer("crash", process="false (pid N)"),
     "a_server_that_the_test_has_killed": OWN_EXCEPTION,
     "a_thousand_processes": OWN_EXCEPTION,
@@ -84,7 +89,10 @@ def test_all_others_pass(run):
     passed = {name for name, outcome in run.outcomes.items() if outcome == "passed"}
     assert passed == {
         "test_passes_although_children_fail",
+        "test_passes_whatever_it_patches_or_pickles",
         "test_job_prints",
+        "test_job_prints_an_error_and_goes_on",
+        "test_job_hides_a_commands_secret",
         "test_started_servers_are_ended",
     }
 

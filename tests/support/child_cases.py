@@ -8,6 +8,8 @@ import ctypes
 import http.client
 import multiprocessing
 import os
+import pathlib
+import pickle
 import signal
 import socket
 import subprocess
@@ -171,6 +173,52 @@ def test_own_hang_beside_children():
     time.sleep(1000)  # own_hang_beside_children
 
 
+def test_own_check_of_a_failed_commands_output():
+    done = subprocess.run([sys.executable, SERVER, "--fail-to-start"], capture_output=True)
+    assert b"usage:" in done.stderr  # own_check_of_a_failed_commands_output
+
+
+def test_own_refused_connection_before_a_childs_error():
+    FORK.Process(target=lambda: (time.sleep(0.5), fails())).start()
+    socket.create_connection(("127.0.0.1", 1))  # own_refused_connection_before_a_childs_error
+
+
+@hangs
+def test_own_deadlock_beside_a_busy_child():
+    FORK.Process(target=worker_that_beats, daemon=True).start()
+    lock = threading.Lock()
+    with lock, concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(lambda: lock.acquire()).result()  # own_deadlock_beside_a_busy_child
+
+
+def worker_that_beats():
+    while True:
+        time.sleep(0.1)
+
+
+def test_a_shell_that_has_got_over_a_probe():
+    script = f"{sys.executable} {SERVER} --fail-to-start || echo fallback; exit 2"
+    subprocess.run(["sh", "-c", script], check=True)  # a_shell_that_has_got_over_a_probe
+
+
+def waits_for_its_peer(path):
+    dist.init_process_group("gloo", f"file://{path}", rank=0, world_size=2)  # no_peer_comes
+
+
+@hangs
+def test_no_peer_comes(tmp_path):
+    child = FORK.Process(target=waits_for_its_peer, args=(tmp_path / "store",))
+    child.start()
+    child.join()
+
+
+def test_passes_whatever_it_patches_or_pickles(monkeypatch):
+    assert pickle.loads(pickle.dumps(os.kill)) is os.kill
+    monkeypatch.setattr(pathlib.Path, "read_bytes", lambda _: None)
+    monkeypatch.setattr(pathlib.Path, "open", lambda *_, **__: None)
+    subprocess.run(["true"], check=True)
+
+
 def test_the_second_of_two_commands():
     subprocess.run(["sh", "-c", "exit 4"])
     subprocess.run(["false"], check=True)  # the_second_of_two_commands
@@ -250,6 +298,24 @@ def test_job_never_makes_a_group(job):
 def test_started_server_fails_unnoticed(job):
     server = job.start([sys.executable, SERVER, "--fail-to-start"])
     os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
+
+
+def test_job_prints_an_error_and_goes_on(job):
+    code = "import sys\ntry: 1 / 0\nexcept Exception: sys.excepthook(*sys.exc_info())"
+    assert "ZeroDivisionError" in job.run(["python", "-c", code]).stdout
+
+
+def test_job_hides_a_commands_secret(job):
+    code = (
+        "import subprocess, sys\ntry: subprocess.run(['false', '--api-key', 'hunter' + '2'], check=True)"
+        "\nexcept Exception: sys.exit(1)"
+    )
+    with pytest.raises(Exception, match="exit code 1"):
+        job.run(["python", "-c", code])
+    notes = b"".join(
+        map(pathlib.Path.read_bytes, pathlib.Path(os.environ["CUDAREPRO_CAPTURE"]).glob("*.notes"))
+    )
+    assert b"--api-key" in notes and b"hunter2" not in notes
 
 
 def test_started_servers_are_ended(job):

@@ -58,6 +58,7 @@ class Activity:
         self._read = read
         self._stall = stall
         self._of_other_jobs = set(census.alive)
+        self._sorted_ranks: set[str] = set()
         self._printing = Printing()
         self._modified: dict[str, tuple[int | None, int | None]] = {}
         self._called_at: dict[str, float] = {}
@@ -112,6 +113,7 @@ class Activity:
         self._recent_quiet.append(self.quiet)
 
         dead = self._census.look(is_being_ended=is_being_ended)
+        self._set_other_jobs_apart()
         has_called = self._note_calls(now)
         if has_called:
             self._ranks_active_at = now
@@ -130,7 +132,24 @@ class Activity:
     @property
     def _does_a_rank_wait(self) -> bool:
         circles = self.family.circles if self.family else []
-        return any(circle.situation.waits for circle in circles if not circle.was_restarted)
+        waiting = [number for circle in circles for number in circle.situation.waits]
+        recordings = self.family.recordings if self.family else {}
+        # The ranks of other hosts that share the folder count too.
+        return any(
+            recordings[number].name not in self._of_other_jobs and not recordings[number].ended_at
+            for number in waiting
+        )
+
+    def _set_other_jobs_apart(self) -> None:
+        """A server that a test has started before this job may make its ranks only now."""
+        new = self._census.ranks - self._of_other_jobs - self._sorted_ranks
+        if not (new and self._of_other_jobs):
+            return
+        self._sorted_ranks |= new
+        family = family_of(self._read(), Printed())
+        for number, recording in family.recordings.items():
+            if not family.is_of_job(number, recording.host.state.first):
+                self._of_other_jobs.add(recording.name)
 
     def _note_calls(self, now: float) -> bool:
         files, modified = self._census.modified, {}
