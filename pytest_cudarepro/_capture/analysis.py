@@ -12,8 +12,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from pytest_cudarepro._capture import states as process_states
+from pytest_cudarepro._capture.bystanders import with_the_rest
 from pytest_cudarepro._capture.family import Circle, Family
 from pytest_cudarepro._capture.folder import Capture
+from pytest_cudarepro._capture.hang_trail import HangTrail
+from pytest_cudarepro._capture.leads import Leads
 from pytest_cudarepro._capture.recording import Recording
 from pytest_cudarepro._capture.states import Printed
 from pytest_cudarepro._capture.trail import Trail
@@ -146,7 +149,7 @@ class _Search:
         self.log_cause = log_cause
         firsts = [family.number_of(host.state.first) for host in capture.hosts]
         self.firsts = [number for number in firsts if number is not None]
-        self._first_trail = Trail(family, top=self.firsts)
+        self.leads = Leads(family, top=self.firsts)
         self.status = next(filter(None, (host.state.status for host in capture.hosts)), None)
         """That of the first host whose command has failed."""
         self.has_ended_well = all(host.state.status == 0 for host in capture.hosts)
@@ -163,10 +166,10 @@ class _Search:
         if found is None:
             return self._end_of_the_command()
         cause, trail = found
-        return trail.with_the_rest(cause, has_hung=self.capture.has_stalled)
+        return with_the_rest(cause, trail, has_hung=self.capture.has_stalled)
 
     def _trail(self) -> Trail:
-        return self._first_trail.again()
+        return Trail(self.family, self.leads)
 
     def _best(self, failures: list[Failure]) -> tuple[Failure, Trail] | None:
         """The likeliest cause behind any of them."""
@@ -187,20 +190,20 @@ class _Search:
 
     def _failures_that_are_open(self) -> list[Failure]:
         trail = self._trail()
-        open_leads = [lead for lead in trail.leads if not trail.is_handled(lead)]
-        open_leads = [lead for lead in open_leads if not trail.is_passed_over(lead)]
+        open_leads = [lead for lead in self.leads if not self.leads.is_handled(lead)]
+        open_leads = [lead for lead in open_leads if not self.leads.is_passed_over(lead)]
         of_ranks = [lead for lead in open_leads if self._counts_by_itself(lead.numbers)]
         failures = [lead.failure for lead in sorted(of_ranks, key=trail.weight)[:_MOST_FOLLOWED]]
         if self.has_ended_well and not failures:
             return []
         if self.status and not self.capture.terminations:
             # The command may be a shell script, which tells nothing but its status.
-            first_failed = [lead for lead in trail.leads if set(lead.numbers) & set(self.firsts)]
+            first_failed = [lead for lead in self.leads if set(lead.numbers) & set(self.firsts)]
             if first_failed:
                 failures += [lead.failure for lead in first_failed]
             else:
                 fitting = [
-                    one for one in open_leads if trail.may_have_given(one.numbers, self.status)
+                    one for one in open_leads if self.leads.may_have_given(one.numbers, self.status)
                 ]
                 failures += [lead.failure for lead in sorted(fitting, key=trail.weight)[:1]]
         best = self._best(failures)
@@ -238,10 +241,11 @@ class _Search:
             has_stalled_in_a_cycle=any(end.is_a_cycle for end in self.capture.terminations),
         )
         trail, circle = self._trail(), _main_circle(self.family, None)
+        hangs = HangTrail(trail, clock)
         # Only where no rank waits for another can a process that is no rank be what keeps them.
-        cause = trail.stuck_ranks(clock) or trail.behind_a_wait(None, clock)
+        cause = hangs.stuck_ranks() or hangs.behind_a_wait(None)
         if cause is None:
-            cause = trail.follow_hang(trail.hang_of_circle(circle, clock), clock)
+            cause = hangs.follow_hang(hangs.hang_of_circle(circle))
         return cause, trail
 
     def _circle_of_the_output(self) -> Circle:

@@ -7,8 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_cudarepro._capture.analysis import analyse
+from pytest_cudarepro._capture.bystanders import with_the_rest
 from pytest_cudarepro._capture.family import Family
 from pytest_cudarepro._capture.folder import Capture, read_state
+from pytest_cudarepro._capture.hang_trail import HangTrail
+from pytest_cudarepro._capture.leads import Leads
 from pytest_cudarepro._capture.notes import read_recordings
 from pytest_cudarepro._capture.recording import Host, Recording
 from pytest_cudarepro._capture.records import Job, Process, State
@@ -49,19 +52,19 @@ def explain(failure: Failure, capture: Capture, test: TestRanks) -> Failure:
     """The failure of the child that explains the test's, or else the test's with theirs listed."""
     [host] = capture.hosts
     family = _family_with(test, capture)
-    trail = Trail(family)
-    clock = RankStates(ranks={}, timed_out_after=test.timed_out_after)
+    trail = Trail(family, Leads(family))
+    hangs = HangTrail(trail, RankStates(ranks={}, timed_out_after=test.timed_out_after))
     has_hung = test.timed_out_after is not None
     own = _on_the_wall_clock(failure)
     circle = family.circle_of(own.rank if own.rank is not None else min(test.states))
     if circle:  # the test is a rank among its children, as under Lightning's launcher
-        own = diagnose(circle.situation) or trail.hang_of_circle(circle, clock)
+        own = diagnose(circle.situation) or hangs.hang_of_circle(circle)
         own = replace(own, report=own.report or failure.report)
     if own.is_a_hang:
-        cause = trail.follow_hang(own, clock)
+        cause = hangs.follow_hang(own)
     else:
         cause = trail.follow(own)
-    cause = trail.with_the_rest(cause, has_hung=has_hung)
+    cause = with_the_rest(cause, trail, has_hung=has_hung)
     cause = replace(cause, location=cause.location or (host.test_file or Path()).name)
     # A lone test is rank 0, unless that could be taken for a rank that it has started.
     if cause.rank in test.states and not family.circles:

@@ -12,8 +12,9 @@ from pytest_cudarepro._capture.recording import Recording
 from pytest_cudarepro._capture.states import Printed
 from pytest_cudarepro._capture.world import World
 from pytest_cudarepro._diagnosis import teams
-from pytest_cudarepro._diagnosis.diagnose import survey
-from pytest_cudarepro._facts.rank_state import RankState, RankStates
+from pytest_cudarepro._diagnosis.diagnose import diagnose, survey
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.rank_state import Progress, RankState, RankStates
 from pytest_cudarepro._facts.roster import Roster, Who
 from pytest_cudarepro._facts.situation import Situation
 from pytest_cudarepro._inprocess.captured import labels
@@ -121,6 +122,24 @@ class Family:
         if first == own.name or first in own.process.ancestors:
             return True
         return any(one.is_of_ray for one in lineage) or not any(one.is_a_test for one in lineage)
+
+    def all_but_those_above(self, number: int | None) -> Collection[int]:
+        everyone = self.states.keys()
+        if number is None or number not in everyone:
+            return everyone
+        return everyone - set(self.above(number))
+
+    def is_running(self, number: int) -> bool:
+        return self.states[number].progress is Progress.RUNNING
+
+    def failure_of(self, state: RankState) -> Failure | None:
+        """The diagnosis of its circle, or of it alone, with this state in place of its own."""
+        circle = self.circle_of(state.rank)
+        if circle is None:
+            return diagnose(self.situation_of({state.rank: state}))
+        states = circle.situation.states
+        ranks = {**states.ranks, state.rank: state}
+        return diagnose(self.situation_of(ranks, states.missing))
 
     def children_of(self, number: int) -> list[int]:
         """The oldest first."""
