@@ -132,7 +132,7 @@ class HangTrail:
 
     def _may_keep_itself(self, waiter: int | None) -> bool:
         """Then a child that is merely busy, as a healthy one is, does not explain its hang."""
-        if waiter is None:
+        if waiter is None or self._awaited_child(waiter) is not None:
             return False
         stacks = self._family.states[waiter].stacks
         return stacks.busy_at is not None or stacks.only_polls

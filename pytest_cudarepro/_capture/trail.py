@@ -1,7 +1,7 @@
 """Following a failure from the process that has reported it to the one that has caused it.
 
-A process explains another's failure only if that one has ended in an echo. The diagnosis has already
-blamed a rank within each circle. This goes across them.
+A process explains another's failure only if that one has ended in an echo. The diagnosis has
+already blamed a rank within each circle. This goes across them.
 """
 
 from __future__ import annotations
