@@ -21,7 +21,9 @@ STOP_JOB = (
 )
 """A program for the job's own Python, which takes the cluster's address and the job's id."""
 
-_SERVICE = re.compile(r"/ray/(?:dashboard|autoscaler|_private(?!/workers/)|util/client)/\S+\.py$")
+_SERVICE = re.compile(
+    r"/ray/(?:dashboard|autoscaler|_private(?!/workers/))/\S+\.py$|^ray\.util\.client\.server$"
+)
 
 WithVariables = Callable[[Mapping[str, Any] | None], dict[str, Any] | None]
 """It gives a runtime environment with our variables in it, or `None` to leave that as it is."""

@@ -88,7 +88,7 @@ def state_of(rank: int, situation: Situation) -> str:
     if state.stacks.is_finishing_gpu_work:
         return "its code has returned, but its GPU work has not finished"
     if state.stacks.awaits_a_task:
-        return "waiting for its next task"
+        return "waiting for the next task"
     doing = f"waiting in {wait.name}" if wait else state.progress.value
     return f"{doing} at {line or 'an unknown place'}"
 

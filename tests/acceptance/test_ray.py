@@ -86,7 +86,8 @@ def test_an_actors_error_is_the_tests_and_no_process_of_ray_is_left(project):
 def test_a_submitted_job_with_its_own_path_is_recorded_and_stopped_after_a_stall(project):
     printed = (project.folder / "submitted.log").read_text()
     assert answer(project, "submitted") == ("hang", 1, "Trainer rank 1", None), printed
-    assert "Trainer rank 1: waiting for its next task" in printed
+    assert "Trainer rank 1: waiting for the next task" in printed
+    assert "ray.util.client.server" not in printed
     assert f"Trainer rank 0: called barrier at {marked_line('skips', JOB)}" in printed
     assert " was stopped" in printed and "still running:" not in printed
     assert not [line for line in project.lines("after_the_stall.txt") if "ray::Trainer" in line]
