@@ -58,8 +58,8 @@ def _situations_to_show(cause: Failure, family: Family, *, has_hung: bool) -> tu
             states = replace(situation.states, roster=family.roster)
             situations.append(replace(situation, states=states))
     if has_hung:
-        running = filter(family.is_running, family.loners)
-        in_user_code = [n for n in running if family.states[n].stacks.where is not None]
+        stacks = {n: family.states[n].stacks for n in family.loners if family.is_running(n)}
+        in_user_code = [n for n, own in stacks.items() if own.where or own.has_no_source]
         rest = {n: family.states[n] for n in in_user_code[:_MOST_BYSTANDERS] if n not in shown}
         if rest:
             situations.append(family.situation_of(rest))

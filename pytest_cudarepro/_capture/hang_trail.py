@@ -91,8 +91,10 @@ class HangTrail:
         family = self._family
         child = self._awaited_child(waiter)
         live = list(filter(self._family.is_running, family.children_of(waiter)))
-        if child is None and len(live) == 1 and not family.recordings[live[0]].is_watched:
-            child = live[0]
+        if child is None and len(live) == 1:
+            [only] = live
+            if not family.recordings[only].is_watched or family.states[only].stacks.has_no_source:
+                child = only
         if child in self._trail.visited:
             return None
         return child

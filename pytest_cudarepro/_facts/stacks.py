@@ -107,6 +107,13 @@ class Stacks:
         return any(_sleeps(frame) for thread in self.threads[:1] for frame in thread[:1])
 
     @property
+    def has_no_source(self) -> bool:
+        """Whether it is a program given by `python -c`, whose lines say nothing of what it does."""
+        outermost = [frame.file for thread in self.threads[:1] for frame in thread[-2:]]
+        is_a_worker = any("/multiprocessing/" in file for file in outermost)
+        return self.where is None and outermost[-1:] == ["<string>"] and not is_a_worker
+
+    @property
     def awaits_a_task(self) -> bool:
         """Whether it is a worker of Ray that has nothing to do."""
         return any(_is_rays_loop(frame) for thread in self.threads[:1] for frame in thread[:1])

@@ -1,6 +1,8 @@
 """An isolated test is blamed on the process below it that has caused its failure."""
 
 import re
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -36,6 +38,7 @@ ANSWERS = {
     "server_hangs": Answer("hang", process=SERVER),
     "program_with_its_output_in_a_pipe": Answer("out-of-memory", process="sh -c (pid N)"),
     "program_hangs": Answer("hang", process="sleep (pid N)"),
+    "inline_program_hangs": Answer("hang", process=f"{Path(sys.executable).name} -c (pid N)"),
     "own_failure_beside_a_childs": Answer("wrong-result", 0),
     "own_hang_beside_children": Answer("hang", 0),
     "own_check_of_a_failed_commands_output": Answer("wrong-result", 0),
@@ -55,6 +58,7 @@ ANSWERS = {
     "started_server_fails_unnoticed": Answer("exception", process=SERVER),
 }
 WORDS = {
+    "inline_program_hangs": 'File "<string>", line 2',
     "spawned_assert": "then the test: exception in test_it.py:\\d+: ProcessRaisedException",
     "forked_hang": "(?s)rank 0 waits in all_reduce #1.*stack of rank 1.*stack of rank 0",
     "own_failure_beside_a_childs": r"also false \(pid \d+\): crash \(exit code 1\)",

@@ -161,6 +161,12 @@ def test_program_hangs():
     subprocess.run(["sleep", "1000"])  # program_hangs
 
 
+@hangs
+def test_inline_program_hangs():
+    command = [sys.executable, "-c", "import time\ntime.sleep(1000)"]
+    subprocess.Popen(command, stdout=subprocess.PIPE).stdout.read()  # inline_program_hangs
+
+
 def test_own_failure_beside_a_childs():
     subprocess.run(["false"])
     assert 1 + 1 == 3  # own_failure_beside_a_childs
