@@ -54,8 +54,12 @@ def variables_to_watch(folder: Path, environ: Mapping[str, str]) -> dict[str, st
 
 def open_folder(folder: Path) -> None:
     """Let processes record in this folder, until this one dies or calls `close_folder`."""
-    (folder / OWNER).touch(0o600)
-    (folder / OWNER).write_text(name_of_process(os.getpid()) or "")
+    # In one step, since ext4 flushes a file that was there already and has been truncated.
+    descriptor = os.open(folder / OWNER, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        os.write(descriptor, (name_of_process(os.getpid()) or "").encode())
+    finally:
+        os.close(descriptor)
 
 
 def close_folder(folder: Path) -> None:
