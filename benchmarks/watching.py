@@ -46,7 +46,7 @@ start.watch_rank = watch_children
 
 @pytest.mark.cuda_isolated
 @pytest.mark.parametrize("way", ["_watched", "_bare"])
-@pytest.mark.parametrize("number", range(300))
+@pytest.mark.parametrize("number", range(1000))
 def test(way, number):
     assert ("CUDAREPRO_CAPTURE" in os.environ) == (way == "_watched")
     print("began", way, time.monotonic())
