@@ -149,7 +149,7 @@ class Recording:
 
     @cached_property
     def exit_code(self) -> int | None:
-        """As its parent or the C library has seen it. The library misses an `os._exit`."""
+        """As its parent has seen it, or as it has noted it itself."""
         # Ray ends a worker by SIGTERM, which that answers with exit code 1.
         if self.was_told_to_end or self.is_of_ray:
             return None

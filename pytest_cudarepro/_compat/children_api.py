@@ -136,9 +136,18 @@ def is_being_spawned() -> bool:
 def on_signal_sent(tell: Callable[..., object]) -> None:
     """Before a signal goes, tell whether it is by `os.killpg`, and the arguments of the call."""
     for name in ("kill", "killpg"):
-        announced = Announced(getattr(os, name), partial(tell, name == "killpg"), pickled_as=name)
-        announced.__module__ = "os"
-        setattr(os, name, announced)
+        _announce_in_os(name, partial(tell, name == "killpg"))
+
+
+def on_abrupt_exit(tell: Callable[..., object]) -> None:
+    """Tell the arguments of `os._exit`, which runs no handler."""
+    _announce_in_os("_exit", tell)
+
+
+def _announce_in_os(name: str, tell: Callable[..., object]) -> None:
+    announced = Announced(getattr(os, name), tell, pickled_as=name)
+    announced.__module__ = "os"
+    setattr(os, name, announced)
 
 
 def on_error_wrapped(carrier: Any, tell: Callable[[BaseException], object]) -> None:

@@ -89,6 +89,11 @@ def test_the_kind_the_process_and_the_line(run, case):
     assert re.search(WORDS.get(case, ""), test.text), test.text
 
 
+def test_a_ranks_abrupt_exit_fails_a_job_that_ends_well(run):
+    test = run["test_a_shell_swallows_a_ranks_code"]
+    assert (test.kind, test.rank) == ("crash", 0) and "exit code 3" in test.text, test.text
+
+
 def test_all_others_pass(run):
     passed = {name for name, outcome in run.outcomes.items() if outcome == "passed"}
     assert passed == {

@@ -76,7 +76,7 @@ EXIT_FILES = {
     "in-a-function": [4],
     "caught": [0],
     "raised-again": [3],
-    "at-once": [],
+    "at-once": [3],
     "failing-fork": [0],
 }
 needs_glibc = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "on_exit"), reason="needs glibc")

@@ -301,6 +301,15 @@ def test_job_never_makes_a_group(job):
     job.run([sys.executable, SERVER, "--hang-at-start"], stall=1)
 
 
+def test_a_shell_swallows_a_ranks_code(job, tmp_path):
+    (tmp_path / "rank.py").write_text(
+        "import os, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "os._exit(3)"
+    )
+    job.run(["sh", "-c", "python rank.py; true"], cwd=tmp_path)
+
+
 def test_started_server_fails_unnoticed(job):
     server = job.start([sys.executable, SERVER, "--fail-to-start"])
     os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)

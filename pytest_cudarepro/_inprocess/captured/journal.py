@@ -77,6 +77,13 @@ class Journal:
             path = self._path.with_suffix(names.PRINTED)
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
 
+    def note_exit_code(self, code: int) -> None:
+        """For an end in which the C library takes no part."""
+        with ignoring_os_errors():
+            file = os.open(self._path.with_suffix(names.EXIT), os.O_WRONLY)
+            os.write(file, bytes([code]))
+            os.close(file)
+
     def keep_crashes_through(self, replace_handlers: Callable[[], object]) -> None:
         """Let the job install handlers of fatal signals, and then put ours over them."""
         if not self.takes_crashes:

@@ -144,6 +144,7 @@ class CapturedProcess:
         self.introduce(ancestors=names.ancestors())
         if self._endings is None and not self.is_a_test:
             self._endings = Endings(self.guarded, self._end)
+            children_api.on_abrupt_exit(self.guarded(self._note_abrupt_exit))
             for stream in (sys.stdout, sys.stderr):
                 _on_write(stream, self.guarded(self._note_printing))
 
@@ -176,6 +177,11 @@ class CapturedProcess:
 
     def _unpin(self, key: str) -> None:
         self.journal.unpin(key)
+
+    def _note_abrupt_exit(self, code: object = 0) -> None:
+        """A shell that has started this rank may keep its code to itself."""
+        if self.last_call_at is not None and isinstance(code, int) and code % 256:
+            self.journal.note_exit_code(code % 256)
 
     def _note_printing(self) -> None:
         self.journal.note_printing()
