@@ -124,9 +124,9 @@ def test_mismatched_collectives(run):
         dist.init_process_group("gloo", f"file://{shared_tmp_path}/{pair}", rank=rank, world_size=2)
         time.sleep(60) if (pair, rank) == (1, 1) else dist.all_reduce(torch.ones(1 + pair))
 """)
-def test_in_worlds_of_the_tests_own_the_stacks_tell(run):
+def test_worlds_of_the_tests_own_are_matched_apart(run):
     assert run["test_it"].rank == 3 and "first difference" not in run["test_it"].text
-    assert "\nrank 2: waiting in all_reduce at " in run["test_it"].text
+    assert "\nrank 2 waits in all_reduce #1; rank 3 never called it" in run["test_it"].text
 
 
 def test_a_rank_that_finished_is_not_given_anothers_line(run):

@@ -2,6 +2,7 @@ import pytest
 
 from pytest_cudarepro._diagnosis.journal import as_calls
 from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.roster import Roster
 from pytest_cudarepro._inprocess.flight_recorder import pending_in
 
 ENTRY = {
@@ -26,7 +27,7 @@ def test_the_parts_of_a_finished_nccl_batch_are_not_pending():
         {"profiling_name": "nccl:coalesced", "state": "completed"},
         {"profiling_name": "nccl:recv 0<-1"},
     )
-    assert call_text.call(call) == "recv #3 of Float[4] from rank 5" and call.is_on_a_gpu
+    assert call_text.call(call, Roster()) == "recv #3 of Float[4] from rank 5" and call.is_on_a_gpu
 
 
 def test_a_call_that_has_timed_out_is_pending_and_one_that_gloo_has_retired_is_not():
@@ -48,4 +49,4 @@ def test_a_call_that_has_timed_out_is_pending_and_one_that_gloo_has_retired_is_n
 def test_a_group_has_its_name_and_members(recorded, members, group):
     entry = {"profiling_name": "gloo:barrier", "process_group": recorded}
     [call] = pending(entry, members=members, pg_config={"4": {"ranks": "[5, 7]"}})
-    assert call_text.group(call.group) == group
+    assert call_text.group(call.group, Roster()) == group
