@@ -237,9 +237,14 @@ class CapturedProcess:
 
         time.sleep(_LOOK_SECONDS)
         while not (self.is_off or self._has_ended):
-            if self.last_call_at is None or time.time() - self.last_call_at() > _LOOK_SECONDS:
+            quiet = _LOOK_SECONDS
+            if self.last_call_at is not None:
+                quiet = max(time.time() - self.last_call_at(), 0)
+            if quiet >= _LOOK_SECONDS:
                 self.journal.note(stack_note(thread_id))
-            time.sleep(_LOOK_SECONDS)
+                time.sleep(_LOOK_SECONDS)
+            else:
+                time.sleep(_LOOK_SECONDS - quiet)
 
     def _end(self, ending: Record, has_ended_well: bool) -> None:
         is_a_rank = self.last_call_at is not None
