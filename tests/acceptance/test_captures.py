@@ -233,7 +233,7 @@ HEALTHY = """
 def test_a_healthy_job_is_the_same_to_the_bit(project):
     project.write(HEALTHY, "train.py")
     ways = {
-        "alone": ["--", "env", "-u", "PYTHONPATH"],
+        "alone": ["--", "env", "-u", "PYTHONPATH", "-u", "CUDAREPRO_CAPTURE"],
         "default": ["--"],
         "ops": ["--ops", "--"],
     }

@@ -31,7 +31,8 @@ def as_wheel(folder):
     check(sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", folder, ROOT)
     [wheel] = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"pytest_cudarepro"}
+    at_the_top = {name.partition("/")[0].partition("-")[0] for name in names}
+    assert at_the_top == {"pytest_cudarepro", "pytest_cudarepro.pth"}
     assert "pytest_cudarepro/py.typed" in names and not [
         name for name in names if "__pycache__" in name
     ]
