@@ -6,7 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import SpecifierSet
 
@@ -24,9 +24,9 @@ class Shortfall:
 
     needs: str
     found: str
-    _: KW_ONLY
-    is_hardware: bool = False
-    to_install: str | None = None
+    # Hosts send this class, and Python 3.10 cannot read the types of one that has `KW_ONLY`.
+    is_hardware: bool = field(default=False, kw_only=True)
+    to_install: str | None = field(default=None, kw_only=True)
     """The requirement that would mend it, if a package is all that is missing."""
 
     def __str__(self) -> str:
