@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import source
+from harness import source, torch_is
 
 SOURCE = """
 import threading
@@ -95,6 +95,7 @@ def test_the_rank_that_differs_is_in_the_headline(run):
     assert run["test_one_differs"].text.startswith(headline)
 
 
+@pytest.mark.skipif(not torch_is(">=2.6"), reason="an older mesh does not name its groups")
 def test_a_hang_names_its_groups(run):
     line = "mesh_tp [2, 3]: rank 2 waits in all_reduce #1; rank 3 is in mesh_dp [1, 3]"
     assert line in run["test_mesh"].text.splitlines()
