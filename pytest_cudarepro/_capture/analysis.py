@@ -71,9 +71,7 @@ def analyse(capture: Capture, errors: LogErrors, text: str = "") -> CaptureAnaly
 
     circle = _main_circle(family, failure)
     quiet = None
-    is_at_work = any(
-        one.situation.states.at_work for one in family.circles if not one.was_restarted
-    )
+    is_at_work = any(one.situation.states.at_work for one in family.current_circles)
     if is_at_work and capture.quiet_seconds >= QUIET_SECONDS:
         quiet = capture.quiet_seconds
     if quiet is None and (failure is None or failure.kind is Kind.STOPPED):
@@ -234,7 +232,7 @@ class _Search:
                 failures.append(failure)
         return sorted(failures, key=lambda failure: failure.at)[-1:]
 
-    def _stall(self) -> tuple[Failure, Trail] | None:
+    def _stall(self) -> tuple[Failure, Trail]:
         clock = RankStates(
             ranks={},
             stalled_after=self.capture.quiet_seconds,
@@ -250,8 +248,8 @@ class _Search:
 
     def _circle_of_the_output(self) -> Circle:
         """That in which a rank has failed or gone, for the job's output to tell more of."""
-        circles = [circle for circle in self.family.circles if not circle.was_restarted]
-        circles = [circle for circle in circles if self._counts_by_itself(circle.numbers)]
+        current = self.family.current_circles
+        circles = [circle for circle in current if self._counts_by_itself(circle.numbers)]
         failed = [circle for circle in circles if circle.situation.failures]
         unfinished = [one for one in circles if not all(w.has_finished for w in one.worlds)]
         return next(iter(failed + unfinished), _main_circle(self.family, None))
@@ -326,7 +324,7 @@ class _Search:
         return None
 
     def _last_ranks(self) -> list[Recording]:
-        worlds = [world for world in self.family.worlds if not world.was_restarted]
+        worlds = self.family.current_worlds
         return [recording for world in worlds for recording in world.ranks.values()]
 
     def _vanished_rank(self, situation: Situation) -> RankState | None:

@@ -50,8 +50,8 @@ def _situations_to_show(cause: Failure, family: Family, *, has_hung: bool) -> tu
     shown: set[int] = set()
     candidates = list(cause.situations)
     if has_hung:
-        live = [circle for circle in family.circles if not circle.was_restarted]
-        candidates += [one.situation for one in live if one.situation.states.at_work]
+        situations_now = [circle.situation for circle in family.current_circles]
+        candidates += [situation for situation in situations_now if situation.states.at_work]
     for situation in candidates:
         if situation.states.ranks.keys() - shown:
             shown.update(situation.states.ranks)

@@ -55,6 +55,8 @@ class Family:
         """`of_test` has the states of a test's own ranks, which its parent knows best."""
         self._of_test = of_test or {}
         self.worlds = sorted(worlds, key=lambda world: world.was_restarted)
+        self.current_worlds = [world for world in self.worlds if not world.was_restarted]
+        self.test_ranks = {state.rank for state in self._of_test.values()}
         self._numbers = {recording: state.rank for recording, state in self._of_test.items()}
         self.numbers_in = self._give_numbers(recordings)
         """For each world, the number of each of its ranks."""
@@ -68,11 +70,8 @@ class Family:
         self._line_up()
         self.circles = list(self._make_circles())
         """Those that were restarted come last."""
+        self.current_circles = [circle for circle in self.circles if not circle.was_restarted]
         self._circles = {number: circle for circle in self.circles for number in circle.numbers}
-
-    @property
-    def test_ranks(self) -> set[int]:
-        return {state.rank for state in self._of_test.values()}
 
     @cached_property
     def loners(self) -> list[int]:
@@ -88,7 +87,7 @@ class Family:
     @property
     def has_one_world(self) -> bool:
         """Whether a rank in the job's output can mean only one process."""
-        return len(self._unfinished_worlds or self._current_worlds) == 1
+        return len(self._unfinished_worlds or self._worlds_of_children) == 1
 
     def number_for_unseen_rank(self, rank: int) -> int:
         """A new number, for a rank of which only the job's output tells."""
@@ -211,24 +210,24 @@ class Family:
         """Among worlds that have finished, the one that has not is `the` world."""
         if world.is_of_actors or len(self.test_ranks) > 1:
             return True
-        if len(self._current_worlds) <= 1:
+        if len(self._worlds_of_children) <= 1:
             return False
         return len(self._unfinished_worlds) > 1 or world not in self._unfinished_worlds
 
     @cached_property
-    def _current_worlds(self) -> list[World]:
+    def _worlds_of_children(self) -> list[World]:
         """A world that a test has made only for itself is not in the way of any other's name."""
-        current = [world for world in self.worlds if not world.was_restarted]
+        current = self.current_worlds
         return [world for world in current if set(self.numbers_in[world]) - self.test_ranks]
 
     @cached_property
     def _unfinished_worlds(self) -> list[World]:
-        return [world for world in self._current_worlds if not world.has_finished]
+        return [world for world in self._worlds_of_children if not world.has_finished]
 
     def _read_states(self, printed: Printed) -> dict[int, RankState]:
         in_output: dict[Recording, int] = {}
         if self.has_one_world:
-            [world] = self._unfinished_worlds or self._current_worlds
+            [world] = self._unfinished_worlds or self._worlds_of_children
             in_output = {recording: rank for rank, recording in world.ranks.items()}
         states = {}
         for number, recording in self.recordings.items():

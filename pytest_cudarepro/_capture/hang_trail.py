@@ -56,11 +56,10 @@ class HangTrail:
 
     def stuck_ranks(self) -> Failure | None:
         """The cause, if ranks wait for one that has not made their call."""
-        circles = [circle for circle in self._family.circles if not circle.was_restarted]
-        stuck = [self.hang_of_circle(one) for one in circles if _is_stuck(one.situation)]
-        if not stuck:
+        hang = self._likeliest_of_stuck(self._family.current_circles)
+        if hang is None:
             return None
-        return self.follow_hang(min(stuck, key=self._idleness))
+        return self.follow_hang(hang)
 
     def hang_of_circle(self, circle: Circle) -> Failure:
         return self._diagnosed(circle.situation)
@@ -103,16 +102,12 @@ class HangTrail:
         family = self._family
         circles = [
             circle
-            for circle in family.circles
-            if not circle.was_restarted
-            and self._trail.visited.isdisjoint(circle.numbers)
-            and any(
-                number in scope and self._family.is_running(number) for number in circle.numbers
-            )
+            for circle in family.current_circles
+            if self._trail.visited.isdisjoint(circle.numbers)
+            and any(number in scope and family.is_running(number) for number in circle.numbers)
         ]
-        stuck = [self.hang_of_circle(one) for one in circles if _is_stuck(one.situation)]
-        if stuck:
-            return min(stuck, key=self._idleness)
+        if stuck := self._likeliest_of_stuck(circles):
+            return stuck
         for circle in circles:
             busy = [number for number in circle.numbers if self._is_busy(number)]
             if busy or circle.situation.waits:
@@ -131,6 +126,10 @@ class HangTrail:
         if len({own.busy_at or own.where for own in stacks}) == 1:
             return self._hang_of(loners[0])
         return None
+
+    def _likeliest_of_stuck(self, circles: list[Circle]) -> Failure | None:
+        stuck = [self.hang_of_circle(one) for one in circles if _is_stuck(one.situation)]
+        return min(stuck, key=self._idleness, default=None)
 
     def _may_keep_itself(self, waiter: int | None) -> bool:
         """Then a child that is merely busy, as a healthy one is, does not explain its hang."""

@@ -67,8 +67,8 @@ class Leads:
     def _all(self) -> list[Lead]:
         """All failures, but for those of worlds that were restarted."""
         family, leads = self._family, []
-        for circle in family.circles:
-            if not circle.was_restarted and (failure := diagnose(circle.situation)):
+        for circle in family.current_circles:
+            if failure := diagnose(circle.situation):
                 leads.append(Lead(failure, circle.numbers))
         for number in family.loners:
             state = family.states[number]

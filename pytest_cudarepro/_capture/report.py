@@ -64,8 +64,7 @@ def triage(analysis: CaptureAnalysis, errors: LogErrors, catalogue: Path | None)
 
 
 def worlds_in(analysis: CaptureAnalysis) -> list[WorldFacts]:
-    current = [world for world in analysis.family.worlds if not world.was_restarted]
-    return [_facts_of(world, analysis) for world in current[-_MOST_WORLDS:]]
+    return [_facts_of(world, analysis) for world in analysis.family.current_worlds[-_MOST_WORLDS:]]
 
 
 def _facts_of(world: World, analysis: CaptureAnalysis) -> WorldFacts:
@@ -129,7 +128,7 @@ def _problems(analysis: CaptureAnalysis) -> Iterator[str]:
         yield "no process was recorded: none imported torch, or the recorder did not reach it"
     elif not world.ranks:
         yield "no rank was recorded: none got as far as its group, or the recorder did not reach it"
-    current = [circle for circle in family.circles if not circle.was_restarted]
+    current = family.current_circles
     if missing := [number for circle in current for number in circle.situation.states.missing]:
         yield (
             f"nothing was recorded of {name(missing)}. Give the folders of all hosts together. On"

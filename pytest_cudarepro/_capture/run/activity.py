@@ -184,7 +184,7 @@ class Activity:
         with suppress(OSError, BadInput):
             self.family = family_of(self._read(), Printed())
             silent = self._silent_ranks(self.family, stall)
-            circles = [circle for circle in self.family.circles if not circle.was_restarted]
+            circles = self.family.current_circles
             is_stuck = any(is_deadlocked(circle.situation, silent) for circle in circles)
             self.is_deadlocked = is_stuck and self.longest_silence >= stall
         took = time.monotonic() - now
@@ -207,10 +207,10 @@ class Activity:
 
 def describe_long_waits(family: Family, seconds: float) -> list[str]:
     lines = []
-    for circle in family.circles:
+    for circle in family.current_circles:
         waits = {}
         for number, wait in circle.situation.waits.items():
-            if wait.call and time.time() - wait.call.at >= seconds and not circle.was_restarted:
+            if wait.call and time.time() - wait.call.at >= seconds:
                 waits[number] = wait
         lines += wait_text.who_waits_for_whom(waits, family.roster)
     return lines
