@@ -103,7 +103,7 @@ def _long_waits(circle: Circle, family: Family, capture: Capture) -> dict[int, W
     waits = {}
     for number, wait in circle.situation.waits.items():
         recording = family.recordings[number]
-        now = (recording.host.state.cut or recording.host.state).at
+        now = recording.host.seen_until
         if wait.absent and now - recording.calls[-1].at >= QUIET_SECONDS:
             waits[number] = wait
     return waits

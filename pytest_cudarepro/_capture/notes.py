@@ -154,7 +154,7 @@ def _with_status_by_now(child: Child, host: Host) -> Child:
         status = processes.unreaped_status(pid)
     if status is None:
         return child
-    at = min(time.time(), (host.state.cut or host.state).at)
+    at = min(time.time(), host.seen_until)
     return msgspec.structs.replace(child, status=status, at=at)
 
 
@@ -162,7 +162,7 @@ def _after_signal(recording: Recording, signalled_at: float | None) -> Recording
     """What a process does once it was told to end is no evidence against it."""
     if signalled_at is None:
         return recording
-    ended_at = recording.ended_at or (recording.host.state.cut or recording.host.state).at
+    ended_at = recording.ended_at or recording.host.seen_until
     if not signalled_at <= ended_at < signalled_at + _ENDING_SECONDS:
         return recording
     sent = [error for error in recording.sent_errors if error.at < signalled_at]

@@ -63,6 +63,11 @@ class Host:
         cut = self.state.cut
         return [path for number, path in outputs_in(self.folder) if not cut or number < cut.output]
 
+    @property
+    def seen_until(self) -> float:
+        """The moment at which its job was told to end, or else that of its last state."""
+        return (self.state.cut or self.state).at
+
     def is_in_time(self, at: float) -> bool:
         """Whether something happened before the job was told to end, and so is evidence."""
         return self.state.cut is None or at <= self.state.cut.at

@@ -59,7 +59,7 @@ class Printed:
 def of_process(number: int, recording: Recording, printed: Printed, rank: int | None) -> RankState:
     """`rank` is what the job's output calls it, if that can mean no other process."""
     variables, events = recording.process.variables, printed.of_rank(rank)
-    now = (recording.host.state.cut or recording.host.state).at
+    now = recording.host.seen_until
     state = RankState(
         rank=number,
         progress=Progress.GAVE_UP,
@@ -177,7 +177,7 @@ def _stacks_at_death(recording: Recording, printed: Sequence[Event], output: str
 def _stacks_at_work(recording: Recording) -> Stacks:
     """From the dump of a stall if there is one, and otherwise from the rank's last note."""
     note, host = recording.stack, recording.host
-    now = recording.gone_at or (host.state.cut or host.state).at
+    now = recording.gone_at or host.seen_until
     if note and now - note.at > _STALE_STACK_SECONDS:  # it has held the GIL since
         note = None
     stacks = recording.dumped_stacks
