@@ -12,7 +12,7 @@ from pytest_cudarepro._capture.recording import Recording
 from pytest_cudarepro._capture.records import Ending, SentError
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.raised import Chain, Raised
-from pytest_cudarepro._facts.rank_state import Death, Progress, RankState
+from pytest_cudarepro._facts.rank_state import A_MOMENT_SECONDS, Death, Progress, RankState
 from pytest_cudarepro._facts.stacks import Frame, Stacks, Thread
 from pytest_cudarepro._inprocess import ring
 from pytest_cudarepro._logs.events import Event
@@ -22,7 +22,6 @@ from pytest_cudarepro._util.privacy import HIDDEN
 _ABORT_DELAY_SECONDS = 0.5
 """An abort is often the echo of a crash, and deaths are not dated finely."""
 _STALE_STACK_SECONDS = 5.0
-_A_MOMENT_SECONDS = 0.25
 _NOTED_FRAME = re.compile(r"(.*):(\d{1,9}) in (.*)")
 
 
@@ -67,7 +66,7 @@ def of_process(number: int, recording: Recording, printed: Printed, rank: int | 
         refused_calls=[call for call in recording.calls if call.was_refused],
         memberships=recording.memberships,
         has_all_calls=not recording.flaw,
-        is_making_calls=any(now - call.at < _A_MOMENT_SECONDS for call in recording.calls[-1:]),
+        is_making_calls=any(now - call.at < A_MOMENT_SECONDS for call in recording.calls[-1:]),
         output=_output_of(events),
         variables={name: HIDDEN if value is None else value for name, value in variables.items()},
     )

@@ -15,6 +15,9 @@ from pytest_cudarepro._facts.stacks import Stacks
 if TYPE_CHECKING:  # a rank imports this module, and has no use for msgspec
     from pytest_cudarepro._facts.calls import Call, Membership, Op
 
+A_MOMENT_SECONDS = 0.25
+"""The age of a call up to which its rank `is_making_calls`."""
+
 
 class Progress(Enum):
     """How far a rank has got, in the words of a report."""

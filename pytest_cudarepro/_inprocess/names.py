@@ -132,6 +132,10 @@ def warn_once(folder: Path, text: str) -> None:
     except OSError:
         if os.path.exists(folder / HAS_WARNED):
             return
+    warn(text)
+
+
+def warn(text: str) -> None:
     with suppress(OSError):
         os.write(2, f"cudarepro: warning: {text}\n".encode(errors="replace"))
 

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import pytest
 
+from pytest_cudarepro._inprocess.names import OF_A_TEST
 from pytest_cudarepro._plan.names import ARTIFACTS_OPTION, ARTIFACTS_PROPERTY
 from pytest_cudarepro._pytest_reports.artifact_folder import ArtifactFolder
 from pytest_cudarepro._util.own_files import can_write_in
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 WHOLE_REPORT = "whole-report.txt"
 """The file among the ranks' logs that has what a brief report leaves out."""
 _OF_A_RANK = re.compile(r"rank\d+\.(stdout|stderr|log|stacks|sanitizer)")
-_OF_CHILDREN = "processes"
 _ALWAYS_TEXT = (".log", ".stacks")
 _SAMPLE_BYTES = 64 * 1024
 _RUNS: pytest.StashKey[WeakKeyDictionary[pytest.TestReport, list[RunResult]]] = pytest.StashKey()
@@ -163,7 +163,7 @@ def _worth_keeping(source: Path) -> Iterator[Path]:
     for file in source.glob("*"):
         if (_OF_A_RANK.fullmatch(file.name) or file.name == WHOLE_REPORT) and _has_content(file):
             yield file
-    for file in (source / _OF_CHILDREN).rglob("*"):
+    for file in (source / OF_A_TEST).rglob("*"):
         if _has_content(file) and _is_text(file):
             yield file
 

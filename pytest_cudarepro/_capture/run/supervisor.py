@@ -172,8 +172,7 @@ class Supervisor:
     def _say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            with suppress(OSError):
-                os.write(2, f"cudarepro: warning: {text}\n".encode(errors="replace"))
+            names.warn(text)
 
     def _reap_orphans(self) -> None:
         while self._job.returncode is None:

@@ -115,11 +115,10 @@ class Unrecorded(Listener):
     """The listener of a process that cannot see the folder. Only a rank is worth a warning."""
 
     def new_world(self, world: World) -> None:
-        text = (
-            f"cudarepro: warning: rank {world.rank} is not recorded, as its machine cannot see"
-            f" {os.environ.get(names.FOLDER_VARIABLE)}; choose a folder that all nodes share\n"
+        names.warn(
+            f"rank {world.rank} is not recorded, as its machine cannot see"
+            f" {os.environ.get(names.FOLDER_VARIABLE)}; choose a folder that all nodes share"
         )
-        os.write(2, text.encode(errors="replace"))
 
 
 def _is_launcher() -> bool:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_cudarepro._diagnosis.reading import WATCHDOG_ALARM
+from pytest_cudarepro._facts.rank_state import A_MOMENT_SECONDS
 from pytest_cudarepro._facts.settings import settings_in
 from pytest_cudarepro._facts.stacks import END_OF_NATIVE_FRAMES, fatal_signal
 from pytest_cudarepro._inprocess.names import DUMP_SIGNAL
@@ -43,7 +44,6 @@ from pytest_cudarepro._util.unpatched import os, signal, time
 _STREAMS = ("stdout", "stderr", "stacks")
 _NATIVE_FRAMES_SECONDS = 2.0
 """Writing them needs the GIL, which a crashed process may never get."""
-_A_MOMENT_SECONDS = 0.25
 
 
 class RankHandle:
@@ -208,7 +208,7 @@ class RankHandle:
             output=f"{self._outputs['stdout'].text()}\n{self._outputs['stderr'].text()}",
             calls=calls,
             memberships=tuple(records.memberships),
-            is_making_calls=bool(calls and time.time() - calls[-1].at < _A_MOMENT_SECONDS),
+            is_making_calls=bool(calls and time.time() - calls[-1].at < A_MOMENT_SECONDS),
             variables=self._settings,
             provisional=self._provisional,
         )
