@@ -58,7 +58,7 @@ def triage(analysis: CaptureAnalysis, errors: LogErrors, catalogue: Path | None)
         folder=str(analysis.capture.hosts[0].folder),
         printed=printed,
         suspects=suspects,
-        problems=list(_problems(analysis)),
+        problems=list(_problems(analysis, earlier)),
     )
     return found
 
@@ -118,7 +118,7 @@ def _state_of_job(capture: Capture) -> str:
     return f"the job ended with {describe_status(max(statuses, key=abs))}"
 
 
-def _problems(analysis: CaptureAnalysis) -> Iterator[str]:
+def _problems(analysis: CaptureAnalysis, earlier: list[tuple[int, Failure]]) -> Iterator[str]:
     capture, family, world = analysis.capture, analysis.family, analysis.world
     name = family.roster.briefly
     yield from capture.problems[:_MOST_PROBLEMS]
@@ -145,7 +145,7 @@ def _problems(analysis: CaptureAnalysis) -> Iterator[str]:
     if world.earlier_run:
         run = len(world.earlier_runs) + 1
         yield f"the job started its ranks more than once, and this is run {run}"
-    for run, failure in _earlier_failures(analysis)[:_MOST_HANDLED_ERRORS]:
+    for run, failure in earlier[:_MOST_HANDLED_ERRORS]:
         yield f"run {run} had failed: {failure.summary}"
     if analysis.failure or analysis.quiet_seconds:
         handling = {}

@@ -12,6 +12,7 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
@@ -275,6 +276,7 @@ def _waits_for_a_process(thread: Thread) -> bool:
     return False
 
 
+@lru_cache(maxsize=64)  # a rank that sleeps is sampled twice a second, and this parses its file
 def _polls(frame: Frame) -> bool:
     """Whether it sleeps in a loop that something else can end, as until a server answers."""
     if not _sleeps(frame):

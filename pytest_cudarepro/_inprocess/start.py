@@ -77,10 +77,8 @@ def log_calls_of_rank(descriptor: int) -> None:
             from pytest_cudarepro._inprocess.listeners.call_log import CallLog
 
             prepare().add(CallLog(descriptor, on_fault=turn_off))
-        except (
-            Exception
-        ) as error:  # a newer torch may lack a private name, and the stacks then tell
-            turn_off(error)
+        except Exception as error:
+            turn_off(error)  # a newer torch may lack a private name, and the stacks then tell
 
     os.set_inheritable(descriptor, False)
     after_import("torch", log_calls)
