@@ -50,8 +50,9 @@ def _situations_to_show(cause: Failure, family: Family, *, has_hung: bool) -> tu
     shown: set[int] = set()
     candidates = list(cause.situations)
     if has_hung:
-        situations_now = [circle.situation for circle in family.current_circles]
-        candidates += [situation for situation in situations_now if situation.states.at_work]
+        for circle in family.current_circles:
+            if circle.situation.states.at_work:
+                candidates.append(_without_passing_waits(circle.situation))
     for situation in candidates:
         if situation.states.ranks.keys() - shown:
             shown.update(situation.states.ranks)
@@ -64,3 +65,9 @@ def _situations_to_show(cause: Failure, family: Family, *, has_hung: bool) -> tu
         if rest:
             situations.append(family.situation_of(rest))
     return tuple(situations)
+
+
+def _without_passing_waits(situation: Situation) -> Situation:
+    if situation.states.all_go_on:
+        return replace(situation, waits={})
+    return situation

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_cudarepro._capture.family import Circle
 from pytest_cudarepro._capture.trail import Trail, explaining
-from pytest_cudarepro._diagnosis.diagnose import diagnose
+from pytest_cudarepro._diagnosis.diagnose import diagnose, is_deadlocked
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.rank_state import RankStates
 from pytest_cudarepro._facts.situation import Situation
@@ -128,8 +128,12 @@ class HangTrail:
         return None
 
     def _likeliest_of_stuck(self, circles: list[Circle]) -> Failure | None:
-        stuck = [self.hang_of_circle(one) for one in circles if _is_stuck(one.situation)]
-        return min(stuck, key=self._idleness, default=None)
+        """The ranks of a healthy world beside it may have been caught between two calls."""
+        stuck = [one.situation for one in circles if _is_stuck(one.situation)]
+        deadlocked = [one for one in stuck if is_deadlocked(one, one.states.standing_still)]
+        standing = [one for one in stuck if not one.states.all_go_on]
+        hangs = map(self._diagnosed, deadlocked or standing or stuck)
+        return min(hangs, key=self._idleness, default=None)
 
     def _may_keep_itself(self, waiter: int | None) -> bool:
         """Then a child that is merely busy, as a healthy one is, does not explain its hang."""

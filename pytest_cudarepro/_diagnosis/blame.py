@@ -76,7 +76,7 @@ def ranks_that_still_go_on(failure: Failure, situation: Situation) -> Blame | No
     at_work = situation.states.at_work
     if failure.timeout is None or len(at_work) < 2:
         return None
-    if all(state.is_making_calls for state in at_work):
+    if situation.states.all_go_on:
         ranks = [state.rank for state in at_work]
         return Blame(rank=None, note="the ranks were still making calls", suspects=ranks)
     return None
@@ -98,12 +98,23 @@ def awaited_ranks_that_have_finished(failure: Failure, situation: Situation) -> 
     return None
 
 
+def a_deadlock_beside_other_waits(failure: Failure, situation: Situation) -> Blame | None:
+    """Some ranks can never go on. The waits of the others may be those of an ordinary step."""
+    stuck = waits.deadlocked(waits.needs_among(situation.waits, situation.states.standing_still))
+    behind = {rank: wait for rank, wait in situation.waits.items() if wait.absent & stuck}
+    deadlock = replace(situation, waits=behind)
+    if _awaited_and_not_waiting(deadlock) and not situation.states.has_stalled_in_a_cycle:
+        return None
+    return a_cycle_of_waits(failure, deadlock)
+
+
 def the_end_of_the_waits(failure: Failure, situation: Situation) -> Blame | None:
     """Ranks wait, directly or through others, for one that does not wait itself."""
     awaited = _awaited_and_not_waiting(situation)
     if not awaited:
         return None
     ranks, roster = situation.states.ranks, situation.roster
+    awaited = (awaited & situation.states.standing_still) or awaited
     if len({roster[rank].world for rank in awaited}) > 1:
         # The ranks of an idle engine wait for the one that waits for requests.
         awaited = {rank for rank in awaited if not _is_a_server(ranks[rank])} or awaited
@@ -205,6 +216,7 @@ RULES_FOR_WAITS: tuple[Rule, ...] = (
     the_only_rank,
     ranks_that_still_go_on,
     awaited_ranks_that_have_finished,
+    a_deadlock_beside_other_waits,
     the_end_of_the_waits,
     a_cycle_of_waits,
     ranks_that_were_not_seen,

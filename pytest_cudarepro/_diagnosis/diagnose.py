@@ -52,13 +52,12 @@ def survey(states: RankStates) -> Situation:
 
 def is_deadlocked(situation: Situation, among: Collection[int]) -> bool:
     """Whether some of these ranks wait for each other, or in calls that have met and do not fit."""
-    stuck = {rank: wait for rank, wait in situation.waits.items() if rank in among}
     mismatch = situation.mismatch
     if mismatch and not mismatch.can_complete:
-        calls = {rank: wait.call for rank, wait in stuck.items()}
+        calls = {rank: wait.call for rank, wait in situation.waits.items() if rank in among}
         if all(calls.get(rank) == call for rank, call in mismatch.calls.items()):
             return True
-    return waits.has_a_cycle({rank: waits.needed_by(wait) for rank, wait in stuck.items()})
+    return bool(waits.deadlocked(waits.needs_among(situation.waits, among)))
 
 
 def _hang(situation: Situation) -> Failure:

@@ -46,7 +46,7 @@ def cover(ranks: Mapping[int, RankState]) -> bool:
         rank: _needed_ranks(ranks[rank], wait, unfinished[rank]) for rank, wait in found.items()
     }
     # Ranks in a cycle would be stuck even if the excused one, which they also wait for, had come.
-    return not waits.has_a_cycle(needs)
+    return not waits.deadlocked(needs)
 
 
 def _waits_for_a_peer(state: RankState, found: Mapping[int, Wait]) -> bool:

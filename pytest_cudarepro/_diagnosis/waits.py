@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from graphlib import CycleError, TopologicalSorter
 
 from pytest_cudarepro._diagnosis.matching import is_recent
 from pytest_cudarepro._facts.calls import Call, Group
@@ -51,12 +50,16 @@ def cycle(absent: Mapping[int, frozenset[int]]) -> set[int]:
         core &= awaited
 
 
-def has_a_cycle(needs: Mapping[int, frozenset[int]]) -> bool:
-    try:
-        TopologicalSorter(needs).prepare()
-    except CycleError:
-        return True
-    return False
+def deadlocked(needs: Mapping[int, frozenset[int]]) -> set[int]:
+    """The ranks that can never go on: those in a cycle, and those that need one of them."""
+    stuck = set(needs)
+    while free := {rank for rank in stuck if stuck.isdisjoint(needs[rank])}:
+        stuck -= free
+    return stuck
+
+
+def needs_among(waits: Mapping[int, Wait], ranks: Collection[int]) -> dict[int, frozenset[int]]:
+    return {rank: needed_by(wait) for rank, wait in waits.items() if rank in ranks}
 
 
 def needed_by(wait: Wait) -> frozenset[int]:

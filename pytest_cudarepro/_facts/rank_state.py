@@ -137,5 +137,15 @@ class RankStates:
         return [state for state in self.ranks.values() if state.is_at_work]
 
     @property
+    def standing_still(self) -> set[int]:
+        """The ranks that have not made a call a moment ago."""
+        return {rank for rank, state in self.ranks.items() if not state.is_making_calls}
+
+    @property
+    def all_go_on(self) -> bool:
+        """Then a rank that waits has only been caught in an ordinary step."""
+        return all(state.is_making_calls for state in self.at_work)
+
+    @property
     def size(self) -> int:
         return len(self.ranks) + len(self.missing)

@@ -24,6 +24,7 @@ def captured(project, case):
         ("chatty", 124, "hang", 1, "trainer rank 1", "no rank made a call or printed"),
         ("a_weight_too_few", 124, "hang", 0, "trainer rank 0", "engine ranks 0, 1 wait in broadcast #2"),
         ("cycle", 124, "hang", None, None, "ranks have waited for each other for 3 s"),
+        ("cycle_after_a_sync", 124, "hang", None, None, "ranks have waited for each other for 3 s"),
         ("engine_raises", 0, "exception", 1, "engine rank 1", "ValueError: the weights hold NaN"),
     ],
 )  # fmt: skip

@@ -51,6 +51,11 @@ HANGS = {
     "one gives another dtype": ([waiting(), waiting("all_reduce:1xint32"), waiting()], 1, "train.py:1"),
     "another reduction has completed": ([waiting("all_reduce/MAX barrier"), waiting("all_reduce barrier"), running(7, "all_reduce")], 2, "test_it.py:7"),
     "one uses another group": ([waiting("barrier@m"), waiting("barrier"), waiting("barrier@m")], 1, "train.py:1"),
+    "a cycle, beside ranks in a slow step": ([waiting("recv>1"), waiting("recv>0"), waiting(TP1), running(7)], None, "train.py:1"),
+    "a cycle that also waits for a busy rank": ([waiting(), waiting("recv>0"), running(7)], 2, "test_it.py:7"),
+    "one is busy, beside ranks that go on": (
+        [waiting(TP0), running(7), waiting(TP1, is_making_calls=True), running(8, is_making_calls=True)], 1, "test_it.py:7",
+    ),
     "a ring of sends": ([waiting("send>1"), waiting("send>2"), waiting("send>0")], None, "train.py:1"),
     "a receive for later, and a busy loop": ([waiting(), waiting(), running(7, "recv>0")], 2, "test_it.py:7"),
     "the same receive is waited for": ([waiting(), waiting(), running(7, "recv>0", may_wait=True)], 2, "train.py:1"),

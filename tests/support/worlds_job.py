@@ -39,8 +39,10 @@ def trainer(rank):
         evaluation.join()
     if (CASE, rank) in (("trainer_sleeps", 1), ("sleeps_after_a_helper", 1), ("chatty", 1)):
         time.sleep(1000)  # trainer_sleeps, sleeps_after_a_helper, chatty
-    if CASE == "cycle":
-        dist.recv(torch.ones(1), 1 - rank)  # cycle
+    if (CASE, rank) == ("cycle_after_a_sync", 0):
+        dist.broadcast(torch.ones(4), 0, group=weights)
+    if CASE.startswith("cycle"):
+        dist.recv(torch.ones(1), 1 - rank)  # cycle, cycle_after_a_sync
     if (CASE, rank) == ("long_waits", 1):
         keep_the_other_waiting()
     dist.barrier()
@@ -70,9 +72,11 @@ def keep_the_other_waiting():
 def engine(rank):
     join("engine", rank)
     weights = shared_group("weights.store", rank + 1, 3)
-    while CASE == "cycle":
+    if CASE == "cycle_after_a_sync":
+        dist.broadcast(torch.empty(4), 0, group=weights)
+    while CASE.startswith("cycle"):
         dist.all_reduce(torch.ones(1))
-        time.sleep(0.05)
+        time.sleep(0.6 * rank)  # so rank 0 is nearly always found waiting for rank 1
     if (CASE, rank) == ("engine_raises", 1):
         raise ValueError("the weights hold NaN")  # engine_raises
     if CASE not in ("trainer_sleeps", "sleeps_after_a_helper", "chatty"):
