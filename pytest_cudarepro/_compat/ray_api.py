@@ -20,6 +20,8 @@ STOP_JOB = (
     " JobSubmissionClient(sys.argv[1]).stop_job(sys.argv[2])"
 )
 """A program for the job's own Python, which takes the cluster's address and the job's id."""
+ACTOR_GRACE_SECONDS = 30.0
+"""Ray's default `actor_graceful_shutdown_timeout_ms`, after which it kills the actor."""
 
 _SERVICE = re.compile(
     r"/ray/(?:dashboard|autoscaler|_private(?!/workers/))/\S+\.py$|^ray\.util\.client\.server$"

@@ -90,7 +90,8 @@ def test_a_submitted_job_with_its_own_path_is_recorded_and_stopped_after_a_stall
     assert "ray.util.client.server" not in printed
     assert f"Trainer rank 0: called barrier at {marked_line('skips', JOB)}" in printed
     assert " was stopped" in printed and "still running:" not in printed
-    assert not [line for line in project.lines("after_the_stall.txt") if "ray::Trainer" in line]
+    trainers = [line for line in project.lines("after_the_stall.txt") if "ray::Trainer" in line]
+    assert all("<defunct>" in line for line in trainers)
 
 
 def test_a_driver_on_a_running_cluster(project):

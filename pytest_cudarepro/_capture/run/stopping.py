@@ -60,15 +60,17 @@ def stop_submitted_jobs(recordings: Iterable[Recording]) -> list[str]:
 def describe_survivors(recordings: Iterable[Recording]) -> list[str]:
     """The ranks and actors that live on, which are no descendants of ours."""
     others = [one for one in recordings if one.calls or one.process.is_an_actor]
-    others = [one for one in others if one.ended_at is None]
     deadline = time.monotonic() + _LEAVE_SECONDS
+    if any(one.process.is_an_actor for one in others):
+        deadline += ray_api.ACTOR_GRACE_SECONDS
     while any(_lives_here(one) for one in others) and time.monotonic() < deadline:
         time.sleep(0.1)
     left = [f"{one_line(one.label, 60)} (pid {one.pid})" for one in others if _lives_here(one)]
     lines = []
     if left:
         lines.append(f"still running: {', '.join(first_few(left, _MOST_NAMED, 'and {} more'))}")
-    if elsewhere := [one for one in others if names.local_pid(one.name) is None]:
+    elsewhere = [one for one in others if names.local_pid(one.name) is None and not one.ended_at]
+    if elsewhere:
         lines.append(f"whether {len(elsewhere)} processes on other nodes still run is not known")
     return lines
 
