@@ -90,6 +90,10 @@ def awaited_ranks_that_have_finished(failure: Failure, situation: Situation) -> 
     if len(awaited) > 1 and len(situation.waits) == 1:
         [waiter] = situation.waits
         return Blame(rank=waiter, note=f"only {situation.roster.one(waiter)} has made this call")
+    calls = [wait.call for wait in situation.waits.values() if wait.call]
+    unseen = _unseen_members({call.group for call in calls if not call.is_between_two}, situation)
+    if unseen and len(situation.waits) == 1:  # they may have finished without the call too
+        return _for_lack_of(unseen, situation)
     counts = {rank: _collectives_by_sort(state) for rank, state in ranks.items()}
     odd = odd_rank({rank: frozenset(made.items()) for rank, made in counts.items()})
     # It has made a call in one group, where all others have made theirs in another.
@@ -151,8 +155,7 @@ def ranks_that_were_not_seen(failure: Failure, situation: Situation) -> Blame | 
         if not (state.has_all_calls or state.stacks.threads):
             unseen.append(state.rank)
     if unseen:
-        note = f"the calls of {situation.roster.briefly(unseen)} are needed to tell"
-        return Blame(rank=None, note=note)
+        return _for_lack_of(unseen, situation)
     return None
 
 
@@ -273,6 +276,11 @@ def _apply(blame: Blame, failure: Failure, situation: Situation) -> Failure:
 
 def _differs(rank: int, situation: Situation) -> str:
     return f"the other ranks agree, and {situation.roster.one(rank)} differs"
+
+
+def _for_lack_of(unseen: Collection[int], situation: Situation) -> Blame:
+    note = f"the calls of {situation.roster.briefly(unseen)} are needed to tell"
+    return Blame(rank=None, note=note)
 
 
 def _is_a_server(state: RankState) -> bool:

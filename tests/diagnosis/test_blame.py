@@ -108,6 +108,18 @@ def test_a_rank_may_wait_for_one_that_was_not_recorded(ranks, size):
 
 
 @pytest.mark.parametrize(
+    ("ranks", "rank"),
+    [
+        ([waiting(), passed()], None),
+        ([waiting("recv>1"), passed()], 1),
+        ([waiting(), passed(), waiting()], 1),
+    ],
+)
+def test_a_rank_that_was_not_recorded_may_side_with_one_that_has_finished(ranks, rank):
+    assert failure_of(*ranks, timeout=5, size=4).rank == rank
+
+
+@pytest.mark.parametrize(
     ("status", "headline"),
     [
         (-6, "rank 0: crash (seen by rank 1, SIGABRT) in train.py:1, which called all_gather"),

@@ -5,6 +5,7 @@ Each is run both as a test and, through this file's `main`, as a job. The defaul
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import queue
 import re
@@ -224,15 +225,17 @@ def alone_calls_a_barrier():
         dist.barrier()  # blamed
 
 
-def main(rank, name, size):
+def main(rank, name, size, all_have_joined):
     dist.init_process_group(
         "gloo", f"file://{os.path.abspath('store')}", rank=rank, world_size=size
     )
+    all_have_joined.wait()  # or a slow rank may be ended before it has been recorded
     globals()[name]()
 
 
 def launch(name, size):
-    torch.multiprocessing.start_processes(main, (name, size), size, start_method="fork")
+    arguments = name, size, multiprocessing.get_context("fork").Barrier(size)
+    torch.multiprocessing.start_processes(main, arguments, size, start_method="fork")
 
 
 if __name__ == "__main__":
