@@ -58,7 +58,7 @@ if _HAS_DISTRIBUTED:
 _LABELS = {"default_pg": "default", "undefined": ""}
 
 
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile` would otherwise compile it. torch's own decorator is slow to import."""
 
     def hidden(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ def watch_c10d(around: Callable[[str, dict[str, Any], GoOn], Any]) -> object:
         names = [argument.name for argument in op._schema.arguments]
         if "process_group" in names:
             kernel = _kernel(name, names, op._handle.redispatch_boxed, around)
-            library.impl(name, _hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
+            library.impl(name, hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
     return library
 
 
@@ -258,7 +258,7 @@ class Mode(TorchDispatchMode):
             if has_left:
                 self.enter()
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
             kwargs = {}

@@ -15,36 +15,13 @@ from typing import Any, NamedTuple
 from pytest_cudarepro._compat import dispatch_api
 from pytest_cudarepro._inprocess import describing, names, raised, ring
 from pytest_cudarepro._inprocess.listeners.base import CollectiveCall, Listener, SharedGroup, World
+from pytest_cudarepro._inprocess.listeners.c10d_ops import OPS, flattened
 from pytest_cudarepro._util.exceptions import message_of
 from pytest_cudarepro._util.unpatched import BUILTINS, time
 
 # A test may patch the builtins too.
 globals()["__builtins__"] = BUILTINS
 
-_OPS: dict[str, tuple[str, int | None, int | None]] = {
-    "allreduce_": ("all_reduce", 0, None),
-    "allreduce_coalesced_": ("all_reduce", 0, None),
-    "allgather_": ("all_gather", 1, 0),
-    "allgather_coalesced_": ("all_gather", 1, 0),
-    "_allgather_base_": ("all_gather_into_tensor", 1, 0),
-    "allgather_into_tensor_coalesced_": ("all_gather_into_tensor", 1, 0),
-    "reduce_scatter_": ("reduce_scatter", 1, 0),
-    "_reduce_scatter_base_": ("reduce_scatter_tensor", 1, 0),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor", 1, 0),
-    "alltoall_": ("all_to_all", 1, 0),
-    "alltoall_base_": ("all_to_all_single", 1, 0),
-    "broadcast_": ("broadcast", 0, None),
-    "reduce_": ("reduce", 0, None),
-    "gather_": ("gather", 1, 0),
-    "gather_into_tensor_": ("gather_into_tensor", 1, 0),
-    "scatter_": ("scatter", 1, 0),
-    "barrier": ("barrier", None, None),
-    "monitored_barrier_": ("monitored_barrier", None, None),
-    "send": ("send", 0, None),
-    "recv_": ("recv", None, 0),
-    "recv_any_source_": ("recv", None, 0),
-}
-"""For each op of c10d: its name in torch.distributed, and the places of its input and output."""
 _MOST_LAYOUTS = 16
 _MOST_SPLITS = 256
 _MOST_CHANNELS = 1024
@@ -111,9 +88,9 @@ class CallLog(Listener):
                 del self._last[channel]
 
     def before_collective(self, call: CollectiveCall) -> _Logged | None:
-        if call.op not in _OPS:
+        if call.op not in OPS:
             return None
-        name, input_place, output_place = _OPS[call.op]
+        name, input_place, output_place = OPS[call.op]
         arguments = call.arguments
         group = self._group_of(arguments["process_group"])
         details = _details(arguments, group.members)
@@ -238,18 +215,8 @@ def _tensor_fields(side: str, given: Any) -> str:
     """Each layout with the number of tensors in a row that have it, and the bytes of them all."""
     layouts = []
     size = 0
-    for tensor in _flattened(given):
+    for tensor in flattened(given):
         layouts.append(describing.tensor_as_json(tensor))
         size += describing.bytes_of(tensor)
     runs = [f"[{layout},{len(list(equal))}]" for layout, equal in groupby(layouts)]
     return f'"{side}s":[{",".join(runs[:_MOST_LAYOUTS])}],"{side}_bytes":{size}'
-
-
-def _flattened(given: Any) -> list[Any]:
-    """An argument is a tensor, a list of them, or a list of such lists."""
-    if type(given) is not list:
-        return [given]
-    tensors = []
-    for part in given:
-        tensors += _flattened(part)
-    return tensors

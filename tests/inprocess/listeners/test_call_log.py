@@ -13,7 +13,7 @@ from harness import torch_is
 
 from pytest_cudarepro._facts.calls import Call
 from pytest_cudarepro._inprocess import names, ring, start
-from pytest_cudarepro._inprocess.listeners import call_log
+from pytest_cudarepro._inprocess.listeners import c10d_ops
 from pytest_cudarepro._replay import call_code
 
 SCHEMAS = {
@@ -25,12 +25,12 @@ WITH_A_GROUP = [name for name, schema in SCHEMAS.items() if "ProcessGroup " in s
 
 
 def test_every_op_of_the_installed_torch_is_recorded():
-    assert "allreduce_" in WITH_A_GROUP and set(WITH_A_GROUP) <= call_log._OPS.keys()
+    assert "allreduce_" in WITH_A_GROUP and set(WITH_A_GROUP) <= c10d_ops.OPS.keys()
 
 
 @pytest.mark.parametrize("op", WITH_A_GROUP)
 def test_the_places_are_those_of_the_ops_tensors(op):
-    name, given, gotten = call_log._OPS[op]
+    name, given, gotten = c10d_ops.OPS[op]
     arguments = SCHEMAS[op].arguments
     tensors = {
         n
