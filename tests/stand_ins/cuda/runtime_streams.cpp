@@ -1,4 +1,4 @@
-// The CUDA runtime: streams and events. Nothing is ever captured into a graph.
+// The CUDA runtime: streams and events.
 #include "machine.h"
 #include "queue.h"
 
@@ -56,20 +56,4 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   forget(event);
   delete reinterpret_cast<char*>(event);
   return cudaSuccess;
-}
-
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
-#if CUDART_VERSION >= 13000
-                                     const cudaGraphEdgeData**,
-#endif
-                                     size_t*) {
-  return cudaStreamIsCapturing(stream, status);
 }
