@@ -124,10 +124,8 @@ def read(content: bytes, size: int) -> tuple[list[Entry], bool]:
         line = padded_line.lstrip(b"\0")
         if not line:
             continue
-        head = _HEAD.match(line)
-        if head and crc32(line[head.start(3) :]) == int(head[2], 16):
-            position = int(head[3])
-            entries.append(Entry(position, position + len(line) + 1, head[1], line[head.end() :]))
+        if entry := _entry_of(line):
+            entries.append(entry)
         else:
             broken_lines += 1
     entries.sort()
@@ -138,6 +136,56 @@ def read(content: bytes, size: int) -> tuple[list[Entry], bool]:
         expected_broken_lines = 1
     is_whole = len(content) == size and broken_lines <= expected_broken_lines
     return entries, is_whole and not _has_gaps(entries, size)
+
+
+def read_on(descriptor: int, size: int, position: int) -> tuple[list[Entry], int]:
+    """The records from this position on, and how many bytes before them were overwritten."""
+    entries: list[Entry] = []
+    stop = position + size  # a fast writer must not keep its reader here
+    while position < stop:
+        if news := _entries_at(descriptor, size, position):
+            entries += news
+            position = news[-1].end
+            continue
+        lap = _HEAD.match(os.pread(descriptor, _ROOM_FOR_HEAD, 0))
+        if lap is None or int(lap[3]) <= position:
+            break
+        is_filling = os.pread(descriptor, 1, position % size) == b"\0"
+        if not (is_filling and int(lap[3]) < position + size):
+            news = [
+                one
+                for one in read(os.pread(descriptor, size, 0), size)[0]
+                if one.position >= position
+            ]
+            return entries + news, news[0].position - position if news else 0
+        position = int(lap[3])
+    return entries, 0
+
+
+def _entries_at(descriptor: int, size: int, position: int) -> list[Entry]:
+    """Those that follow each other from this position, as far as one read goes."""
+    offset = position % size
+    head = _HEAD.match(os.pread(descriptor, _ROOM_FOR_HEAD, offset))
+    if head is None or int(head[3]) != position:
+        return []
+    content = os.pread(descriptor, size // 4 + _ROOM_FOR_HEAD, offset)
+    entries = []
+    start = 0
+    while (end := content.find(b"\n", start)) > 0:
+        entry = _entry_of(content[start:end])
+        if entry is None or entry.position != position + start:
+            break
+        entries.append(entry)
+        start = end + 1
+    return entries
+
+
+def _entry_of(line: bytes) -> Entry | None:
+    head = _HEAD.match(line)
+    if head is None or crc32(line[head.start(3) :]) != int(head[2], 16):
+        return None
+    position = int(head[3])
+    return Entry(position, position + len(line) + 1, head[1], line[head.end() :])
 
 
 def _has_gaps(entries: list[Entry], size: int) -> bool:
