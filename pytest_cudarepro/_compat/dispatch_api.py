@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from threading import local
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import torch
@@ -95,6 +96,75 @@ def schema_of(op: Any) -> tuple[str, str, list[str]] | None:
     return schema.name.replace("::", "."), schema.overload_name or "default", arguments
 
 
+class Slot(NamedTuple):
+    """An argument or a result in an op's schema."""
+
+    name: str
+    is_a_tensor: bool
+    """Or a list of them."""
+    is_an_alias: bool
+    is_written: bool
+    is_out: bool
+
+
+class Signature(NamedTuple):
+    namespace: str
+    name: str
+    arguments: list[Slot]
+    results: list[Slot]
+    is_composite: bool
+    """It is made of other ops, and comes to a mode whole only where autograd is off."""
+    changes_only_a_view: bool
+
+
+def signature_of(op: Any) -> Signature | None:
+    if not under_a_mode.is_in_the_dispatcher(op):
+        return None
+    return Signature(
+        namespace=op.namespace,
+        name=op._schema.name.partition("::")[2],
+        arguments=list(map(_slot_of, op._schema.arguments)),
+        results=list(map(_slot_of, op._schema.returns)),
+        is_composite=op.has_kernel_for_dispatch_key(_KEY.CompositeImplicitAutograd),
+        changes_only_a_view=torch.Tag.inplace_view in op.tags,
+    )
+
+
+def _slot_of(argument: Any) -> Slot:
+    alias = argument.alias_info
+    return Slot(
+        name=argument.name,
+        is_a_tensor="Tensor" in str(argument.type),
+        is_an_alias=alias is not None,
+        is_written=alias is not None and alias.is_write,
+        is_out=argument.is_out,
+    )
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor whose ops are torch's own, as a parameter is and a DTensor is not."""
+    return isinstance(value, TensorBase) and type(value).__torch_dispatch__ is _PLAIN
+
+
+def has_a_mode() -> bool:
+    """torch turns all modes off while it prints a tensor."""
+    return bool(_stack_size())
+
+
+@contextmanager
+def unseen_by_the_job() -> Iterator[None]:
+    """Ops in here pass by all modes and autograd, and are not traced."""
+    trace = _get_tracing_state()
+    if trace is not None:
+        _set_tracing_state(None)
+    try:
+        with _native._DisableTorchDispatch(), Unobserved(), _native._AutoDispatchBelowAutograd():
+            yield
+    finally:
+        if trace is not None:
+            _set_tracing_state(trace)
+
+
 def watch_c10d(around: Callable[[str, dict[str, Any], GoOn], Any]) -> object:
     """Call `around` in each op of a process group, in every thread, while the result is kept."""
     if not _HAS_DISTRIBUTED:
@@ -107,28 +177,37 @@ def watch_c10d(around: Callable[[str, dict[str, Any], GoOn], Any]) -> object:
         op = getattr(torch.ops.c10d, name).default
         names = [argument.name for argument in op._schema.arguments]
         if "process_group" in names:
-            kernel = _kernel(name, names, op._handle.redispatch_boxed, around)
-            library.impl(name, hidden_from_dynamo(kernel), "BackendSelect", with_keyset=True)
+            kernel = kernel_beneath_autograd(op, partial(_by_names, around, name, names))
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
     return library
 
 
-def _kernel(
-    name: str, names: list[str], redispatch: Callable[..., Any], around: Callable[..., Any]
-) -> Callable[..., Any]:
+def _by_names(
+    around: Callable[..., Any], name: str, names: list[str], args: Any, kwargs: Any, go_on: GoOn
+) -> Any:
+    return around(name, dict(zip(names, args, strict=False), **kwargs), go_on)
+
+
+def kernel_beneath_autograd(op: Any, around: Callable[[Any, Any, GoOn], Any]) -> Callable[..., Any]:
+    """A kernel for the key `BackendSelect`, which gives the op's arguments to `around`."""
     below = _native._dispatch_keyset_full_after(_KEY.BackendSelect)
+    redispatch = op._handle.redispatch_boxed
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         go_on = partial(redispatch, keys & below, *args, **kwargs)
         if keys.has(_META):  # a compiler is tracing the call, which reaches no peer
             return go_on()
-        return around(name, dict(zip(names, args, strict=False), **kwargs), go_on)
+        return around(args, kwargs, go_on)
 
-    return kernel
+    return hidden_from_dynamo(kernel)
 
 
 def open_group(boxed: Any) -> tuple[str, str, Iterable[int] | None]:
+    return identify(_unbox(boxed))
+
+
+def identify(group: Any) -> tuple[str, str, Iterable[int] | None]:
     """Its id, the name that the job gave it, and its ranks, if torch.distributed knows it."""
-    group = _unbox(boxed)
     members = _c10d._world.pg_group_ranks.get(group)
     if members is None:
         return f"unregistered {_size_of(group)}", "", None

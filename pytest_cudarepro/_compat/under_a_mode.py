@@ -55,7 +55,7 @@ def needs_of(op: Any) -> Needs:
     needs = _needs.get(id(op))
     if needs is None:
         needs = Needs(op)
-        if _is_in_the_dispatcher(op):
+        if is_in_the_dispatcher(op):
             needs = Needs(op, keys=_keys_left_on(op), tensor_places=_tensor_places(op))
         _needs[id(op)] = needs
     return needs
@@ -108,7 +108,7 @@ def _as_tensor(number: Any, args: tuple[Any, ...]) -> torch.Tensor:
     return torch.tensor(number, dtype=dtype, device="cpu")
 
 
-def _is_in_the_dispatcher(op: Any) -> bool:
+def is_in_the_dispatcher(op: Any) -> bool:
     """`torch.cond` is not, and neither is `prim.device`."""
     return isinstance(op, _OpOverload) and bool(_native._dispatch_has_kernel(op.name()))
 

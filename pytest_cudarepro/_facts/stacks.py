@@ -42,8 +42,8 @@ _HARNESS = re.compile(
 )
 _OUR_CHECKS = re.compile(r"/pytest_cudarepro/(_inprocess/checks/\w+|_compat/torch_api)\.py$")
 _WATCHER = re.compile(
-    r"/pytest_cudarepro/(_inprocess/(?!checks/)|_compat/(dispatch|children|ray)_api\.py$"
-    r"|_util/announced\.py$)"
+    r"/pytest_cudarepro/(_inprocess/(?!checks/)|_util/announced\.py$"
+    r"|_compat/((dispatch|children|ray|trace|training|triton|work)_api|patching)\.py$)"
 )
 _DISTRIBUTED = "/torch/distributed/"
 _TORCH_WRAPPERS = ("wrapper", "wait", "decorate_context")
