@@ -24,6 +24,8 @@ JOB, STATE, OUTPUT = "job.json", "state.json", "output-{}.log"
 MAY_WARN, HAS_WARNED = "may-warn", "has-warned"
 OF_A_TEST = "processes"
 """The folder, beside its ranks' logs, of the processes below a test."""
+SANITIZERS = "sanitizers"
+"""The folder that `sanitizers/asked.py` describes. It is there only if some are asked for."""
 OWNER = "owner"
 """It names the process that looks after the folder, and is removed when that one is done."""
 

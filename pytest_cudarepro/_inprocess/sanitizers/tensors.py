@@ -1,0 +1,58 @@
+"""Which tensors the sanitizers can look at, and where their bytes are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from pytest_cudarepro._compat.dispatch_api import TensorBase, is_plain
+from pytest_cudarepro._inprocess.sanitizers.spans import Span, strided
+from pytest_cudarepro._util.unpatched import BUILTINS
+
+# A test may patch the builtins too.
+globals()["__builtins__"] = BUILTINS
+
+_STRIDED = torch.strided
+
+
+def dense_ones(value: Any) -> list[torch.Tensor]:
+    """The tensors with strides and elements that an argument or a result has."""
+    if isinstance(value, TensorBase):
+        if value.layout is _STRIDED and not value.is_nested and value.numel():
+            return [value]
+    elif type(value) in (list, tuple):
+        return [tensor for part in value for tensor in dense_ones(part)]
+    return []
+
+
+def is_readable(tensor: Any) -> bool:
+    """Whether its values exist, and reading them runs no code of the job's."""
+    if not (is_plain(tensor) and (tensor.is_cpu or tensor.is_cuda)):
+        return False
+    if tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_quantized:
+        return False
+    if not tensor.numel():
+        return True
+    try:
+        storage = tensor.untyped_storage()
+        # FSDP frees a storage by resizing it, and leaves the tensor as it is.
+        return bool(storage.data_ptr() and span_of(tensor)[1] <= storage.data_ptr() + len(storage))
+    except RuntimeError:  # a wrapper of functorch's has no storage
+        return False
+
+
+def address_of_storage(tensor: Any) -> int:
+    """It is 0 for a tensor that has no memory of its own."""
+    try:
+        return int(tensor.untyped_storage().data_ptr())
+    except (RuntimeError, AttributeError):
+        return 0
+
+
+def span_of(tensor: torch.Tensor) -> Span:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes, None
+    size = tensor.element_size()
+    return strided(start, tensor.shape, [size * step for step in tensor.stride()], size)
