@@ -1,0 +1,320 @@
+"""Feeding the model with the job's ops, collectives and kernels, and noting the races."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytest_cudarepro._compat import dispatch_api, patching, trace_api
+from pytest_cudarepro._facts.sanitizers import STREAMS
+from pytest_cudarepro._inprocess.listeners.base import OpCall
+from pytest_cudarepro._inprocess.sanitizers import sites, tensors
+from pytest_cudarepro._inprocess.sanitizers.accesses import plan_of
+from pytest_cudarepro._inprocess.sanitizers.extents import ALL, FIRST, SOME
+from pytest_cudarepro._inprocess.sanitizers.flight import Flight
+from pytest_cudarepro._inprocess.sanitizers.kernels import Launch
+from pytest_cudarepro._inprocess.sanitizers.sites import Site
+from pytest_cudarepro._inprocess.sanitizers.spans import Span
+from pytest_cudarepro._inprocess.sanitizers.streams import wording
+from pytest_cudarepro._inprocess.sanitizers.streams.device import Device, NcclCall
+from pytest_cudarepro._inprocess.sanitizers.streams.host_memory import HostMemory
+from pytest_cudarepro._inprocess.sanitizers.streams.memory import Block, Memory, Race, Use
+from pytest_cudarepro._inprocess.sanitizers.streams.order import Actor, Clock, Order
+from pytest_cudarepro._inprocess.sanitizers.tensors import dense_ones, span_of
+from pytest_cudarepro._inprocess.sanitizers.tool import Surroundings, Tool, hidden
+from pytest_cudarepro._util.unpatched import BUILTINS, time
+
+# A test may patch the builtins too.
+globals()["__builtins__"] = BUILTINS
+
+__tracebackhide__ = True
+
+_MOST_RACES = 32
+"""Of certain ones, and as many of possible ones. One missing wait often gives a dozen."""
+_OWN_FRAMES = 4
+
+
+class _Step:
+    """One op or kernel, with the uses and the races that count once it has run."""
+
+    __slots__ = ("copier", "op", "races", "site", "stream", "tick", "uses")
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self.site: Site | None = None
+        self.stream: Actor | None = None
+        """That of its last use of a GPU, in which it has this `tick`."""
+        self.tick = 0
+        self.copier: int | None = None
+        """The device whose stream touches the pinned memory, in a copy to or from the host."""
+        self.uses: list[tuple[Block, Use]] = []
+        self.races: list[Race] = []
+
+
+class _Collective:
+    def __init__(self, nccl_call: NcclCall | None) -> None:
+        self.nccl_call = nccl_call
+        self.end: Clock = {}
+        """What is over once the host has seen it end."""
+
+
+class Streams(Tool):
+    wants_ops = True
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._order, self._memory = Order(), Memory()
+        self._device = Device(self, self._order, self._memory, self._report)
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        """The fork has none of the threads that its parent's collectives ran in, and no CUDA."""
+        self._host = HostMemory()
+        self._reported: dict[bool, set[object]] = {True: set(), False: set()}
+
+    def install_hooks(self) -> None:
+        if trace_api.HAS_CUDA:
+            self._device.install_hooks()
+        patching.wrap(torch.Tensor, "tolist", self._tolist)
+        patching.wrap(torch.Tensor, "numpy", self._numpy)
+
+    # Ops.
+
+    def before_op(self, call: OpCall) -> _Step | None:
+        plan = plan_of(call.op)
+        if self._memory.suspects:  # before this op can allocate
+            self._device.settle_suspects()
+        if not (plan.accesses or plan.new_results) or hidden.ops:
+            return None
+        step = _Step(plan.name)
+        if plan.is_a_copy:
+            step.copier = _device_of_a_transfer(call)
+        args, given = call.args, len(call.args)
+        for place, name, _, writes, extent in plan.accesses:
+            for tensor in dense_ones(args[place] if place < given else call.kwargs.get(name)):
+                self._use(step, tensor, writes, extent)
+        return step
+
+    def after_op(self, call: OpCall, note: _Step | None, result: Any) -> None:
+        if note is None:
+            return
+        plan = plan_of(call.op)
+        results = dense_ones(plan.new_ones(result))
+        if results and (plan.may_be_a_view or not plan.name.startswith("aten.")):
+            results = _without_aliases(results, call)
+            if plan.may_be_a_view and not results:
+                return
+        for tensor in results:
+            if tensor.is_cuda or note.copier is not None:
+                self._use(note, tensor, True, ALL)
+        self._commit(note)
+        self.ledger.count("host ops" if note.stream is None else "device ops")
+        if note.copier is not None and note.stream and _is_to_pageable_memory(call, results):
+            self._order.synchronize(note.stream.clock)  # CUDA blocks, whatever `non_blocking` says
+
+    def _use(self, step: _Step, tensor: torch.Tensor, writes: bool, extent: int) -> None:
+        try:
+            span = span_of(tensor)
+        except RuntimeError:  # a wrapper of functorch's has no storage
+            return
+        if not span[0]:
+            return
+        if tensor.is_cuda:
+            start = span[0] - int(tensor.storage_offset()) * tensor.element_size()
+            block, device = self._memory.block_at(start), tensor.get_device()
+        elif step.copier is not None and span[2] is None and tensor.is_cpu and tensor.is_pinned():
+            block, device = self._host.block_for(tensor), step.copier
+        else:
+            if self._host.blocks and tensor.is_cpu:
+                on_the_host = self._host.block_of(tensor.untyped_storage())
+                step.races += self._races_of_the_host(on_the_host, span, writes, extent, step.op)
+            return
+        self._use_in_a_stream(step, block, device, span, writes, extent)
+
+    def _use_in_a_stream(
+        self, step: _Step, block: Block, device: int, span: Span, writes: bool, extent: int
+    ) -> None:
+        stream = step.stream
+        if stream is None or stream.device != device:
+            stream = step.stream = self._device.current_stream(device)
+            step.tick = self._order.tick(stream)
+        if step.site is None:
+            step.site = sites.here(_OWN_FRAMES)
+        use = Use(stream, step.tick, span, writes, extent, step.op, step.site)
+        if self._device.capture is None or not self._device.note_captured(block, use):
+            step.races += self._memory.races_of(block, use, stream)
+            step.uses.append((block, use))
+
+    def _commit(self, step: _Step) -> None:
+        for block, use in step.uses:
+            block.add(use)
+        for race in step.races:
+            self._report(race)
+
+    # The host's own uses.
+
+    def _races_of_the_host(
+        self, block: Block | None, span: Span, writes: bool, extent: int, op: str
+    ) -> list[Race]:
+        if block is None or block.is_at_rest:
+            return []
+        use = Use(self._order.host, 0, span, writes, extent, op, sites.here())
+        return self._memory.races_of(block, use, self._order.host)
+
+    def _host_touches(self, start: int, span: Span, writes: bool, extent: int, op: str) -> None:
+        for race in self._races_of_the_host(self._host.block_at(start), span, writes, extent, op):
+            self._report(race)
+
+    def _tolist(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
+        if self._host.blocks and not hidden.device_calls:
+            self.guarded(self._read_whole)(tensor)
+        return original(tensor)
+
+    def _read_whole(self, tensor: torch.Tensor) -> None:
+        with dispatch_api.Unobserved():
+            if tensors.is_readable(tensor) and tensor.is_cpu and tensor.numel():
+                start = tensors.address_of_storage(tensor)
+                self._host_touches(start, span_of(tensor), False, ALL, "tolist")
+
+    def _numpy(self, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        array = original(tensor, *args, **kwargs)
+        watched = self.guarded(self._watched)(tensor, array)
+        return array if watched is None else watched
+
+    def _watched(self, tensor: torch.Tensor, array: Any) -> Any:
+        """The array of a tensor that is pinned, or that a collective may still be using."""
+        with dispatch_api.unseen_by_the_job():
+            if hidden.ops or not (tensors.is_readable(tensor) and tensor.is_cpu):
+                return None
+            start = tensors.address_of_storage(tensor)
+            block = self._host.block_at(start)
+            is_in_use = block is not None and not block.is_at_rest
+            if not (is_in_use or (trace_api.has_started() and tensor.is_pinned())):
+                return None
+        from pytest_cudarepro._inprocess.sanitizers.streams import arrays
+
+        return arrays.watched(array, partial(self.guarded(self._host_touches), start))
+
+    # Triton's kernels.
+
+    def before_launch(self, launch: Launch) -> _Step:
+        if self._memory.suspects:
+            self._device.settle_suspects()
+        step = _Step(launch.name)
+        for tensor, writes, extent in launch.operands:
+            if extent == FIRST:
+                with dispatch_api.unseen_by_the_job():
+                    first_element = tensor.as_strided((), ())
+                self._use(step, first_element, writes, ALL)
+            self._use(step, tensor, writes, SOME if extent == FIRST else extent)
+        return step
+
+    def after_launch(self, launch: Launch, note: _Step) -> None:
+        self._commit(note)
+        self.ledger.count("ordered kernels")
+
+    # Collectives.
+
+    def before_flight(self, flight: Flight) -> _Collective | None:
+        if flight.backend == "gloo":
+            return _Collective(None)
+        on_cuda = [tensor for tensor in flight.inputs + flight.outputs if tensor.is_cuda]
+        if flight.backend != "nccl" or not on_cuda:
+            if flight.inputs or flight.outputs:
+                self.ledger.count("unordered calls")
+            return None
+        caller = self._device.current_stream(on_cuda[0].get_device())
+        call = NcclCall(caller=caller, tick_of_the_caller=self._order.tick(caller))
+        self._device.thread.nccl_call = call
+        return _Collective(call)
+
+    def after_flight(self, flight: Flight, note: _Collective) -> None:
+        self._device.thread.nccl_call = None
+        call = note.nccl_call
+        if call and (flight.is_blocking or call.stream is None):
+            actor, tick = call.caller, call.tick_of_the_caller
+        elif call and call.stream:
+            actor, tick = call.stream, call.tick
+            actor.name = "NCCL's stream"
+        elif flight.is_followed:
+            actor = Actor("gloo")
+            tick = self._order.tick(actor)
+        else:
+            self.ledger.count("unordered calls")
+            return
+        note.end = actor.clock.copy()
+        self.ledger.count("ordered calls")
+        step = _Step(flight.name)
+        for operands, writes in ((flight.outputs, True), (flight.inputs, False)):
+            for tensor in filter(tensors.is_readable, dense_ones(operands)):
+                use = Use(actor, tick, span_of(tensor), writes, ALL, flight.name, flight.site, True)
+                self._use_in_a_collective(step, tensor, use)
+        self._commit(step)
+
+    def _use_in_a_collective(self, step: _Step, tensor: torch.Tensor, use: Use) -> None:
+        if not tensor.is_cuda:
+            block, seen_from = self._host.block_for(tensor), self._order.host
+        else:
+            block, seen_from = self._memory.block_at(tensors.address_of_storage(tensor)), use.actor
+            if use.actor.device is None:  # gloo waits for the current stream, and then copies
+                seen_from = self._device.current_stream(tensor.get_device())
+            elif self._device.note_captured(block, use):
+                return
+        step.races += self._memory.races_of(block, use, seen_from)
+        step.uses.append((block, use))
+
+    def flight_awaited(self, note: _Collective, *, by_the_host: bool) -> None:
+        """NCCL's plain wait holds back only the current stream, and the trace has told of that."""
+        if by_the_host or note.nccl_call is None:
+            self._order.synchronize(note.end)
+
+    # Findings.
+
+    def _report(self, race: Race) -> None:
+        earlier, later = race.earlier, race.later
+        key = race.sort, earlier.site, later.site
+        reported = self._reported[race.is_certain]
+        if key in reported or key in self._reported[True] or len(reported) >= _MOST_RACES:
+            return
+        if self.ignore and sites.is_ignored([earlier.site, later.site], self.ignore):
+            return
+        reported.add(key)
+        record = {
+            "is": "race",
+            "at": time.time(),
+            "sort": race.sort,
+            "where": sites.location(later.site) or sites.location(earlier.site),
+            "problem": wording.problem(race),
+            "details": wording.details(race),
+            "is_certain": race.is_certain,
+        }
+        self.ledger.keep(record, f"{STREAMS} {race.is_certain}")
+
+
+def _device_of_a_transfer(call: OpCall) -> int | None:
+    """The GPU of a copy between it and the host. None for any other copy."""
+    devices = []
+    for value in (*call.args, *call.kwargs.values()):
+        if isinstance(value, torch.device):
+            devices.append(value)
+        devices += [tensor.device for tensor in dense_ones(value)]
+    if {device.type for device in devices} != {"cpu", "cuda"}:
+        return None
+    index = next(device.index for device in devices if device.type == "cuda")
+    if index is None:
+        return trace_api.current_device() if trace_api.has_started() else 0
+    return index
+
+
+def _is_to_pageable_memory(call: OpCall, results: list[torch.Tensor]) -> bool:
+    targets = results or dense_ones(call.args[0])
+    return any(target.is_cpu and not target.is_pinned() for target in targets)
+
+
+def _without_aliases(results: list[torch.Tensor], call: OpCall) -> list[torch.Tensor]:
+    given = dense_ones([*call.args, *call.kwargs.values()])
+    storages = set(map(tensors.address_of_storage, given))
+    return [result for result in results if tensors.address_of_storage(result) not in storages]
