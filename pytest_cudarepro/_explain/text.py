@@ -59,6 +59,7 @@ def describe_boundary(boundary: Boundary) -> str:
 def _details(failure: Failure) -> Iterator[str]:
     if failure.message:
         yield one_line(failure.message, 400)
+    yield from failure.evidence
     if failure.rank_note and failure.rank is None and failure.process is None:
         yield f"(rank unknown: {failure.rank_note})"
     elif failure.rank_note:

@@ -108,6 +108,10 @@ class Failure:
     process_number: int | None = None
     """The number of the blamed process, once `rank` is that no longer."""
     message: str = ""
+    evidence: tuple[str, ...] = ()
+    """Further lines of a finding, such as the two uses in a race."""
+    found_by: str | None = None
+    """The one of the plugin's own sanitizers that has found it."""
     rank_note: str | None = None
     """Why the rank is unknown, or how it was inferred."""
     call: Call | None = None

@@ -16,6 +16,7 @@ class Kind(Enum):
     """
 
     SANITIZER_FINDING = "sanitizer-finding"
+    RACE = "race"
     HARDWARE_FAULT = "hardware-fault"
     ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
     MISALIGNED_ADDRESS = "misaligned-address"
