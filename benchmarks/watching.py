@@ -36,10 +36,10 @@ def let_children_record(host, folder, watch=LocalHost.let_children_record):
     if is_watched(folder):
         watch(host, folder)
 
-def watch_children(folder, descriptor, watch=start.watch_rank):
+def watch_children(folder, descriptor, rank, watch=start.watch_rank):
     if is_watched(folder):
-        return watch(folder, descriptor)
-    return SimpleNamespace(note_unreaped_children=lambda: None)
+        return watch(folder, descriptor, rank)
+    return SimpleNamespace(note_unreaped_children=lambda: None, flush_sanitizers=lambda: None)
 
 LocalHost.let_children_record = let_children_record
 start.watch_rank = watch_children

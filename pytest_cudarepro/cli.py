@@ -90,11 +90,17 @@ def _add_doctor(commands: _Commands) -> None:
 
 def _add_capture(commands: _Commands) -> None:
     capture = _add_command(commands, "capture", "run a job, and record it to find its fault")
-    capture.usage = "%(prog)s [-o DIR] [--ops] [--stall SECONDS] -- COMMAND..."
+    capture.usage = "%(prog)s [-o DIR] [--ops] [--sanitize TOOLS] [--stall SECONDS] -- COMMAND..."
     capture.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="default: cudarepro-capture-DATE-TIME"
     )
     capture.add_argument("--ops", action="store_true", help="also record ops, and some values")
+    capture.add_argument(
+        "--sanitize", action="append", metavar="TOOLS", help="any of streams,collectives,nan"
+    )
+    capture.add_argument(
+        "--sanitize-ignore", action="append", metavar="PATTERN", help="drop findings in these files"
+    )
     capture.add_argument(
         "--stall", type=float, metavar="SECONDS", help="end the job once it is quiet for this long"
     )

@@ -56,10 +56,13 @@ class Sanitizer:
         """
         from pytest_cudarepro._execution import sanitizer
         from pytest_cudarepro._plan import markers
+        from pytest_cudarepro._util.errors import BadInput
 
         as_mark = markers.Mark(name="sanitizer.run", args=(tool,), kwargs=settings)
         checked = markers.read(as_mark, markers.sanitize)
-        return sanitizer.run(self._program, checked, target, self._folder(), timeout)
+        if checked.own or checked.compute is None:
+            raise BadInput(f"sanitizer.run(tool={tool!r}): it runs only compute-sanitizer's tools")
+        return sanitizer.run(self._program, checked.compute, target, self._folder(), timeout)
 
 
 # A child's session is the life of the child. That scope lets fixtures of any scope use these,

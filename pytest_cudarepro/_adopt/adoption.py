@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ from pytest_cudarepro._items import planning
 from pytest_cudarepro._plan.markers import Env, GpuNeeds
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._plan.plan import Plan, RankSpec
-from pytest_cudarepro._pytest_reports import artifacts, merge
+from pytest_cudarepro._pytest_reports import artifacts, merge, warning
 from pytest_cudarepro._pytest_reports.facts import ReportFacts
 from pytest_cudarepro._util.unpatched import pickle
 
@@ -100,6 +101,8 @@ class Adoption:
         """Whether the current test has."""
         self._reasons_for_leaving: list[str] = []
         """Why the harness has started processes of the current test itself."""
+        self._checked: Counter[str] = Counter()
+        """What the plugin's own sanitizers have counted in the current test's launches."""
 
     @property
     def gpus(self) -> int:
@@ -118,6 +121,7 @@ class Adoption:
         self._plan = plan
         self._has_launched = False
         self._reasons_for_leaving = []
+        self._checked = Counter()
         self._class_goes_on = nextitem is not None and nextitem.parent is item.parent
         try:
             with adapter.adopting(item, self):
@@ -164,6 +168,8 @@ class Adoption:
             raise
         self._results.append(result)
         self.failed_to_start = result.failed_to_start or result.phases["setup"].error is not None
+        warning.warn(self._item, result.warnings)
+        self._checked.update(result.checked)
         skip = None
         for when, phase in result.phases.items():
             report = merge.merge(self._item, result, when)
@@ -185,6 +191,7 @@ class Adoption:
 
     def added_to(self, facts: ReportFacts) -> ReportFacts:
         """The facts of the current test, with what has been adopted and left of it so far."""
+        facts = replace(facts, checked=dict(self._checked) or None)
         if self._reasons_for_leaving:
             notices = tuple(dict.fromkeys([*facts.notices, *self._reasons_for_leaving]))
             return replace(facts, adoption="left", notices=notices)
@@ -263,6 +270,7 @@ class Adoption:
             timeout=self._timeout(work, asked),
             reuse=work.series is not None and asked.sanitize is None and self._turn is None,
             sanitize=asked.sanitize,
+            own_tools=asked.own_tools,
             may_die=may_die,
             may_exit_with=work.may_exit_with,
             is_adopted=True,
@@ -349,7 +357,7 @@ def _first_to_fail(result: RunResult, phase: PhaseResult) -> FailedRank | None:
     """
     failure = phase.failure
     if failure is None or any(
-        part.kind is Kind.SANITIZER_FINDING for part in failure.with_others()
+        part.kind is Kind.SANITIZER_FINDING or part.found_by for part in failure.with_others()
     ):
         return None
     states: Mapping[int, RankState] = states_of(phase.step.ranks)

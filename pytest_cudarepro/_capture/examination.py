@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_cudarepro._capture import folder, report
 from pytest_cudarepro._capture.analysis import QUIET_SECONDS, CaptureAnalysis, analyse
+from pytest_cudarepro._capture.sanitized import with_findings
 from pytest_cudarepro._capture.world import check_that_it_is_one_job
 from pytest_cudarepro._explain.triage import Triage
 from pytest_cudarepro._logs.files import LogFiles, read_logs
@@ -21,8 +22,10 @@ def examine_capture(
     check_that_it_is_one_job(capture)
     errors = LogFiles().read([str(path) for host in capture.hosts for path in host.logs])
     errors.merge(read_logs(logs))
-    analysis = analyse(capture, errors)
-    return analysis, report.triage(analysis, errors, catalogue)
+    analysis, sanitizers = with_findings(analyse(capture, errors))
+    triage = report.triage(analysis, errors, catalogue)
+    triage.sanitizers = sanitizers
+    return analysis, triage
 
 
 def await_a_sign_of_life(paths: Sequence[Path]) -> None:

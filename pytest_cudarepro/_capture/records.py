@@ -115,6 +115,8 @@ class Job(Struct, frozen=True):
     ops: bool = False
     watcher: str = ""
     """The name of the command's own process."""
+    sanitize: tuple[str, ...] = ()
+    sanitize_ignore: tuple[str, ...] = ()
 
 
 class Termination(Struct, frozen=True):

@@ -161,6 +161,8 @@ def _next_step(analysis: CaptureAnalysis) -> str | None:
     failure, capture = analysis.failure, analysis.capture
     if failure is None or failure.kind is Kind.STOPPED:
         return _ONLY_QUIET if analysis.quiet_seconds else None
+    if failure.found_by:
+        return f"Fix this first finding, as the others may follow from it. {_MAKE_A_TEST}"
     if surfaces_late(analysis):
         return (
             "CUDA reports an error later than the launch that has caused it. Run again with"

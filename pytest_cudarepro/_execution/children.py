@@ -111,7 +111,7 @@ class Children:
 
     def _are_there_any(self) -> bool:
         try:
-            return any(name != names.OWNER for name in os.listdir(self._folder))
+            return not {names.OWNER, names.SANITIZERS}.issuperset(os.listdir(self._folder))
         except OSError:
             return False
 

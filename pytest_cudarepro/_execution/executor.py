@@ -178,8 +178,8 @@ class Executor:
             return
         ranks = self._state.ranks
         order = self._order(request, debug=not request.target.is_swept)
-        children = self._state.runner.children
-        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed, children)
+        last, seed = self._state.runner, self._pool.settings.seed
+        runner = PhaseRunner(ranks, request, order, seed, last.children, last.sanitizers)
         runner.order_set_up()
         ranks.log_to(order.folder)  # nothing is read before this, so they need not wait
         self._state = SetUpAhead(ranks=ranks, item=item, request=request, runner=runner)
@@ -265,11 +265,17 @@ class Executor:
         order = self._order(request, debug=debug)
         order.folder.mkdir()
         hosts = self._start_hosts(request, order.folder)
-        children = Children(order.folder)
+        children, sanitizers = Children(order.folder), None
+        if request.spec.own_tools:
+            from pytest_cudarepro._execution.own_sanitizers import OwnSanitizers
+
+            sanitizers = OwnSanitizers(order.folder, request.spec.own_tools)
 
         def tick() -> None:
             self.progress.tick()
             children.tick()
+            if sanitizers:
+                sanitizers.tick()
 
         services = ParentServices(
             stdin=partial(pytest_api.real_stdin, self._config),
@@ -278,7 +284,7 @@ class Executor:
             show=self.progress.relay,
         )
         ranks = RankSet(hosts, services, request.spec)
-        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed, children)
+        runner = PhaseRunner(ranks, request, order, self._pool.settings.seed, children, sanitizers)
         self._state = Running(ranks=ranks, runner=runner)
         has_started = runner.start()
         runner.result.pids = dict(hosts.pids)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from pytest_cudarepro._compat.pytest_api import Phase
 from pytest_cudarepro._diagnosis.diagnose import diagnose, survey
@@ -31,6 +32,9 @@ from pytest_cudarepro._isolation.protocol.messages import (
 from pytest_cudarepro._util.text import name_ranks
 from pytest_cudarepro._util.unpatched import time
 
+if TYPE_CHECKING:  # a run that asks for none does without
+    from pytest_cudarepro._execution.own_sanitizers import OwnSanitizers
+
 # For tearing down when the test has used up its time, or has lost a rank.
 _CLEANUP_SECONDS = 10.0
 _SEARCH_GRACE_SECONDS = 0.1
@@ -54,10 +58,17 @@ class PhaseRunner:
     """
 
     def __init__(
-        self, ranks: RankSet, request: RunRequest, order: SetUp, seed: int, children: Children
+        self,
+        ranks: RankSet,
+        request: RunRequest,
+        order: SetUp,
+        seed: int,
+        children: Children,
+        sanitizers: OwnSanitizers | None,
     ) -> None:
         self.ranks = ranks
         self.children = children
+        self.sanitizers = sanitizers
         self.result = RunResult(ranks=len(ranks.members), folder=order.folder)
         self._request = request
         self._order = order
@@ -119,6 +130,12 @@ class PhaseRunner:
             if self._request.spec.sanitize:
                 self.ranks.close()  # which brings the logs of other hosts
                 sanitizer.apply_logs(self.result, self._request.target.file)
+            if self.sanitizers:
+                if next_test is None:
+                    self.ranks.close()
+                self.sanitizers.finish(self.result, are_ranks_gone=next_test is None)
+                if phases["setup"].error:
+                    next_test = None
         except BaseException:
             next_test = None
             raise
@@ -190,6 +207,12 @@ class PhaseRunner:
         return StopReason.FAILURE
 
     def _diagnose(self, step: Step) -> Failure | None:
+        failure = self._failure_of_ranks(step)
+        if self.sanitizers:
+            return self.sanitizers.explain(failure)
+        return failure
+
+    def _failure_of_ranks(self, step: Step) -> Failure | None:
         if step.went_well:
             return None
         file = self._request.target.file

@@ -59,6 +59,10 @@ class RunResult:
     statistics: str | None = None
     notices: list[str] = field(default_factory=list)
     """What the end of the run must tell the user, even if the test has passed."""
+    warnings: list[str] = field(default_factory=list)
+    """The findings of the plugin's own sanitizers that are only possible."""
+    checked: dict[str, int] = field(default_factory=dict)
+    """What those have counted, by the keys of `COUNTED`. Each that has run is a key too."""
     failed_to_start: bool = False
     """A rank died or hung while it imported, before any test was named to it."""
     last_reports: list[Report] = field(default_factory=list)

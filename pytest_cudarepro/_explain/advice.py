@@ -17,7 +17,8 @@ _FIND_THE_KERNEL = (
 _NEXT_STEPS = {
     Kind.CRASH: "Run with PYTHONFAULTHANDLER=1, which prints the stack of a process that crashes.",
     Kind.HANG: "Run it as a ranks(n) test, which shows the collective that each rank is in.",
-    Kind.WRONG_RESULT: "Sweep the sizes with @given, to find where the result goes wrong.",
+    Kind.WRONG_RESULT: "Sweep the sizes with @given, to find where the result goes wrong. If it is"
+    " wrong only at times, run it with --sanitize=streams,collectives,nan.",
     Kind.EXCEPTION: "Read this exception's traceback: the other errors only follow from it.",
     Kind.DEVICE_SIDE_ASSERT: "Read the assertion that the kernel printed, usually an index out of"
     " range. CUDA_LAUNCH_BLOCKING=1 (--cuda-locate) shows the call that launched it.",

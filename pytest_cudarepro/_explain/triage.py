@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pytest_cudarepro._diagnosis import wait_text
+from pytest_cudarepro._explain import checked
 from pytest_cudarepro._explain.as_json import as_json, echoes_as_json, place_as_json
 from pytest_cudarepro._explain.text import FEW_RANKS, MOST_LINES, explain
 from pytest_cudarepro._facts import call_text
@@ -64,6 +65,18 @@ class CaptureFacts:
     problems: Sequence[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class SanitizerFacts:
+    """What the plugin's own sanitizers have done in a capture."""
+
+    tools: Sequence[str]
+    counts: Mapping[str, int]
+    findings: int
+    warnings: Sequence[str]
+    """The findings that are only possible."""
+    faults: Sequence[str]
+
+
 @dataclass(kw_only=True)
 class Triage:
     failure: Failure | None
@@ -76,11 +89,14 @@ class Triage:
     next_step: str | None = None
     look_alikes: Sequence[LookAlike] = ()
     capture: CaptureFacts | None = None
+    sanitizers: SanitizerFacts | None = None
 
     @property
     def headline(self) -> str:
         if self.failure:
             return self.failure.headline
+        if self.capture and self.sanitizers and self.sanitizers.faults:
+            return f"the job was not checked, as the sanitizers stopped early; {self.capture.state}"
         if self.capture:
             return f"no failure found; {self.capture.state}"
         headline = "no CUDA, NCCL or distributed error found"
@@ -101,6 +117,8 @@ class Triage:
             yield f"note: this is the last run that failed, after {others}"
         if capture:
             yield from _capture_as_text(capture, failure)
+        if self.sanitizers:
+            yield from _sanitizers_as_text(self.sanitizers)
         if failure and (seen := self._seen()):
             yield one_line(f"seen: {seen}", 400)
         if self.next_step:
@@ -123,7 +141,8 @@ class Triage:
             "look_alikes": list(map(asdict, self.look_alikes)),
         }
         if self.capture:
-            document["capture"] = _capture_as_json(self.capture, self.failure)
+            sanitizers = {"sanitizers": _sanitizers_as_json(self.sanitizers, self.failure)}
+            document["capture"] = _capture_as_json(self.capture, self.failure) | sanitizers
             if self.capture.printed:
                 document |= place_as_json(self.capture.printed)
             elif self.failure:
@@ -153,6 +172,30 @@ def _capture_as_text(capture: CaptureFacts, failure: Failure | None) -> Iterator
         yield "ops since the GPU was last known to be well, the latest last:"
         yield from (f"  {one_line(op, 400)}" for op in capture.suspects)
     yield from (f"note: {one_line(problem, 400)}" for problem in capture.problems)
+
+
+def _sanitizers_as_text(sanitizers: SanitizerFacts) -> Iterator[str]:
+    for warning in sanitizers.warnings:
+        yield from f"warning: {warning}".splitlines()
+    for fault in sanitizers.faults:
+        yield f"note: the sanitizers stopped early: {one_line(fault, 400)}"
+    yield from checked.describe(sanitizers.tools, sanitizers.counts)
+
+
+def _sanitizers_as_json(
+    sanitizers: SanitizerFacts | None, failure: Failure | None
+) -> dict[str, Any] | None:
+    if sanitizers is None:
+        return None
+    found = next((one for one in failure.with_others() if one.found_by), None) if failure else None
+    return {
+        "tools": list(sanitizers.tools),
+        "findings": sanitizers.findings,
+        "first_finding": [found.headline, found.message, *found.evidence] if found else [],
+        "warnings": list(sanitizers.warnings),
+        "checked": checked.describe(sanitizers.tools, sanitizers.counts),
+        "faults": list(sanitizers.faults),
+    }
 
 
 def _waits_in(worlds: Sequence[WorldFacts]) -> list[str]:

@@ -89,6 +89,8 @@ def _check_processes(spec: RankSpec) -> None:
     """Refuse a test whose processes the launcher cannot start or judge."""
     if spec.sanitize:
         raise BadInput("it runs under compute-sanitizer")
+    if spec.own_tools:
+        raise BadInput(f"its verdict comes from the sanitizer {spec.own_tools.tools[0]}")
     if spec.may_die:
         raise BadInput("it uses may_die")
     if spec.hosts > 1:

@@ -29,6 +29,7 @@ def arrival(
     traits = {f"the parameter {name}": digest.hex() for name, digest in digests.items()}
     traits["the ranks marker"] = repr((spec.ranks, spec.hosts, spec.backend, sorted(spec.may_die)))
     traits["the sanitizer"] = spec.sanitize.tool if spec.sanitize else ""
+    traits["the plugin's own sanitizers"] = repr(spec.own_tools.tools if spec.own_tools else ())
     gpus: tuple[str, ...] = ()
     if plan.gpu:
         gpus = tuple(gpu.uuid for gpu in allocation.usable)

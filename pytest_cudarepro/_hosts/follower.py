@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+from pytest_cudarepro._findings import ledgers
 from pytest_cudarepro._hosts import host_messages, orders
 from pytest_cudarepro._hosts.host_messages import LogName, Message, RankOrder, RankStatus
 from pytest_cudarepro._hosts.remote import POLL_SECONDS
 from pytest_cudarepro._hosts.store_channel import LEADER, HostLost, StoreChannel
+from pytest_cudarepro._inprocess import names
 from pytest_cudarepro._isolation.parent.environment import stays_on_its_host
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
 from pytest_cudarepro._isolation.parent.outcome import HarnessError
@@ -56,6 +58,7 @@ class _Follower:
         self._leader = channel.peers[LEADER]
         self._host = host
         self._may_die = request.spec.may_die
+        self._has_own_tools = request.spec.own_tools is not None
         self._set_up = set_up
         self._ranks = {rank.index: rank for rank in host.ranks}
         self._orders_received = dict.fromkeys(self._ranks, 0)
@@ -169,6 +172,8 @@ class _Follower:
         for name in get_args(LogName):
             with suppress(OSError):
                 logs[name] = _head_and_tail(self._set_up.folder / f"rank{rank.index}.{name}")
+        if self._has_own_tools and rank.index == min(self._ranks):
+            logs["ledgers"] = ledgers.for_another_host(self._set_up.folder / names.OF_A_TEST)
         self._send(host_messages.RankLogs(rank=rank.index, output=output, logs=logs))
 
     def _send(self, message: Message) -> None:

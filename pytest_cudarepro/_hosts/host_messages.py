@@ -25,7 +25,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
 )
 from pytest_cudarepro._items.admission import NotRunnable
 
-LogName = Literal["stdout", "stderr", "log", "stacks", "sanitizer"]
+LogName = Literal["stdout", "stderr", "log", "stacks", "sanitizer", "ledgers"]
 
 
 # About the whole session.

@@ -84,12 +84,12 @@ def log_calls_of_rank(descriptor: int) -> None:
     after_import("torch", log_calls)
 
 
-def watch_rank(folder: Path, calls: int) -> CapturedProcess:
+def watch_rank(folder: Path, calls: int, rank: int) -> CapturedProcess:
     """Log this rank's calls, and have every process that it starts recorded in `folder`."""
     log_calls_of_rank(calls)
     os.environ.update(names.variables_to_watch(folder, os.environ))
     process = CapturedProcess(folder, prepare, with_ops=False)
-    process.start_as_a_test()
+    process.start_as_a_test(rank)
     return process
 
 

@@ -23,8 +23,8 @@ from pytest_cudarepro._isolation.parent.request import (
 from pytest_cudarepro._isolation.protocol.convert import key_of
 from pytest_cudarepro._isolation.protocol.parameters import values_of, wanted_of
 from pytest_cudarepro._items import usage
-from pytest_cudarepro._plan import names, options
-from pytest_cudarepro._plan.markers import Mark, Processes, Sanitize
+from pytest_cudarepro._plan import markers, names, options
+from pytest_cudarepro._plan.markers import Mark, Processes
 from pytest_cudarepro._plan.plan import Plan, RankSpec, make_plan
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.unpatched import os
@@ -66,8 +66,8 @@ def plan(item: pytest.Item) -> Plan | BadInput:
 def _make_plan(item: pytest.Item) -> Plan:
     values: dict[str, Any] = values_of(item)
     sanitize_all = None
-    if tool := item.config.getoption("cudarepro_sanitize"):
-        sanitize_all = Sanitize(tool=tool)
+    if tools := options.sanitizers(item.config):
+        sanitize_all = markers.sanitize([*tools.own, tools.of_compute_sanitizer or ""])
     rank_all = None
     isolate_all = None
     if adapter_of(item) is None:  # a harness says for itself how many ranks it has
@@ -80,6 +80,7 @@ def _make_plan(item: pytest.Item) -> Plan:
         backend=values.get(usage.BACKEND_PARAMETER),
         size=values.get(usage.SIZE_PARAMETER),
         sanitize_all=sanitize_all,
+        ignore_all=tuple(item.config.getoption(options.dest("--sanitize-ignore")) or ()),
         rank_all=rank_all,
         isolate_all=isolate_all,
     )

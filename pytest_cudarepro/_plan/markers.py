@@ -13,10 +13,11 @@ from os import PathLike, fspath
 from typing import Any, TypeVar
 
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._plan import arguments
+from pytest_cudarepro._facts.sanitizers import OWN_TOOLS, OwnTools
+from pytest_cudarepro._plan import arguments, tools
 from pytest_cudarepro._plan.arguments import Env as Env
 from pytest_cudarepro._plan.arguments import reject
-from pytest_cudarepro._plan.names import BACKENDS, MAX_REPEATS, PREFIX, SANITIZER_TOOLS
+from pytest_cudarepro._plan.names import BACKENDS, MAX_REPEATS, PREFIX
 from pytest_cudarepro._util.errors import BadInput
 
 VERSION_KEYS = ("torch", "cuda", "nccl", "driver", "linux")
@@ -74,7 +75,7 @@ class GpuNeeds:
 
 @dataclass(frozen=True)
 class Sanitize:
-    """What `sanitize` asks for."""
+    """What `sanitize` asks of compute-sanitizer."""
 
     tool: str = "memcheck"
     _: KW_ONLY
@@ -82,6 +83,25 @@ class Sanitize:
     exclude_kernels: tuple[str, ...] = ()
     suppressions: str | None = None
     caching: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sanitizers:
+    """All that `sanitize`, or the option of that name, asks for."""
+
+    compute: Sanitize | None = None
+    own: OwnTools | None = None
+
+    def joined(self, other: Sanitizers) -> Sanitizers:
+        """compute-sanitizer runs only one tool, so there this one's choice stands."""
+        own = self.own or other.own
+        if self.own and other.own:
+            both = (*self.own.tools, *other.own.tools)
+            own = OwnTools(
+                tools=tuple(name for name in OWN_TOOLS if name in both),
+                ignore=(*self.own.ignore, *other.own.ignore),
+            )
+        return Sanitizers(compute=self.compute or other.compute, own=own)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,22 +270,46 @@ def versions(**specifiers: object) -> tuple[tuple[str, str], ...]:
 def sanitize(
     tool: object = "memcheck",
     *,
+    ignore: object = (),
     kernels: object = None,
     exclude_kernels: object = None,
     suppressions: object = None,
     caching: object = False,
-) -> Sanitize:
+) -> Sanitizers:
+    given = arguments.several("tool", tool)
+    try:
+        chosen = tools.read(given)
+    except BadInput as expected:
+        reject("tool", tool, str(expected))
     if isinstance(suppressions, PathLike):
         suppressions = fspath(suppressions)
     if not isinstance(suppressions, str | None):
         reject("suppressions", suppressions, "the path of an XML file")
-    return Sanitize(
-        tool=arguments.choice("tool", tool, SANITIZER_TOOLS),
+    compute = Sanitize(
+        tool=chosen.of_compute_sanitizer or "memcheck",
         kernels=_kernel_names("kernels", kernels),
         exclude_kernels=_kernel_names("exclude_kernels", exclude_kernels),
         suppressions=suppressions,
         caching=arguments.flag("caching", caching),
     )
+    own = OwnTools(tools=chosen.own, ignore=_patterns(ignore))
+    if own.ignore and not own.tools:
+        reject("tool", tool, f"one of {', '.join(OWN_TOOLS)} too, as ignore is only for those")
+    if chosen.of_compute_sanitizer is None and compute != Sanitize():
+        reject("tool", tool, "a tool of compute-sanitizer too, as the other arguments are for that")
+    return Sanitizers(
+        compute=compute if chosen.of_compute_sanitizer else None, own=own if own.tools else None
+    )
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    if value is None or value in ((), []):
+        return ()
+    patterns = []
+    for pattern in arguments.several("ignore", value):
+        text = fspath(pattern) if isinstance(pattern, PathLike) else pattern
+        patterns.append(arguments.words("ignore", text, 'a pattern of paths, such as "*/trl/*"'))
+    return tuple(patterns)
 
 
 def _kernel_names(argument: str, value: object) -> tuple[str, ...]:

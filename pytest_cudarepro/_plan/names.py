@@ -23,6 +23,7 @@ MAX_RANKS = 64
 MAX_REPEATS = 1_000_000
 BACKENDS = ("nccl", "gloo")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+"""Those of compute-sanitizer."""
 
 _MARKER_HELP = {
     "ranks": "(n, *, backend='nccl', env=None, rank_env=None, timeout=None, reuse=False,"
@@ -32,8 +33,8 @@ _MARKER_HELP = {
     " skip unless count GPUs fit, and give the test those.",
     "versions": "(*, torch, cuda, nccl, driver, linux, **distributions):"
     " skip unless each specifier holds.",
-    "sanitize": "(tool='memcheck', *, kernels, exclude_kernels, suppressions, caching):"
-    " run the process, or every rank, under compute-sanitizer.",
+    "sanitize": "(tool='memcheck', *, ignore, kernels, exclude_kernels, suppressions, caching):"
+    " check every process with streams, collectives, nan, or a tool of compute-sanitizer.",
     "repro": "(url, *, expect, match=None, fixed_in=None, cause='confirmed', hazard=None,"
     " introduced_in=None, repeat=1): judge the test as a known bug.",
     "control": ": the workaround that must pass beside a repro.",

@@ -13,14 +13,15 @@ from typing import Any, Literal
 
 import pytest
 
+from pytest_cudarepro._plan import tools
 from pytest_cudarepro._plan.names import (
     ARTIFACTS_OPTION,
     BACKENDS,
     MAX_RANKS,
     MAX_REPEATS,
-    SANITIZER_TOOLS,
     long_option,
 )
+from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import whole_number
 
 WITH_A_VALUE: dict[str, dict[str, Any]] = {
@@ -30,9 +31,14 @@ WITH_A_VALUE: dict[str, dict[str, Any]] = {
         " A count, all, none, positions (0,2 or 3,) or UUIDs.",
     },
     "--sanitize": {
-        "metavar": "TOOL",
-        "choices": SANITIZER_TOOLS,
-        "help": f"run every selected test under compute-sanitizer's {', '.join(SANITIZER_TOOLS)}.",
+        "metavar": "TOOLS",
+        "action": "append",
+        "help": f"check every selected test with these tools, given with commas: {tools.KNOWN}.",
+    },
+    "--sanitize-ignore": {
+        "metavar": "PATTERN",
+        "action": "append",
+        "help": "drop the findings of streams, collectives and nan in files that match.",
     },
     "--ranks": {
         "metavar": "N",
@@ -196,6 +202,16 @@ def ranks(config: pytest.Config, given: str | None) -> int | None:
     return _count(label, text, MAX_RANKS)
 
 
+def sanitizers(config: pytest.Config) -> tools.Tools | None:
+    given = config.getoption(dest("--sanitize"))
+    if not given:
+        return None
+    try:
+        return tools.read(given)
+    except BadInput as expected:
+        raise pytest.UsageError(f"--sanitize={','.join(given)}: expected {expected}") from None
+
+
 def repeats(config: pytest.Config) -> int | None:
     text = config.getoption("cudarepro_repro_repeat")
     if text is None:
@@ -240,6 +256,7 @@ def choice(config: pytest.Config, name: str) -> str:
 def check(config: pytest.Config) -> None:
     """Raise a usage error now for any setting that is wrong."""
     repeats(config)
+    sanitizers(config)
     for name in _SECONDS:
         seconds(config, name)
     for name in ("cudarepro_fast_path", *map(dest, _ALSO_IN_INI)):

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from packaging.utils import canonicalize_name
 
+from pytest_cudarepro._facts.sanitizers import OwnTools
 from pytest_cudarepro._plan import markers
-from pytest_cudarepro._plan.markers import Bug, Env, GpuNeeds, Mark, Processes, Sanitize
+from pytest_cudarepro._plan.markers import Bug, Env, GpuNeeds, Mark, Processes, Sanitize, Sanitizers
 from pytest_cudarepro._util.errors import BadInput
 
 _T = TypeVar("_T")
@@ -27,6 +28,7 @@ class RankSpec:
     timeout: float | None = None
     reuse: bool = False
     sanitize: Sanitize | None = None
+    own_tools: OwnTools | None = None
     eager: bool = False
     """Whether `process_group` connects NCCL during set-up."""
     may_die: frozenset[int] = frozenset()
@@ -115,15 +117,16 @@ def make_plan(
     *,
     backend: str | None = None,
     size: int | None = None,
-    sanitize_all: Sanitize | None = None,
+    sanitize_all: Sanitizers | None = None,
+    ignore_all: tuple[str, ...] = (),
     rank_all: Processes | None = None,
     isolate_all: Processes | None = None,
 ) -> Plan:
     """Plan a test. `marks` has its marks of each name, the closest first.
 
     `backend` and `size` are the test's parameters.
-    `sanitize_all`, `rank_all` and `isolate_all` are what options ask of every test that has no such
-    marker.
+    `rank_all` and `isolate_all` are what options ask of every test that has no such marker.
+    `sanitize_all` and `ignore_all` are added to what a marker asks for.
     """
 
     def read(reader: Callable[..., _T], default: _T | None = None) -> _T | None:
@@ -141,7 +144,7 @@ def make_plan(
     asked = read(markers.gpu)
     if asked is None and ("gpus" in fixtures or "cuda_device" in fixtures):
         asked = GpuNeeds()
-    sanitize = read(markers.sanitize, default=sanitize_all)
+    sanitize = _sanitizers(read(markers.sanitize), sanitize_all, ignore_all)
 
     spec = None
     if ranked or isolated or sanitize or "launch_blocking" in fixtures or "job" in fixtures:
@@ -171,6 +174,17 @@ def make_plan(
         control=control,
         fixtures=frozenset(fixtures),
     )
+
+
+def _sanitizers(
+    marked: Sanitizers | None, for_all: Sanitizers | None, ignore: tuple[str, ...]
+) -> Sanitizers | None:
+    if marked is None and for_all is None:
+        return None
+    asked = (marked or Sanitizers()).joined(for_all or Sanitizers())
+    if asked.own:
+        return asked.joined(Sanitizers(own=OwnTools(tools=(), ignore=ignore)))
+    return asked
 
 
 def _gpu_needs(asked: GpuNeeds | None, spec: RankSpec | None) -> tuple[GpuNeeds | None, int]:
@@ -203,8 +217,9 @@ def _rank_spec(
     isolated: Processes,
     backend_parameter: str | None,
     size_parameter: int | None,
-    sanitize: Sanitize | None,
+    sanitizers: Sanitizers | None,
 ) -> RankSpec:
+    sanitizers = sanitizers or Sanitizers()
     backend = None
     if ranked.backends:
         backend = _one_of(ranked.backends, backend_parameter, "backend", "backend")
@@ -214,14 +229,15 @@ def _rank_spec(
     timeout = ranked.timeout
     if timeout is None:
         timeout = isolated.timeout
-    # The sanitizer gives its verdict only when the process ends.
-    must_be_fresh = sanitize is not None or bool(ranked.may_die) or ranked.hosts > 1
+    # compute-sanitizer gives its verdict only when the process ends.
+    must_be_fresh = sanitizers.compute is not None or bool(ranked.may_die) or ranked.hosts > 1
     return RankSpec(
         envs=tuple(envs),
         backend=backend,
         timeout=timeout,
         reuse=(ranked.reuse or isolated.reuse) and not must_be_fresh,
-        sanitize=sanitize,
+        sanitize=sanitizers.compute,
+        own_tools=sanitizers.own,
         eager=ranked.eager and backend == "nccl",
         may_die=ranked.may_die,
         hosts=ranked.hosts,

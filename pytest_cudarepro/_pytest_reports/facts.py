@@ -52,6 +52,8 @@ class ReportFacts:
     """The version of each distribution that the test rests on, if it has run."""
     adoption: Adopted | None = None
     """What `--adopt-ranks` has done with it."""
+    checked: dict[str, int] | None = None
+    """What the plugin's own sanitizers have counted. Each that has run is a key too."""
 
     def with_failure(self, failure: Failure) -> ReportFacts:
         return replace(

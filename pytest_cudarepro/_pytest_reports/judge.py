@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from warnings import WarningMessage
 
 import pytest
 
@@ -20,6 +19,7 @@ from pytest_cudarepro._plan.plan import Plan
 from pytest_cudarepro._pytest_reports.facts import ReportFacts, reason_for_skip
 from pytest_cudarepro._pytest_reports.location import point_at_blamed_line
 from pytest_cudarepro._pytest_reports.merge import add_explanation
+from pytest_cudarepro._pytest_reports.warning import warn
 from pytest_cudarepro._util.text import one_line
 
 _FACTS_AS_PROPERTIES = ("kind", "rank", "process", "verdict", "boundary", "example", "rate")
@@ -88,26 +88,8 @@ class ReportJudge:
         if installed:
             self.facts = replace(self.facts, libraries=installed)
         for name in sorted(found.keys() - installed.keys()):
-            self._warn(
-                f"fixed_in or introduced_in names {name}, which is not installed, and is ignored"
-            )
-
-    def _warn(self, text: str) -> None:
-        line_index = self._item.location[1] or 0
-        warning = WarningMessage(
-            message=pytest.PytestWarning(text),
-            category=pytest.PytestWarning,
-            filename=str(self._item.path),
-            lineno=line_index + 1,
-        )
-        self._item.ihook.pytest_warning_recorded.call_historic(
-            kwargs={
-                "warning_message": warning,
-                "when": "runtest",
-                "nodeid": self._item.nodeid,
-                "location": None,
-            }
-        )
+            text = f"fixed_in or introduced_in names {name}, which is not installed, and is ignored"
+            warn(self._item, [text])
 
     def _judge(self, report: pytest.TestReport, failure: Failure | None) -> None:
         assert self._bug is not None

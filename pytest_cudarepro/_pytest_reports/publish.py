@@ -13,6 +13,7 @@ from pytest_cudarepro._isolation.protocol import convert
 from pytest_cudarepro._isolation.protocol.messages import Warned
 from pytest_cudarepro._pytest_reports import artifacts, merge, subtests
 from pytest_cudarepro._pytest_reports.judge import ReportJudge
+from pytest_cudarepro._pytest_reports.warning import record_warning, warn
 
 EXAMPLE: pytest.StashKey[dict[str, object] | None] = pytest.StashKey()
 """A sweep's failing example, else the last that passed."""
@@ -49,14 +50,8 @@ def relay_warnings(item: pytest.Item, result: RunResult) -> None:
         if report.warnings:
             warnings |= Counter(report.warnings)
     for warned in warnings.elements():
-        item.ihook.pytest_warning_recorded.call_historic(
-            kwargs={
-                "warning_message": convert.to_warning(warned),
-                "when": "runtest",
-                "nodeid": item.nodeid,
-                "location": None,
-            }
-        )
+        record_warning(item, convert.to_warning(warned))
+    warn(item, result.warnings)
 
 
 def log(

@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 
 from pytest_cudarepro._diagnosis.rates import Rate
 from pytest_cudarepro._diagnosis.verdicts import Verdict, short_name
+from pytest_cudarepro._explain import checked
 from pytest_cudarepro._pytest_reports import step_summary
 from pytest_cudarepro._pytest_reports.facts import ReportFacts
 from pytest_cudarepro._util.text import counted, in_natural_order, one_line
@@ -89,6 +90,7 @@ def closing_lines(
         *_rates(tests),
         *_lack_of_hardware(all_facts, in_full),
         *_adoption(all_facts),
+        *_checked(all_facts),
         *_failed_controls(tests),
         *_notices(all_facts),
     ]
@@ -272,6 +274,14 @@ def _adoption(tests: list[ReportFacts]) -> Iterator[str]:
     if others := counts["no harness"]:
         line += f", {counted(others, 'other test')} left as usual"
     yield line
+
+
+def _checked(tests: list[ReportFacts]) -> Iterator[str]:
+    counts: Counter[str] = Counter()
+    for facts in tests:
+        counts.update(facts.checked)
+    for line in checked.describe(counts.keys(), counts):
+        yield from _wrapped(line)
 
 
 def _failed_controls(tests: Mapping[str, ReportFacts]) -> Iterator[str]:

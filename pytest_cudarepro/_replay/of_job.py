@@ -40,6 +40,7 @@ def write_from_capture(
         gpus=needs.gpus(analysis, failure),
         seconds=needs.seconds(capture),
         stall=stall,
+        ignore=capture.hosts[0].job.sanitize_ignore,
     )
     code = write(job, destination)
     if code.hidden:

@@ -46,6 +46,8 @@ def replay(
 
     warn(triage.headline)
     try:
+        if failure.found_by:
+            raise CannotReplay(f"{failure.found_by} has found it in the job's own run")
         found = search.plan(analysis, failure, destination)
         return _try_and_write(found, destination.path(found.what), budget)
     except CannotReplay as reason:

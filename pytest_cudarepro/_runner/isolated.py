@@ -147,6 +147,8 @@ class IsolatedTest:
             result.output.append(Section(title="cudarepro", text=_SHARING))
         self._current.add_notices(notices)
         judge = self._current.judge
+        if result.checked:
+            judge.facts = replace(judge.facts, checked=result.checked)
         if result.rate:
             judge.facts = replace(judge.facts, rate=str(result.rate))
         if result.failure and result.example is not None:

@@ -45,6 +45,8 @@ class FailedJob:
     seconds: float
     """For how long it has run."""
     stall: float | None
+    ignore: Sequence[str] = ()
+    """The patterns that its sanitizers were given."""
 
 
 def name_of_job(command: Sequence[str]) -> str:
@@ -56,6 +58,9 @@ def name_of_job(command: Sequence[str]) -> str:
 def job_repro(job: FailedJob, code: CommandCode, *, url: str) -> ReproFile:
     isolated = Marker("cuda_isolated", options={"timeout": _timeout(job)})
     markers = [isolated.with_variables(job.variables)]
+    if tool := job.failure.found_by:
+        options = {"ignore": tuple(job.ignore)} if job.ignore else {}
+        markers.append(Marker("sanitize", (tool,), options))
     if job.gpus:
         markers.append(Marker("gpu", (job.gpus,)))
     for variable, meaning in code.hidden.items():

@@ -22,18 +22,28 @@ from pytest_cudarepro._capture.records import Job, State
 from pytest_cudarepro._capture.run.output import fill_closed_descriptors
 from pytest_cudarepro._capture.run.supervisor import Supervisor
 from pytest_cudarepro._capture.world import worlds_of
+from pytest_cudarepro._facts.sanitizers import OwnTools
 from pytest_cudarepro._inprocess import names
+from pytest_cudarepro._inprocess.sanitizers import asked
 from pytest_cudarepro._util import privacy
 from pytest_cudarepro._util.console import warn
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import printable
 
 _STALLED = 124
+_FINDING = 1
 _LOST_OUTPUT = 1
 """Without us in between, the job would have met that error itself."""
 
 
-def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: float | None) -> int:
+def capture_job(
+    command: list[str],
+    *,
+    output: Path | None,
+    ops: bool,
+    stall: float | None,
+    own_tools: OwnTools | None,
+) -> int:
     """Run the job to its end, and give the code with which to exit."""
     fill_closed_descriptors()
     _check_program(command)
@@ -42,7 +52,7 @@ def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: fl
         folder = _new_name()
     host = _make_host_folder(folder, privacy.shown_command(command))
     try:
-        _describe(host, command, ops)
+        _describe(host, command, ops, own_tools)
         supervisor = Supervisor(host, command, _environ(host, ops), stall)
     except OSError:
         shutil.rmtree(host)
@@ -50,8 +60,10 @@ def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: fl
             folder.rmdir()
         raise
     state = supervisor.watch()
+    has_a_finding = supervisor.has_a_finding
     try:
-        _tell(folder, supervisor.last_words, has_failed=bool(state.status or state.cut))
+        has_failed = bool(state.status or state.cut)
+        has_a_finding |= _tell(folder, supervisor.last_words, has_failed=has_failed)
     except Exception as error:  # the job's exit code matters more than our report
         with suppress(OSError):
             warn(f"cudarepro capture: could not read the capture: {error}")
@@ -60,6 +72,8 @@ def capture_job(command: list[str], *, output: Path | None, ops: bool, stall: fl
         return _STALLED
     if state.status:
         return _end_like(state.status)
+    if has_a_finding:
+        return _FINDING
     if supervisor.has_lost_output:
         return _LOST_OUTPUT
     return 0
@@ -119,12 +133,14 @@ def _form_of(command: Sequence[str]) -> str:
     return re.sub(r"\d+", "", " ".join(command))
 
 
-def _describe(host: Path, command: list[str], with_ops: bool) -> None:
+def _describe(host: Path, command: list[str], with_ops: bool, own_tools: OwnTools | None) -> None:
     job = Job(
         format=names.FORMAT,
         command=tuple(privacy.shown_command(command)),
         ops=with_ops,
         watcher=names.name_of_process(os.getpid()) or "",
+        sanitize=own_tools.tools if own_tools else (),
+        sanitize_ignore=own_tools.ignore if own_tools else (),
     )
     files = {
         names.STATE: msgspec.json.encode(State(at=time.time())),
@@ -135,6 +151,8 @@ def _describe(host: Path, command: list[str], with_ops: bool) -> None:
         for name, content in files.items():
             (host / name).touch(0o600)
             (host / name).write_bytes(content)
+        if own_tools:
+            asked.ask(host, own_tools)
         names.open_folder(host)
     except OSError as error:
         with suppress(OSError):
@@ -147,15 +165,17 @@ def _environ(host: Path, with_ops: bool) -> dict[str, str]:
     return os.environ | names.variables_to_watch(host, os.environ) | own
 
 
-def _tell(folder: Path, last_words: list[str], *, has_failed: bool) -> None:
-    """On standard error, as standard output is the job's."""
+def _tell(folder: Path, last_words: list[str], *, has_failed: bool) -> bool:
+    """On standard error, as standard output is the job's. It says whether there is a finding."""
     analysis, triage = examine_capture([folder], [], None)
     lines = [f"cudarepro: the capture is in {folder}"]
     has_problems = triage.capture is not None and bool(triage.capture.problems)
-    if has_failed or triage.failure or has_problems or analysis.situation.mismatch:
+    is_amiss = has_failed or triage.failure or has_problems or analysis.situation.mismatch
+    if is_amiss or triage.sanitizers:
         lines += triage.as_text()
     lines += [f"cudarepro: {line}" for line in last_words]
     print(printable("\n".join(lines)), file=sys.stderr)
+    return triage.sanitizers is not None and triage.sanitizers.findings > 0
 
 
 def _flush_or_drop_our_report() -> None:

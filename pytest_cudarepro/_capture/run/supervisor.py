@@ -21,7 +21,9 @@ from pytest_cudarepro._capture.run.activity import RECENT_LOOKS, Activity, descr
 from pytest_cudarepro._capture.run.census import Census
 from pytest_cudarepro._capture.run.output import Log, open_streams
 from pytest_cudarepro._capture.run.signals import ENDING, Received, Signals
+from pytest_cudarepro._capture.sanitized import LiveJudge
 from pytest_cudarepro._inprocess import names
+from pytest_cudarepro._inprocess.sanitizers import asked
 from pytest_cudarepro._util import own_files, processes
 from pytest_cudarepro._util.errors import BadInput
 
@@ -59,6 +61,7 @@ class Supervisor:
         self._said: set[str] = set()
         self._began = time.time()
         self._longest_silence = 0.0
+        self._judge = LiveJudge(folder) if asked.is_asked(folder) else None
         self._log = Log(folder)
         self._signals = Signals()
         streams = open_streams(self._log)
@@ -83,11 +86,17 @@ class Supervisor:
     def has_lost_output(self) -> bool:
         return any(stream.has_lost_output for stream in self._streams)
 
+    @property
+    def has_a_finding(self) -> bool:
+        return self._judge is not None and self._judge.has_a_finding
+
     def watch(self) -> State:
         saved_at = 0.0
         while self._job.poll() is None:
             self._pass_on(self._signals.wait(_LOOK_SECONDS))
             self._look()
+            if self._judge:
+                self._judge.look()
             if time.monotonic() - saved_at > _SAVE_SECONDS:
                 saved_at = time.monotonic()
                 self._save()
@@ -99,6 +108,8 @@ class Supervisor:
         for stream in self._streams:
             stream.finish()
         self._look()
+        if self._judge:
+            self._judge.look(is_final=True)
         self._signals.close()
         names.close_folder(self._folder)
         return self._save()

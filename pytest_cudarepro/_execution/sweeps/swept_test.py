@@ -133,7 +133,8 @@ class SweptTest:
         rejections = [outcome.rejected for outcome in step.ranks]
         is_rejected = any(rejections)
         ranks_agree = is_rejected == all(rejections)
-        if step.went_well and not step.reports and ranks_agree:
+        has_a_finding = runner.result.phases["call"].failure is not None
+        if step.went_well and not step.reports and ranks_agree and not has_a_finding:
             if not is_rejected:
                 self._last_passing = example
             if step.departed:  # the next example needs all its ranks

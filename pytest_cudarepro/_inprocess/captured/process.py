@@ -16,10 +16,12 @@ from pytest_cudarepro._inprocess.captured.endings import Endings, error_fields
 from pytest_cudarepro._inprocess.captured.journal import Journal
 from pytest_cudarepro._inprocess.imports import after_import
 from pytest_cudarepro._inprocess.ring import Record
+from pytest_cudarepro._inprocess.sanitizers import asked
 from pytest_cudarepro._util.announced import Announced
 from pytest_cudarepro._util.unpatched import faulthandler, os, thread, time
 
 if TYPE_CHECKING:
+    from pytest_cudarepro._inprocess.sanitizers.running import Sanitizers
     from pytest_cudarepro._inprocess.watcher import Watcher
 
 __tracebackhide__ = True
@@ -56,6 +58,8 @@ class CapturedProcess:
         self._keeps_its_files = os.environ.get(names.PARENT_VARIABLE) == str(os.getppid())
         self._is_sampled = False
         self._endings: Endings | None = None
+        self._sanitizers: Sanitizers | None = None
+        self._test_rank: int | None = None
         self.children = Children(self.guarded, self._note, self._unpin, self._variables)
 
     def start(self) -> None:
@@ -63,8 +67,8 @@ class CapturedProcess:
         # There is one destination for crashes, and a job that has chosen it keeps it.
         self.guarded(self._begin)(with_crashes=not faulthandler.is_enabled())
 
-    def start_as_a_test(self) -> None:
-        self.is_a_test = True
+    def start_as_a_test(self, rank: int) -> None:
+        self.is_a_test, self._test_rank = True, rank
         self.introduce(label=labels.TEST)
         self._install_hooks()
 
@@ -87,6 +91,12 @@ class CapturedProcess:
         with suppress(Exception):
             if names.is_open(self._folder):
                 self.journal.give_up_calls(error)
+                if self._sanitizers is None and asked.is_asked(self._folder):  # they never will run
+                    asked.note_fault(self._folder, f"{type(error).__name__}: {error}")
+
+    def flush_sanitizers(self) -> None:
+        if self._sanitizers is not None:
+            self._sanitizers.write_everything_down()
 
     def introduce(self, **facts: object) -> None:
         """Note more of who this process is."""
@@ -169,6 +179,21 @@ class CapturedProcess:
             self._endings.find_the_main_module()
         if self.is_a_test or self.is_still_wanted():
             CapturedRank(self._watcher(), self, with_ops=self._with_ops).start()
+            if asked.is_asked(self._folder):
+                self._start_sanitizers()
+
+    def _start_sanitizers(self) -> None:
+        from pytest_cudarepro._inprocess.sanitizers.running import Sanitizers
+
+        def who() -> Record:
+            return {
+                "label": self._who["label"],
+                "is_an_actor": self._who.get("is_an_actor", False),
+                "test_rank": self._test_rank if self.is_a_test else None,
+            }
+
+        self._sanitizers = Sanitizers(self._watcher(), self._folder, who)
+        self._sanitizers.start()
 
     def _note(self, record: Record, key: str) -> None:
         if self.is_a_test and not self.journal.is_open:
@@ -180,6 +205,7 @@ class CapturedProcess:
 
     def _note_abrupt_exit(self, code: object = 0) -> None:
         """A shell that has started this rank may keep its code to itself."""
+        self.flush_sanitizers()
         if self.last_call_at is not None and isinstance(code, int) and code % 256:
             self.journal.note_exit_code(code % 256)
 
@@ -251,6 +277,7 @@ class CapturedProcess:
         has_more_to_tell = is_a_rank or self._keeps_its_files or self.children.has_one_failed
         self.journal.note({**ending, "has_more_to_tell": has_more_to_tell})
         self.at_the_end()
+        self.flush_sanitizers()
         if has_ended_well and not has_more_to_tell:
             self.journal.remove()
 

@@ -99,7 +99,7 @@ class Rank:
         if identity.has_peers:
             self._store.install()
         self.folder_of_children = identity.folder / names.OF_A_TEST
-        self.process = start.watch_rank(self.folder_of_children, calls)
+        self.process = start.watch_rank(self.folder_of_children, calls, identity.rank)
 
     def serve(self, runner: Runner) -> NoReturn:
         """Call this once the imports are done."""
@@ -126,7 +126,7 @@ class Rank:
         leak_check: AbstractContextManager[None] = nullcontext()
         if of_body and self.test.check_leaks:
             leak_check = cuda_checks.no_leak(test)
-        with leak_check, self.gpu_work.finished(test):
+        with leak_check, self._sanitizers_flushed(), self.gpu_work.finished(test):
             try:
                 yield
             except BaseException as error:
@@ -134,6 +134,15 @@ class Rank:
                     self.log.date_trouble(self.test.pids)
                     self.process.note_unreaped_children()
                 raise
+
+    @contextmanager
+    def _sanitizers_flushed(self) -> Iterator[None]:
+        """The parent reads their ledgers as soon as it has this rank's answer."""
+        __tracebackhide__ = True
+        try:
+            yield
+        finally:
+            self.process.flush_sanitizers()
 
     def report(self, report: pytest.TestReport, describe: Callable[[PhaseLog], Report]) -> None:
         """End a phase. `describe` makes the message from its log."""
@@ -210,6 +219,7 @@ class Rank:
             signal.signal(INTERRUPT_SIGNAL, signal.SIG_IGN)
             self.send(Quit(request.msg, request.returncode))
         runner.wind_up()
+        self.process.flush_sanitizers()
         return 0
 
     def _leave(self, status: int) -> NoReturn:

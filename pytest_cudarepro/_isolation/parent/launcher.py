@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pytest_cudarepro._inprocess import names
+from pytest_cudarepro._inprocess.sanitizers import asked
 from pytest_cudarepro._isolation.parent import environment
 from pytest_cudarepro._isolation.parent.fork_server_handle import ForkServer
 from pytest_cudarepro._isolation.parent.local_host import LocalHost
@@ -56,6 +57,8 @@ def start(
     with ExitStack() as on_error:
         on_error.callback(host.close)
         host.let_children_record(folder / names.OF_A_TEST)
+        if spec.own_tools:
+            asked.ask(folder / names.OF_A_TEST, spec.own_tools)
         for rank, origin in origins.items():
             # The test's `env` wins over what its harness has set, and that over the plugin's own.
             env = dict(spec.envs[rank])
