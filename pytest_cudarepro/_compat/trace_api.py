@@ -1,7 +1,7 @@
 """The private API through which torch tells what it asks of CUDA. This imports torch.
 
-The trace comes from C++, so it also tells of `item()`, of NCCL's waits and of autograd's. It cannot
-be turned off, and it makes each later op slower.
+The trace comes from C++, so it also tells of `item()`, of NCCL's waits and of autograd's. It makes
+each later op slower.
 """
 
 from __future__ import annotations
@@ -14,10 +14,13 @@ import torch
 from pytest_cudarepro._compat import patching
 from pytest_cudarepro._compat.dispatch_api import hidden_from_dynamo
 from pytest_cudarepro._compat.patching import Wrapper
+from pytest_cudarepro._util.unpatched import ctypes, os, time
 
 __tracebackhide__ = True
 
 _native: Any = torch._C
+_LAST_CALLBACK_SECONDS = 0.005
+"""For a thread that is in a callback, or waits for the GIL in order to make one."""
 HAS_CUDA = hasattr(_native, "_cuda_getCurrentRawStream")
 if HAS_CUDA:
     current_device: Callable[[], int] = _native._cuda_getDevice
@@ -38,6 +41,17 @@ def listen(**callbacks: Callable[..., object]) -> None:
     for event, callback in callbacks.items():
         getattr(_gpu_trace, f"register_callback_for_{event}")(hidden_from_dynamo(callback))
     _native._activate_gpu_trace()
+
+
+def stop_listening() -> None:
+    """Call this before Python ends. torch has no function for it, so this clears its flag.
+
+    NCCL's watchdog destroys events, and the trace then has its thread take the GIL. Python ends such
+    a thread once it has begun to shut down, which aborts the process.
+    """
+    library = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so"))
+    ctypes.c_bool.in_dll(library, "_ZN3c104impl8GPUTrace9haveStateE").value = False
+    time.sleep(_LAST_CALLBACK_SECONDS)
 
 
 def wrap_queries(*, of_event: Wrapper, of_stream: Wrapper) -> None:

@@ -9,27 +9,28 @@ from sys import _current_frames, _getframe
 from types import FrameType
 
 from pytest_cudarepro._util import places
-from pytest_cudarepro._util.unpatched import BUILTINS
+from pytest_cudarepro._util.unpatched import BUILTINS, thread, threading
 
 # A test may patch the builtins too.
 globals()["__builtins__"] = BUILTINS
 
 Site = tuple[tuple[str, int], ...]
-"""Files and lines, innermost first. There is at most one of torch's parallel training, one of an
-installed package, and one of the project."""
+"""Files and lines, innermost first. For each thread there is at most one of torch's parallel
+training, one of an installed package, and one of the project."""
 
 _PROJECT, _PACKAGE, _TORCHS_TRAINING, _PLUMBING = range(4)
 _TRAINING = re.compile(
     r"/torch/(distributed/(?!distributed_c10d|c10d_logger|_functional_coll)|nn/parallel/)"
 )
 _PLUMBING_PACKAGES = re.compile(r"-packages/(typing_extensions\.py|numpy/|triton/)")
+_MAIN_THREAD = threading.main_thread().ident
 _sorts: dict[str, int] = {}
 
 
 def here(own_frames: int = 0) -> Site:
     """The site of the call that a tool is being told of. Looking at a frame takes time."""
     site = _site_of(_getframe(own_frames + 1))
-    if site and _sorts[site[-1][0]] != _TORCHS_TRAINING:
+    if (site and _sorts[site[-1][0]] == _PROJECT) or thread.get_ident() == _MAIN_THREAD:
         return site
     # On CUDA, autograd runs a backward pass in a thread of its own, while the caller's waits.
     for frame in _current_frames().values():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from pytest_cudarepro._inprocess.sanitizers import sites
 from pytest_cudarepro._inprocess.sanitizers.streams.memory import Block, Memory, Race, Use
 from pytest_cudarepro._inprocess.sanitizers.streams.order import Actor, Order
 from pytest_cudarepro._inprocess.sanitizers.tool import Part, hidden, hiding_ops
-from pytest_cudarepro._util.unpatched import BUILTINS, os, threading
+from pytest_cudarepro._util.unpatched import BUILTINS, atexit, os, threading
 
 # A test may patch the builtins too.
 globals()["__builtins__"] = BUILTINS
@@ -74,6 +75,13 @@ class Device:
         )
         trace_api.wrap_graphs(begin=self._begin_capture, end=self._end_capture, replay=self._replay)
         trace_api.wrap_empty_cache(self._empty_cache)
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        self._part.watcher.remove(self._part)  # without the trace, it would miss every wait
+        if trace_api.has_started():
+            with suppress(OSError, ValueError):  # another build of torch may hide the flag
+                trace_api.stop_listening()
 
     def current_stream(self, device: int) -> Actor:
         return self._order.stream(device, trace_api.current_stream(device))

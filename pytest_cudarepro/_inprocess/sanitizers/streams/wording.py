@@ -48,7 +48,7 @@ def _remedy(race: Race) -> str:
     if race.sort == "collective" and (is_the_host_second or first.device is None):
         return "wait for the collective first, with its Work's wait() or with wait_tensor"
     if race.sort == "collective":
-        return f"call the collective's wait() while {second.name} is current, or use wait_stream"
+        return f"have {second.name} wait for it, by its Work's wait() in there or by wait_stream"
     if race.later.is_a_collective and first.device is not None:
         return f"have the stream that is current at the collective wait for {first.name} first"
     if is_the_host_second:
