@@ -1,55 +1,48 @@
 """ZeRO stages 1 and 2 with overlap_comm give wrong gradients, which differ between runs.
 
 Cause: two buffers take the gradients in turn. The reduction stream waits for the compute stream,
-but not the reverse, so a buffer is refilled before a slow reduction has read it. The tests rebuild
-DeepSpeed's pattern with torch alone, with a delayed copy as the reduction. The control is its fix.
+but not the reverse, so a buffer can be refilled before its reduction has ended.
 """
 
 import pytest
 import torch
+from torch.distributed.elastic.agent.server import api as elastic_api
 
 pytestmark = [
-    pytest.mark.cuda_isolated(
-        env={"CUDA_LAUNCH_BLOCKING": None, "CUDA_DEVICE_MAX_CONNECTIONS": None}
-    ),
-    pytest.mark.gpu,
+    pytest.mark.ranks(2, backend="nccl"),
+    pytest.mark.sanitize("streams"),
+    pytest.mark.versions(deepspeed=">=0.14"),
 ]
 
-DELAY = 10**9  # GPU cycles: about half a second
 
+def train(device, overlap):
+    # The faulty releases import this name, which torch 2.4 has dropped, and never call it here.
+    vars(elastic_api).setdefault("_get_socket_with_port", None)
+    import deepspeed
 
-def reduce_buckets(buffers, reduced, reduction, delay, wait_both_ways):
-    compute = torch.cuda.current_stream()
-    for bucket, result in enumerate(reduced):
-        buffer = buffers[bucket % 2].fill_(bucket + 1)
-        reduction.wait_stream(compute)
-        if wait_both_ways:
-            compute.wait_stream(reduction)
-        with torch.cuda.stream(reduction):
-            torch.cuda._sleep(delay)
-            result.copy_(buffer)
-    torch.cuda.synchronize()
-
-
-def check_buckets(device, wait_both_ways):
-    buffers, reduced = torch.zeros(2, 4, device=device), torch.zeros(3, 4, device=device)
-    reduction = torch.cuda.Stream()
-    # Loading a kernel can synchronize, which would hide the race.
-    reduce_buckets(buffers, reduced, reduction, 0, wait_both_ways)
-    reduce_buckets(buffers, reduced, reduction, DELAY, wait_both_ways)
-    assert reduced.tolist() == [[1] * 4, [2] * 4, [3] * 4]
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(4)))
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_allow_untested_optimizer": True,
+        # Each layer fills a bucket, so the third comes back to the first buffer.
+        "zero_optimization": {"stage": 2, "overlap_comm": overlap, "reduce_bucket_size": 64},
+    }
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine.backward(engine(torch.ones(1, 8, device=device)).sum())
+    engine.step()
 
 
 @pytest.mark.repro(
     "https://github.com/deepspeedai/DeepSpeed/pull/5606",
-    expect="wrong-result",
-    cause="induced",
-    rebuilt=True,
+    expect="race",
+    match=r"default stream writes 256 bytes in aten\.copy_ at stage_1_and_2\.py",
+    fixed_in={"deepspeed": "0.14.3"},
 )
-def test_only_the_reduction_waits(cuda_device):
-    check_buckets(cuda_device, wait_both_ways=False)
+def test_with_overlap(process_group):
+    train(process_group.device, overlap=True)
 
 
 @pytest.mark.control
-def test_both_streams_wait(cuda_device):
-    check_buckets(cuda_device, wait_both_ways=True)
+def test_without_overlap(process_group):
+    train(process_group.device, overlap=False)

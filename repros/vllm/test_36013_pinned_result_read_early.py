@@ -7,18 +7,12 @@ copy and the read. The tests rebuild vLLM's pattern with torch alone, and the co
 import pytest
 import torch
 
-pytestmark = [pytest.mark.cuda_isolated(env={"CUDA_LAUNCH_BLOCKING": None}), pytest.mark.gpu]
-
-DELAY = 10**9  # GPU cycles: about half a second
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize("streams")]
 
 
 def check_download(device, wait):
     accepted = torch.tensor([3, 1, 2], device=device)
-    on_host = torch.zeros(3, dtype=accepted.dtype, pin_memory=True)
-    accepted.cpu()  # the first download may have set-up to do, which could synchronize
-    downloaded = torch.cuda.Event()
-
-    torch.cuda._sleep(DELAY)  # the model is still running
+    on_host, downloaded = torch.zeros(3, dtype=accepted.dtype, pin_memory=True), torch.cuda.Event()
     on_host.copy_(accepted, non_blocking=True)
     downloaded.record()
     if wait:
@@ -28,7 +22,8 @@ def check_download(device, wait):
 
 @pytest.mark.repro(
     "https://github.com/vllm-project/vllm/pull/36013",
-    expect="wrong-result",
+    expect="race",
+    match=r"race \(pinned\)",
     cause="induced",
     rebuilt=True,
 )

@@ -1,18 +1,29 @@
 """The commands that are meant for a GPU machine end as the stand-in's table says."""
 
 from collections import Counter
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 from harness import ROOT, Outcome, thorough, torch_is
 from pretend_catalogue import PASSES, TABLE, InHostCode, Lacks, row_of
 
 from pytest_cudarepro._catalogue import source
+from pytest_cudarepro._hardware.versions import holds
 
 PLANS = {
     f"{file.path.relative_to(ROOT)}::{name}": plan
     for file in source.read_folder(ROOT / "repros")[0]
     for name, plan in file.tests.items()
 }
+
+OTHERS = ("cuda", "nccl", "driver", "linux")
+
+
+def is_installed(name, specifier):
+    if name == "torch":
+        return torch_is(specifier)
+    return find_spec(name) is not None and holds(version(name), specifier)
 
 
 def run_catalogue(project, gpus, *options):
@@ -31,12 +42,13 @@ def check_against_the_table(nodeid, test):
     row, plan = row_of(nodeid), PLANS[nodeid]
     if isinstance(row, Lacks):
         assert test.outcome == "skipped" and f"the stand-in lacks {row.what}" in test.text, nodeid
-    elif not all(torch_is(bound) for name, bound in plan.versions if name == "torch"):
+    elif not all(is_installed(name, bound) for name, bound in plan.versions if name not in OTHERS):
         assert test.outcome == "skipped", nodeid
     elif plan.control:
         assert test.outcome == "passed", nodeid
     elif isinstance(row, InHostCode):
-        assert test.verdict == ("fixed" if torch_is(f">={row.mended_in}") else "reproduced"), nodeid
+        is_mended = is_installed(row.project, f">={row.mended_in}")
+        assert test.verdict == ("fixed" if is_mended else "reproduced"), nodeid
     elif row == PASSES:
         assert test.verdict in ("fixed", "not-reproduced"), nodeid
     else:
@@ -58,6 +70,16 @@ def test_the_nccl_bugs(project):
         check_against_the_table(nodeid, test)
     verdicts = Counter(test.verdict for _, test in tests)
     assert verdicts["reproduced"] + verdicts["demonstrated"] >= 3
+
+
+@pytest.mark.slow
+def test_the_races_give_the_same_verdict_each_time(project):
+    """For `tox -e races-faulty` and `races`, which have DeepSpeed and TRL."""
+    tests = run_catalogue(project, 2, "-m", "sanitize and gpu", "--repro-repeat=3")
+    assert len(tests) == 22
+    for nodeid, test in tests:
+        check_against_the_table(nodeid, test)
+        assert test.properties.get("cudarepro_rate") in ("0/3", "3/3", None), nodeid
 
 
 @pytest.mark.parametrize("workers", [2, thorough(8)])
