@@ -36,6 +36,7 @@ _frames = _native._dynamo.eval_frame
 _stack_size = _native._len_torch_dispatch_stack
 _exclude = _native._SetExcludeDispatchKeyGuard
 _set_excluded = _native._dispatch_tls_set_dispatch_key_excluded
+_is_excluded = _native._dispatch_tls_is_dispatch_key_excluded
 _get_tracing_state = _native._get_tracing_state
 _OpOverload = torch._ops.OpOverload
 _OF_COMPILERS = {"FakeTensor", "FunctionalTensor"}
@@ -364,11 +365,16 @@ class Mode(TorchDispatchMode):
         trace = _get_tracing_state()
         if trace is not None:
             _set_tracing_state(None)
+        # torch turns these off under any mode, which makes a complex `linalg.pinv` wrong. Its
+        # guards for that would take longer than all the rest.
+        were_off = _is_excluded(_CONJUGATE)
         try:
-            # torch turns these off under any mode, which makes a complex `linalg.pinv` wrong.
-            with _exclude(_CONJUGATE, False), _exclude(_NEGATIVE, False):
-                return self._around(op, args, kwargs, go_on)
+            _set_excluded(_CONJUGATE, False)
+            _set_excluded(_NEGATIVE, False)
+            return self._around(op, args, kwargs, go_on)
         finally:
+            _set_excluded(_CONJUGATE, were_off)
+            _set_excluded(_NEGATIVE, were_off)
             if trace is not None:
                 _set_tracing_state(trace)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from pytest_cudarepro._compat import dispatch_api, python_api
+from pytest_cudarepro._compat.dispatch_api import Unobserved
 from pytest_cudarepro._inprocess import faults
 from pytest_cudarepro._inprocess.listeners.base import (
     CollectiveCall,
@@ -121,9 +122,14 @@ class Watcher:
     ) -> Any:
         before, after, raised = events
         notes = []
-        with dispatch_api.Unobserved():
+        # This runs for each op, so it does without `run_for`.
+        with Unobserved():
             for listener in listeners:
-                notes.append((listener, self.run_for(listener, getattr(listener, before), call)))
+                try:
+                    if listener in self._listeners:
+                        notes.append((listener, getattr(listener, before)(call)))
+                except Exception as error:
+                    self._handle_fault(listener, error)
         try:
             result = go_on()
         except BaseException as error:
@@ -135,9 +141,13 @@ class Watcher:
     def _tell_outcome(
         self, notes: list[tuple[Listener, Any]], event: str, call: object, outcome: object
     ) -> None:
-        with dispatch_api.Unobserved():
+        with Unobserved():
             for listener, note in notes:
-                self.run_for(listener, getattr(listener, event), call, note, outcome)
+                try:
+                    if listener in self._listeners:
+                        getattr(listener, event)(call, note, outcome)
+                except Exception as error:
+                    self._handle_fault(listener, error)
 
     def _handle_fault(self, listener: Listener, error: Exception) -> None:
         if not faults.is_ours(error):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pytest_cudarepro._compat import dispatch_api
 from pytest_cudarepro._compat.dispatch_api import Signature
 from pytest_cudarepro._inprocess.sanitizers.extents import ALL, MAYBE, SOME
+from pytest_cudarepro._inprocess.sanitizers.tensors import dense_ones
 
 _EMPTY = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -51,6 +52,9 @@ class Plan:
     """It is kept, so that no other op gets its id."""
     name: str = ""
     accesses: tuple[Access, ...] = ()
+    written: tuple[Access, ...] = ()
+    updated: tuple[Access, ...] = ()
+    """Those that it both reads and writes."""
     new_results: tuple[bool, ...] = ()
     """For each result, whether it may be new memory that the op has written."""
     may_be_a_view: bool = False
@@ -61,12 +65,19 @@ class Plan:
     is_a_collective: bool = False
     is_for_each: bool = False
     """It has lists of tensors, of which those at the same place belong together."""
+    may_return_an_input: bool = False
+    """Even where its schema does not say so."""
 
     def new_ones(self, result: Any) -> list[Any]:
         if len(self.new_results) == 1:
             return [result] if self.new_results[0] else []
         pairs = zip(self.new_results, result or (), strict=False)
         return [value for is_new, value in pairs if is_new]
+
+    def new_tensors(self, result: Any) -> list[Any]:
+        if isinstance(result, dispatch_api.TensorBase):
+            return [result] if self.new_results[0] else []
+        return dense_ones(self.new_ones(result))
 
 
 _plans: dict[int, Plan] = {}
@@ -91,6 +102,7 @@ def _make_plan(op: Any) -> Plan:
         return Plan(op=op, name=name)
     is_a_collective = signature.namespace == "_c10d_functional"
     accesses = _accesses_of(signature)
+    written = tuple(access for access in accesses if access.writes)
     new_results = []
     for result in signature.results:
         is_new = not result.is_an_alias or (signature.is_composite and not result.is_written)
@@ -99,8 +111,11 @@ def _make_plan(op: Any) -> Plan:
         op=op,
         name=name,
         accesses=accesses,
+        written=written,
+        updated=tuple(access for access in written if access.reads),
         new_results=tuple(new_results),
-        may_be_a_view=signature.is_composite and not any(access.writes for access in accesses),
+        may_be_a_view=signature.is_composite and not written,
+        may_return_an_input=signature.is_composite or signature.namespace != "aten",
         is_a_copy=name.removeprefix("aten.") in _COPIES,
         is_a_collective=is_a_collective,
         is_for_each=signature.name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_amp_")),

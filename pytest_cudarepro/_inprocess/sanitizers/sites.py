@@ -29,14 +29,25 @@ _sorts: dict[str, int] = {}
 
 def here(own_frames: int = 0) -> Site:
     """The site of the call that a tool is being told of. Looking at a frame takes time."""
-    site = _site_of(_getframe(own_frames + 1))
+    try:
+        frame = _getframe(own_frames + 1)
+    except ValueError:  # a thread of autograd's has no other frames than ours
+        return _site_of_a_backward_pass()
+    file = frame.f_code.co_filename
+    if _sorts.get(file) == _PROJECT:
+        return ((file, frame.f_lineno),)
+    site = _site_of(frame)
     if (site and _sorts[site[-1][0]] == _PROJECT) or thread.get_ident() == _MAIN_THREAD:
         return site
-    # On CUDA, autograd runs a backward pass in a thread of its own, while the caller's waits.
+    return site + _site_of_a_backward_pass()
+
+
+def _site_of_a_backward_pass() -> Site:
+    """On CUDA, autograd runs one in a thread of its own, while the caller's thread waits."""
     for frame in _current_frames().values():
         if frame.f_code.co_name == "_engine_run_backward":
-            return site + _site_of(frame)
-    return site
+            return _site_of(frame)
+    return ()
 
 
 def _site_of(frame: FrameType | None) -> Site:

@@ -35,9 +35,8 @@ def is_readable(tensor: Any) -> bool:
     if not tensor.numel():
         return True
     try:
-        storage = tensor.untyped_storage()
-        # FSDP frees a storage by resizing it, and leaves the tensor as it is.
-        return bool(storage.data_ptr() and span_of(tensor)[1] <= storage.data_ptr() + len(storage))
+        # FSDP frees a storage by resizing it to nothing, and leaves the tensor as it is.
+        return bool(tensor.untyped_storage().data_ptr())
     except RuntimeError:  # a wrapper of functorch's has no storage
         return False
 

@@ -1,8 +1,8 @@
 """A few numbers that stand for a tensor's values, whatever its strides.
 
-They are computed where the tensor is, by ops that never wait for a GPU. Each is a sum of the values
-times fixed weights that look random, since most bugs of layout only permute the values. The weights
-come from arithmetic, so the job's random numbers stay as they were.
+They are computed where the tensor is, by ops that never wait for a GPU. Most bugs of layout only
+permute the values, so each place has a fixed weight that looks random. The weights come from
+arithmetic, which leaves the job's random numbers as they were.
 """
 
 from __future__ import annotations
@@ -15,7 +15,10 @@ from pytest_cudarepro._compat import trace_api
 
 PROJECTIONS = 4
 _COLUMNS = 1024
-_ROWS_AT_ONCE = {"cpu": 128, "cuda": 4096}
+_WORDS_IN_A_ROW = 509
+"""A prime, so that a tensor's own rows do not line up, and equal changes of sign do not cancel."""
+_OF_COLUMNS, _OF_ROWS = range(2)
+_ROWS_AT_ONCE = {"cpu": 64, "cuda": 4096}
 """This bounds the temporary memory: to a processor's cache, and to 32 MiB a tensor on a GPU."""
 _MIXERS = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)
 
@@ -30,16 +33,30 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def exact(tensor: torch.Tensor) -> torch.Tensor:
-    """One integer, which is the same for the same bytes."""
+    """One integer, which is the same for the same bytes.
+
+    The words are laid out in rows, and only the sums of the rows and the columns are hashed. That
+    reads each word twice, and writes next to nothing.
+    """
     values = flat(tensor)
     if not values.numel():
         return values.new_zeros(1, dtype=torch.int64)
-    if values.element_size() < 4:
-        values = values.view(torch.uint8)
-        if values.numel() % 4 or values.storage_offset() % 4:
-            values = torch.cat([values, values.new_zeros(-values.numel() % 4)])
-    sums, _ = _sums_of_rows(values.view(torch.int32), torch.int64)
-    return (sums * _weights(len(sums), sums, 1)[: len(sums)]).sum(0, keepdim=True)
+    data = values.view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = len(data) - len(data) % (8 * _WORDS_IN_A_ROW)
+    parts = []
+    if whole:
+        rows = data[:whole].view(torch.int64).view(-1, _WORDS_IN_A_ROW)
+        parts += [rows.sum(0), rows.sum(1)]
+    if whole < len(data):
+        rest = data[whole:]
+        if len(rest) % 8:
+            rest = torch.cat([rest, rest.new_zeros(-len(rest) % 8)])
+        parts.append(rest.view(torch.int64))
+    words = torch.cat(parts)
+    weights = _weights(len(words), words, _OF_ROWS)[: len(words)]
+    return (_mixed(words * weights) * weights).sum(0, keepdim=True)
 
 
 def linear(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,11 +64,17 @@ def linear(tensor: torch.Tensor) -> torch.Tensor:
     values = flat(tensor)
     if not values.numel():
         return values.new_zeros(1 + PROJECTIONS, dtype=torch.float64)
-    sums, norms = _sums_of_rows(values, torch.float64)
-    count = len(sums) * PROJECTIONS
-    weights = _weights(count, sums, 1)[:count].view(-1, PROJECTIONS)
+    sums, norms = [], []
+    for chunk in _chunks_of_rows(values):
+        widened = chunk.to(torch.float64, copy=True)
+        norms.append(torch.linalg.vector_norm(widened))
+        weights = _weights(_COLUMNS, widened, _OF_COLUMNS)[: widened.shape[1]]
+        sums.append(widened.mul_(weights).sum(1, keepdim=True))
+    of_rows = torch.cat(sums)
+    count = len(of_rows) * PROJECTIONS
+    weights = _weights(count, of_rows, _OF_ROWS)[:count].view(-1, PROJECTIONS)
     norm = torch.linalg.vector_norm(torch.stack(norms), dim=0, keepdim=True)
-    return torch.cat([norm, (sums[:, None] * weights).sum(0)])
+    return torch.cat([norm, (of_rows * weights).sum(0)])
 
 
 def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
@@ -69,25 +92,20 @@ def forget_weights() -> None:
     _weights_in.cache_clear()
 
 
-def _sums_of_rows(
-    values: torch.Tensor, wide: torch.dtype
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The weighted sum of each row of `_COLUMNS` values, and for floats the norm of each chunk."""
+def _chunks_of_rows(values: torch.Tensor) -> list[torch.Tensor]:
+    """Each row has `_COLUMNS` values, but for the last."""
     whole = values.numel() - values.numel() % _COLUMNS
     chunks: list[torch.Tensor] = []
     if whole:
-        rows = values[:whole].view(-1, _COLUMNS)
-        chunks += torch.split(rows, _ROWS_AT_ONCE[values.device.type])
+        chunks += torch.split(values[:whole].view(-1, _COLUMNS), _ROWS_AT_ONCE[values.device.type])
     if whole < values.numel():
         chunks.append(values[whole:].view(1, -1))
-    sums, norms = [], []
-    for chunk in chunks:
-        widened = chunk.to(wide, copy=True)
-        if wide.is_floating_point:
-            norms.append(torch.linalg.vector_norm(widened))
-        columns = widened.shape[1]
-        sums.append(widened.mul_(_weights(_COLUMNS, widened, 0)[:columns]).sum(1))
-    return torch.cat(sums), norms
+    return chunks
+
+
+def _mixed(bits: torch.Tensor) -> torch.Tensor:
+    """A product carries each bit only upwards, and this brings the upper half down again."""
+    return bits ^ ((bits >> 32) & 0xFFFFFFFF)
 
 
 def _weights(count: int, like: torch.Tensor, series: int) -> torch.Tensor:
@@ -106,8 +124,7 @@ def _weights_in(
     first = 1 + (series << 40)
     bits = torch.arange(first, first + count, dtype=torch.int64, device=device)
     for mixer in _MIXERS:
-        bits = bits * mixer
-        bits = bits ^ ((bits >> 32) & 0xFFFFFFFF)
+        bits = _mixed(bits * mixer)
     if not dtype.is_floating_point:
         return bits | 1
     signs = (bits & 1) * 2 - 1

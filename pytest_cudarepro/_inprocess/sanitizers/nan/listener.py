@@ -32,6 +32,11 @@ _LARGEST_MARKED_ON_THE_CPU = 1 << 30
 """Linux gives pages only when they are touched, and a job may count on that."""
 _MOST_NODES = 1 << 16
 _TO_A_NUMBER = ("aten._local_scalar_dense", "aten.item")
+_OF_FINITE_VALUES = {
+    f"aten.{name}"
+    for name in ("clone", "cat", "relu", "threshold_backward", "zeros", "zeros_like", "ones_like")
+}
+"""These cannot make a NaN or an Inf, and only pass one on."""
 _FROM_PYTHON = "aten.lift_fresh"
 _OWN_FRAMES = 3
 
@@ -85,10 +90,9 @@ class NotFinite(Tool):
             self._forward_sites[node % _MOST_NODES] = sites.here(_OWN_FRAMES)
         plan = plan_of(call.op)
         before: _Before = {}
-        for access in plan.accesses:
-            if (access.reads and access.writes) or plan.is_a_collective:
-                for tensor in tensors.dense_ones(_argument(call, access)):
-                    before[id(tensor)] = self._known_cause(tensor)
+        for access in plan.accesses if plan.is_a_collective else plan.updated:
+            for tensor in tensors.dense_ones(_argument(call, access)):
+                before[id(tensor)] = self._known_cause(tensor)
         if plan.is_a_collective:
             self._thread.given = _likeliest(before.values())
             return None
@@ -107,9 +111,12 @@ class NotFinite(Tool):
             self._follow(result, call, plan, note, place=0, is_new=True)
         elif plan.accesses or plan.new_results:
             self.ledger.count("finite ops")
-            for access in plan.accesses:
-                if access.writes:
-                    self._follow_all(_argument(call, access), call, plan, note, is_new=False)
+            if plan.name in _OF_FINITE_VALUES and not any(
+                map(self._origins.may_have, _inputs_of(call, plan, 0))
+            ):
+                return
+            for access in plan.written:
+                self._follow_all(_argument(call, access), call, plan, note, is_new=False)
             for value in plan.new_ones(result):
                 self._follow_all(value, call, plan, note, is_new=True)
 
@@ -125,7 +132,7 @@ class NotFinite(Tool):
         if not self._can_look_at(output):
             return
         if _is_finite(output):
-            if not is_new and self._origins.regions:
+            if not is_new and self._origins.may_have(output):
                 self._origins.replace(output, None)
             return
         inputs = _inputs_of(call, plan, place)
@@ -199,7 +206,7 @@ class NotFinite(Tool):
     # What is known of a tensor.
 
     def _can_look_at(self, tensor: Any) -> bool:
-        if not (isinstance(tensor, dispatch_api.TensorBase) and values.has_floats(tensor)):
+        if not (isinstance(tensor, dispatch_api.TensorBase) and tensor.dtype in values.FLOATING):
             return False
         if not (tensors.is_readable(tensor) and tensor.numel()):
             return False
@@ -210,7 +217,9 @@ class NotFinite(Tool):
 
     def _known_cause(self, tensor: torch.Tensor) -> _Cause | None:
         """This looks only at a tensor that has an origin, which most have not."""
-        if not (self._origins.regions and self._can_look_at(tensor) and self._origins.of(tensor)):
+        if not (self._origins.may_have(tensor) and self._can_look_at(tensor)):
+            return None
+        if not self._origins.of(tensor):
             return None
         with own_work():
             return self._cause(tensor)

@@ -51,12 +51,19 @@ class Origins:
     """
 
     def __init__(self) -> None:
-        self.regions: weakref.WeakKeyDictionary[Any, list[_Region]] = weakref.WeakKeyDictionary()
+        self._regions: weakref.WeakKeyDictionary[Any, list[_Region]] = weakref.WeakKeyDictionary()
         """The newest comes last."""
+
+    def may_have(self, tensor: torch.Tensor) -> bool:
+        """A quick answer, which is false for most tensors."""
+        try:
+            return tensor.untyped_storage() in self._regions
+        except RuntimeError:  # it has no storage
+            return False
 
     def of(self, tensor: torch.Tensor) -> list[Origin]:
         """Those that its values may have, the newest first."""
-        regions = self.regions.get(tensor.untyped_storage())
+        regions = self._regions.get(tensor.untyped_storage())
         if not regions:
             return []
         start, end, _ = _range_in_storage(tensor)
@@ -71,7 +78,7 @@ class Origins:
     def replace(self, tensor: torch.Tensor, origin: Origin | None) -> None:
         """It has been written. Without an origin, its values are finite."""
         storage = tensor.untyped_storage()
-        regions = self.regions.get(storage, [])
+        regions = self._regions.get(storage, [])
         if not regions and origin is None:
             return
         start, end, has_gaps = _range_in_storage(tensor)
@@ -80,9 +87,9 @@ class Origins:
         if origin is not None:
             regions = [*regions[1 - _MOST_REGIONS :], _Region(start, end, origin)]
         if regions:
-            self.regions[storage] = regions
+            self._regions[storage] = regions
         else:
-            self.regions.pop(storage, None)
+            self._regions.pop(storage, None)
 
 
 def _range_in_storage(tensor: torch.Tensor) -> tuple[int, int, bool]:

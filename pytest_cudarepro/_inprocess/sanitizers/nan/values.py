@@ -13,10 +13,7 @@ _MARKS = {
     torch.float64: (torch.int64, 0x7FFA5A5A5A5A5A5A),
 }
 """For each type, a NaN whose bits no arithmetic makes of numbers."""
-
-
-def has_floats(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _MARKS or tensor.dtype in (torch.complex64, torch.complex128)
+FLOATING = {*_MARKS, torch.complex64, torch.complex128}
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -6,13 +6,20 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pytest_cudarepro._compat import trace_api
 from pytest_cudarepro._inprocess.sanitizers import sites
-from pytest_cudarepro._inprocess.sanitizers.streams.memory import Block, Memory, Race, Use
+from pytest_cudarepro._inprocess.sanitizers.streams.memory import (
+    Block,
+    Memory,
+    Race,
+    Touch,
+    Use,
+    Work,
+)
 from pytest_cudarepro._inprocess.sanitizers.streams.order import Actor, Order
 from pytest_cudarepro._inprocess.sanitizers.tool import Part, hidden, hiding_ops
 from pytest_cudarepro._util.unpatched import BUILTINS, atexit, os, threading
@@ -22,8 +29,9 @@ globals()["__builtins__"] = BUILTINS
 
 __tracebackhide__ = True
 
-_Captured = dict[object, tuple[Block, Use]]
-_site_of_a_free = partial(sites.here, 3)
+_Captured = dict[tuple[Block, Touch], Work]
+_OWN_FRAMES = 5
+"""Between a callback and the job, torch's `fire_callbacks` included."""
 
 
 @dataclass(kw_only=True)
@@ -90,11 +98,11 @@ class Device:
         """C++ records streams unseen, as autograd does. The allocator then holds the block back."""
         self._memory.bury(partial(_has_address, _sorted_blocks(lambda block: block.is_free)))
 
-    def note_captured(self, block: Block, use: Use) -> bool:
+    def note_captured(self, block: Block, work: Work, touch: Touch) -> bool:
         """Keep the use for the replays, if its stream is being captured."""
         if self.capture is None or not trace_api.is_capturing():
             return False
-        self.capture[block, use.span, use.writes, use.extent] = block, use
+        self.capture[block, touch] = work
         return True
 
     def _of_the_job(self, callback: Callable[..., object]) -> Callable[..., None]:
@@ -118,12 +126,14 @@ class Device:
             call.stream, call.tick = stream, self._order.tick(stream)
 
     def _allocate(self, start: int) -> None:
-        block = self._memory.allocate(start, self.current_stream(trace_api.current_device()))
+        device = trace_api.current_device()
+        owner = self._order.stream(device, trace_api.current_stream(device))
+        block = self._memory.allocate(start, owner)
         if self.capture is not None or not self._has_a_cache:
             block.is_of_a_graph, block.tenant = self.capture is not None, None
 
     def _free(self, start: int) -> None:
-        self._memory.free(start, _site_of_a_free)
+        self._memory.free(start, sites.here(_OWN_FRAMES))
 
     def _query(self, tell: Callable[[Any], None], original: Callable[..., Any], of: Any) -> Any:
         is_over = original(of)
@@ -165,24 +175,23 @@ class Device:
         stream, site = self.current_stream(trace_api.current_device()), sites.here()
         tick = self._order.tick(stream)
         freed = []
-        for key, (block, use) in list(captured.items()):
-            again = replace(use, actor=stream, tick=tick, op=f"a replay of {use.op}", site=site)
+        for (block, touch), work in list(captured.items()):
+            again = Work(stream, tick, f"a replay of {work.op}", site)
             if block.freed_at is None:
-                for race in self._memory.races_of(block, again, stream):
+                for race in self._memory.races_of(block, again, touch, stream):
                     self._report(race)
-                block.add(again)
+                block.add(again, touch)
                 continue
-            del captured[key]
+            del captured[block, touch]
             if not block.is_of_a_graph:  # a graph's pool keeps what its capture has allocated
-                freed.append((block, use, again))
-        if freed:
-            private = _sorted_blocks(lambda block: block.is_private)
-            for block, use, again in freed:
-                if not _has_address(private, block.start):
-                    at = block.freed_at
-                    self._report(
-                        Race(sort="graph", earlier=use, later=again, is_certain=True, freed_at=at)
-                    )
+                freed.append((block, Use(work, *touch), Use(again, *touch)))
+        private = _sorted_blocks(lambda block: block.is_private) if freed else []
+        for block, earlier, later in freed:
+            if not _has_address(private, block.start):
+                at = block.freed_at
+                self._report(
+                    Race(sort="graph", earlier=earlier, later=later, is_certain=True, freed_at=at)
+                )
 
 
 def _sorted_blocks(is_wanted: Callable[[trace_api.Extent], bool]) -> list[trace_api.Extent]:

@@ -26,7 +26,7 @@ class HostMemory:
         block = self.block_of(storage)
         if block is None:
             if len(self.blocks) >= self._sweep_at:
-                self._sweep()
+                self.sweep()
             block = Block(storage.data_ptr())
             block.end, block.is_on_the_host = block.start + storage.nbytes(), True
             self.blocks[block.start] = block, weakref.ref(storage)
@@ -52,10 +52,14 @@ class HostMemory:
             return None
         return block
 
-    def _sweep(self) -> None:
+    def sweep_if_cheap(self) -> None:
+        if len(self.blocks) < _FEWEST_BEFORE_A_SWEEP:
+            self.sweep()
+
+    def sweep(self) -> None:
         for start in list(self.blocks):
             block = self.block_at(start)
             # One that has had no use yet is about to get its first.
-            if block and block.uses and block.is_at_rest:
+            if block and block.touches and block.is_at_rest:
                 self.blocks.pop(start, None)
         self._sweep_at = max(2 * len(self.blocks), _FEWEST_BEFORE_A_SWEEP)

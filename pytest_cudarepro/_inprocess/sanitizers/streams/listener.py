@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from pytest_cudarepro._compat import dispatch_api, patching, trace_api
+from pytest_cudarepro._compat.dispatch_api import TensorBase
 from pytest_cudarepro._facts.sanitizers import STREAMS
 from pytest_cudarepro._inprocess.listeners.base import OpCall
 from pytest_cudarepro._inprocess.sanitizers import sites, tensors
-from pytest_cudarepro._inprocess.sanitizers.accesses import plan_of
+from pytest_cudarepro._inprocess.sanitizers.accesses import Plan, plan_of
 from pytest_cudarepro._inprocess.sanitizers.extents import ALL, FIRST, SOME
 from pytest_cudarepro._inprocess.sanitizers.flight import Flight
 from pytest_cudarepro._inprocess.sanitizers.kernels import Launch
-from pytest_cudarepro._inprocess.sanitizers.sites import Site
 from pytest_cudarepro._inprocess.sanitizers.spans import Span
 from pytest_cudarepro._inprocess.sanitizers.streams import wording
 from pytest_cudarepro._inprocess.sanitizers.streams.device import Device, NcclCall
 from pytest_cudarepro._inprocess.sanitizers.streams.host_memory import HostMemory
-from pytest_cudarepro._inprocess.sanitizers.streams.memory import Block, Memory, Race, Use
+from pytest_cudarepro._inprocess.sanitizers.streams.memory import Block, Memory, Race, Touch, Work
 from pytest_cudarepro._inprocess.sanitizers.streams.order import Actor, Clock, Order
 from pytest_cudarepro._inprocess.sanitizers.tensors import dense_ones, span_of
 from pytest_cudarepro._inprocess.sanitizers.tool import Surroundings, Tool, hidden
@@ -34,24 +34,23 @@ __tracebackhide__ = True
 
 _MOST_RACES = 32
 """Of certain ones, and as many of possible ones. One missing wait often gives a dozen."""
-_OWN_FRAMES = 4
+_OWN_FRAMES = 6
+"""At least so many lie between `_use` and the job."""
 
 
 class _Step:
-    """One op or kernel, with the uses and the races that count once it has run."""
+    """One op or kernel, from its inputs to its results."""
 
-    __slots__ = ("copier", "op", "races", "site", "stream", "tick", "uses")
+    work: Work | None = None
+    """That of the last GPU which it has touched."""
+    copier: int | None = None
+    """The device whose stream touches the pinned memory, in a copy to or from the host."""
+    put_off: list[tuple[Block, Work, Touch]] | None = None
+    """Set for an op that may turn out to be a view, as these and its races then do not count."""
+    races: Sequence[Race] = ()
 
     def __init__(self, op: str) -> None:
         self.op = op
-        self.site: Site | None = None
-        self.stream: Actor | None = None
-        """That of its last use of a GPU, in which it has this `tick`."""
-        self.tick = 0
-        self.copier: int | None = None
-        """The device whose stream touches the pinned memory, in a copy to or from the host."""
-        self.uses: list[tuple[Block, Use]] = []
-        self.races: list[Race] = []
 
 
 class _Collective:
@@ -87,85 +86,109 @@ class Streams(Tool):
         plan = plan_of(call.op)
         if self._memory.suspects:  # before this op can allocate
             self._device.settle_suspects()
-        if not (plan.accesses or plan.new_results) or hidden.ops:
+        if hidden.ops or not (plan.accesses or plan.new_results):
+            self._note_recorded_stream(plan, call)
             return None
         step = _Step(plan.name)
-        if plan.is_a_copy:
+        if plan.may_be_a_view:
+            step.put_off = []
+        if plan.is_a_copy and trace_api.HAS_CUDA:
             step.copier = _device_of_a_transfer(call)
+        elif not (self._memory.blocks or self._host.blocks):  # as in most of a job on the CPU
+            return step
         args, given = call.args, len(call.args)
         for place, name, _, writes, extent in plan.accesses:
-            for tensor in dense_ones(args[place] if place < given else call.kwargs.get(name)):
-                self._use(step, tensor, writes, extent)
+            value = args[place] if place < given else call.kwargs.get(name)
+            if isinstance(value, TensorBase):
+                self._use(step, value, writes, extent)
+            else:
+                for tensor in dense_ones(value):
+                    self._use(step, tensor, writes, extent)
         return step
 
     def after_op(self, call: OpCall, note: _Step | None, result: Any) -> None:
         if note is None:
             return
+        if not (self._memory.blocks or self._host.blocks):
+            self.ledger.count("host ops")
+            return
         plan = plan_of(call.op)
-        results = dense_ones(plan.new_ones(result))
-        if results and (plan.may_be_a_view or not plan.name.startswith("aten.")):
+        results = plan.new_tensors(result)
+        if results and plan.may_return_an_input:
             results = _without_aliases(results, call)
             if plan.may_be_a_view and not results:
                 return
         for tensor in results:
             if tensor.is_cuda or note.copier is not None:
                 self._use(note, tensor, True, ALL)
-        self._commit(note)
-        self.ledger.count("host ops" if note.stream is None else "device ops")
-        if note.copier is not None and note.stream and _is_to_pageable_memory(call, results):
-            self._order.synchronize(note.stream.clock)  # CUDA blocks, whatever `non_blocking` says
+        if note.put_off or note.races:
+            self._commit(note)
+        self.ledger.count("host ops" if note.work is None else "device ops")
+        if note.copier is not None and note.work and _is_to_pageable_memory(call, results):
+            self._order.synchronize(note.work.actor.clock)  # CUDA blocks, even if asked not to
+
+    def op_raised(self, call: OpCall, note: _Step | None, error: BaseException) -> None:
+        if note is not None:  # the error may be what the race has led to
+            self._commit(note)
+
+    def _note_recorded_stream(self, plan: Plan, call: OpCall) -> None:
+        if plan.name == "aten.record_stream" and call.args[0].is_cuda:
+            block = self._memory.blocks.get(tensors.address_of_storage(call.args[0]))
+            place = trace_api.place_of_stream(call.args[1])
+            if block and place and self._order.stream(*place) not in block.recorded:
+                block.recorded += (self._order.stream(*place),)
 
     def _use(self, step: _Step, tensor: torch.Tensor, writes: bool, extent: int) -> None:
         try:
             span = span_of(tensor)
-        except RuntimeError:  # a wrapper of functorch's has no storage
+        except RuntimeError:  # a sparse tensor has no storage, nor has a wrapper of functorch's
             return
-        if not span[0]:
+        if not 0 < span[0] < span[1]:
             return
+        touch = span, writes, extent
         if tensor.is_cuda:
-            start = span[0] - int(tensor.storage_offset()) * tensor.element_size()
-            block, device = self._memory.block_at(start), tensor.get_device()
+            device, offset = tensor.get_device(), tensor.storage_offset()
+            start = tensors.address_of_storage(tensor) if offset else span[0]
+            block = self._memory.blocks.get(start) or self._memory.block_at(start)
         elif step.copier is not None and span[2] is None and tensor.is_cpu and tensor.is_pinned():
-            block, device = self._host.block_for(tensor), step.copier
+            device, block = step.copier, self._host.block_for(tensor)
         else:
             if self._host.blocks and tensor.is_cpu:
                 on_the_host = self._host.block_of(tensor.untyped_storage())
-                step.races += self._races_of_the_host(on_the_host, span, writes, extent, step.op)
+                step.races = [*step.races, *self._races_of_the_host(on_the_host, touch, step.op)]
             return
-        self._use_in_a_stream(step, block, device, span, writes, extent)
 
-    def _use_in_a_stream(
-        self, step: _Step, block: Block, device: int, span: Span, writes: bool, extent: int
-    ) -> None:
-        stream = step.stream
-        if stream is None or stream.device != device:
-            stream = step.stream = self._device.current_stream(device)
-            step.tick = self._order.tick(stream)
-        if step.site is None:
-            step.site = sites.here(_OWN_FRAMES)
-        use = Use(stream, step.tick, span, writes, extent, step.op, step.site)
-        if self._device.capture is None or not self._device.note_captured(block, use):
-            step.races += self._memory.races_of(block, use, stream)
-            step.uses.append((block, use))
+        work = step.work
+        if work is None or work.actor.device != device:
+            stream = self._order.stream(device, trace_api.current_stream(device))
+            work = step.work = Work(
+                stream, self._order.tick(stream), step.op, sites.here(_OWN_FRAMES)
+            )
+        if self._device.capture is not None and self._device.note_captured(block, work, touch):
+            return
+        if races := self._memory.races_of(block, work, touch, work.actor):
+            step.races = [*step.races, *races]
+        if step.put_off is None:
+            block.add(work, touch)
+        else:
+            step.put_off.append((block, work, touch))
 
     def _commit(self, step: _Step) -> None:
-        for block, use in step.uses:
-            block.add(use)
+        for block, work, touch in step.put_off or ():
+            block.add(work, touch)
         for race in step.races:
             self._report(race)
 
     # The host's own uses.
 
-    def _races_of_the_host(
-        self, block: Block | None, span: Span, writes: bool, extent: int, op: str
-    ) -> list[Race]:
+    def _races_of_the_host(self, block: Block | None, touch: Touch, op: str) -> Sequence[Race]:
         if block is None or block.is_at_rest:
-            return []
-        use = Use(self._order.host, 0, span, writes, extent, op, sites.here())
-        return self._memory.races_of(block, use, self._order.host)
+            return ()
+        host = self._order.host
+        return self._memory.races_of(block, Work(host, 0, op, sites.here()), touch, host)
 
     def _host_touches(self, start: int, span: Span, writes: bool, extent: int, op: str) -> None:
-        for race in self._races_of_the_host(self._host.block_at(start), span, writes, extent, op):
+        for race in self._races_of_the_host(self._host.block_at(start), (span, writes, extent), op):
             self._report(race)
 
     def _tolist(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
@@ -247,34 +270,40 @@ class Streams(Tool):
             return
         note.end = actor.clock.copy()
         self.ledger.count("ordered calls")
-        step = _Step(flight.name)
+        step, work = _Step(flight.name), Work(actor, tick, flight.name, flight.site, True)
+        step.put_off = []  # an input may be a part of the output, and does not race with it
         for operands, writes in ((flight.outputs, True), (flight.inputs, False)):
             for tensor in filter(tensors.is_readable, dense_ones(operands)):
-                use = Use(actor, tick, span_of(tensor), writes, ALL, flight.name, flight.site, True)
-                self._use_in_a_collective(step, tensor, use)
+                self._use_in_a_collective(step, tensor, work, (span_of(tensor), writes, ALL))
         self._commit(step)
 
-    def _use_in_a_collective(self, step: _Step, tensor: torch.Tensor, use: Use) -> None:
+    def _use_in_a_collective(
+        self, step: _Step, tensor: torch.Tensor, work: Work, touch: Touch
+    ) -> None:
         if not tensor.is_cuda:
             block, seen_from = self._host.block_for(tensor), self._order.host
         else:
-            block, seen_from = self._memory.block_at(tensors.address_of_storage(tensor)), use.actor
-            if use.actor.device is None:  # gloo waits for the current stream, and then copies
+            block, seen_from = self._memory.block_at(tensors.address_of_storage(tensor)), work.actor
+            if work.actor.device is None:  # gloo waits for the current stream, and then copies
                 seen_from = self._device.current_stream(tensor.get_device())
-            elif self._device.note_captured(block, use):
+            elif self._device.note_captured(block, work, touch):
                 return
-        step.races += self._memory.races_of(block, use, seen_from)
-        step.uses.append((block, use))
+        assert step.put_off is not None
+        step.races = [*step.races, *self._memory.races_of(block, work, touch, seen_from)]
+        step.put_off.append((block, work, touch))
 
     def flight_awaited(self, note: _Collective, *, by_the_host: bool) -> None:
         """NCCL's plain wait holds back only the current stream, and the trace has told of that."""
         if by_the_host or note.nccl_call is None:
             self._order.synchronize(note.end)
 
+    def flight_ended(self, flight: Flight, note: _Collective, *, has_result: bool) -> None:
+        self._host.sweep_if_cheap()
+
     # Findings.
 
     def _report(self, race: Race) -> None:
-        earlier, later = race.earlier, race.later
+        earlier, later = race.earlier.work, race.later.work
         key = race.sort, earlier.site, later.site
         reported = self._reported[race.is_certain]
         if key in reported or key in self._reported[True] or len(reported) >= _MOST_RACES:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pytest_cudarepro._inprocess.sanitizers import spans
 from pytest_cudarepro._inprocess.sanitizers.extents import ALL, SOME
@@ -14,7 +13,7 @@ from pytest_cudarepro._inprocess.sanitizers.spans import Span
 from pytest_cudarepro._inprocess.sanitizers.streams.order import Actor
 
 Sort = Literal["stream", "collective", "pinned", "reuse", "new-block", "graph"]
-_MOST_USES = 512
+_MOST_TOUCHES = 512
 """Of one block by one actor. Forgetting the older half can only hide a race."""
 _MOST_REMEMBERED = 16384
 """Of freed blocks, and of blocks that torch's allocator has not made."""
@@ -22,15 +21,27 @@ _MOST_GRAVES = 256
 
 
 @dataclass(slots=True)
-class Use:
+class Work:
+    """One op, kernel or collective, as one actor runs it."""
+
     actor: Actor
     tick: int
-    span: Span
-    writes: bool
-    extent: int
     op: str
     site: Site
     is_a_collective: bool = False
+
+
+Touch = tuple[Span, bool, int]
+"""What a work does to a block: the bytes, whether it writes them, and the extent."""
+
+
+class Use(NamedTuple):
+    """The two together. Making one for each tensor would be slow, so only a suspect gets one."""
+
+    work: Work
+    span: Span
+    writes: bool
+    extent: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,59 +54,73 @@ class Race:
 
 
 class Block:
-    """One allocation, with each actor's last use of each span."""
+    """One allocation, with each actor's last work for each sort of touch."""
 
-    __slots__ = (
-        *("end", "freed_at", "is_of_a_graph", "is_on_the_host", "last", "owner", "recorded"),
-        *("start", "tenant", "uses"),
-    )
+    # Most blocks never change these, and a job makes one for each op.
+    end = 0
+    """It is known only for a block on the host."""
+    is_on_the_host = False
+    is_of_a_graph = False
+    recorded: tuple[Actor, ...] = ()
+    """The streams for which the allocator will wait before it hands the block out again."""
+    freed_at: Site | None = None
+    tenant: _Tenant | None = None
 
     def __init__(self, start: int, owner: Actor | None = None) -> None:
         self.start = start
-        self.end = start
-        """It is known only for a block on the host."""
         self.owner = owner
         """The stream that has allocated it. Only that one can get it again."""
-        self.uses: dict[Actor, dict[object, Use]] = {}
-        self.last: dict[Actor, Use] = {}
-        self.recorded: tuple[Actor, ...] = ()
-        """The streams for which the allocator will wait before it hands the block out again."""
-        self.tenant: tuple[Use, Site] | None = None
-        """The owner's last use of the tensor that was here before, and where that was freed."""
-        self.freed_at: Site | None = None
-        self.is_on_the_host = False
-        self.is_of_a_graph = False
+        self.touches: dict[Actor, dict[Touch, Work]] = {}
+        """For each actor, the oldest work comes first."""
 
-    def add(self, use: Use) -> None:
-        uses = self.uses.get(use.actor)
-        if uses is None:
-            uses = self.uses[use.actor] = {}
-        elif len(uses) > _MOST_USES:
-            by_age = sorted(uses.copy().items(), key=lambda pair: pair[1].tick)
-            uses = self.uses[use.actor] = dict(by_age[_MOST_USES // 2 :])
-        uses[use.span, use.writes, use.extent] = self.last[use.actor] = use
+    def add(self, work: Work, touch: Touch) -> None:
+        touches = self.touches.get(work.actor)
+        if touches is None:
+            self.touches[work.actor] = {touch: work}
+            return
+        touches.pop(touch, None)
+        touches[touch] = work
+        if len(touches) > _MOST_TOUCHES:
+            self.touches[work.actor] = dict(list(touches.items())[_MOST_TOUCHES // 2 :])
 
-    def unordered(self, actor: Actor) -> Iterator[Use]:
-        """The uses that may still be running when the actor's next work starts."""
-        for other, last in list(self.last.items()):
-            if last.tick <= other.seen_by_the_host:
-                self.last.pop(other, None)
-                self.uses.pop(other, None)
+    def unordered(self, actor: Actor) -> list[Use]:
+        """The uses that may still be running when the actor's next work starts, the last first."""
+        uses = []
+        for other, touches in list(self.touches.items()):
+            last = _last_of(touches)
+            if last is None or last.tick <= other.seen_by_the_host:
+                self.touches.pop(other, None)
             elif not actor.comes_after(other, last.tick):
-                for use in list(self.uses.get(other, {}).values()):
-                    if not actor.comes_after(other, use.tick):
-                        yield use
+                for touch, work in reversed(list(touches.items())):
+                    if not actor.comes_after(other, work.tick):
+                        uses.append(Use(work, *touch))
+        return uses
 
     @property
     def is_at_rest(self) -> bool:
-        return all(use.tick <= actor.seen_by_the_host for actor, use in list(self.last.items()))
+        for actor, touches in list(self.touches.items()):
+            last = _last_of(touches)
+            if last is not None and last.tick > actor.seen_by_the_host:
+                return False
+        return True
+
+
+def _last_of(touches: dict[Touch, Work]) -> Work | None:
+    try:
+        return next(reversed(touches.values()), None)
+    except RuntimeError:  # another thread has just added one
+        return _last_of(touches.copy())
+
+
+_Tenant = tuple[Actor, dict[Touch, Work], Site]
+"""The owner of the tensor that was in a block before, its uses, and where that was freed."""
 
 
 class Memory:
     """The blocks of one process's GPUs.
 
-    A use takes two calls. `races_of` judges it by the order before its op, which may itself
-    synchronize, and `Block.add` notes it once the op has run.
+    `races_of` judges a touch by the order before its op, which may itself synchronize, and
+    `Block.add` notes it.
 
     A block that is freed while another stream than its owner may still use it becomes a *suspect*.
     Unless the allocator then holds it back, it is a *grave*, on which no write may come too early.
@@ -106,7 +131,7 @@ class Memory:
         self.blocks: dict[int, Block] = {}
         self.suspects: list[Block] = []
         self._graves: list[Block] = []
-        self._tenants: dict[int, tuple[Use, Site]] = {}
+        self._tenants: dict[int, _Tenant] = {}
         self._foreign_blocks = 0
 
     def block_at(self, start: int) -> Block:
@@ -119,45 +144,44 @@ class Memory:
             block = self.blocks[start] = Block(start)
         return block
 
-    def races_of(self, block: Block, use: Use, seen_from: Actor) -> list[Race]:
-        """`seen_from` is the use's actor, or the one that hands it to a thread of gloo's."""
+    def races_of(self, block: Block, work: Work, touch: Touch, seen_from: Actor) -> Sequence[Race]:
+        """`seen_from` is the work's actor, or the one that hands it to a thread of gloo's."""
+        has_other_users = len(block.touches) > (seen_from in block.touches)
+        if not (has_other_users or self._graves or (block.tenant and seen_from is not block.owner)):
+            return ()
+        use = Use(work, *touch)
         races = []
-        if block.last and (len(block.last) > 1 or seen_from not in block.last):
-            for earlier in block.unordered(seen_from):
-                if earlier.writes or use.writes:
-                    races += _race(_sort_of(earlier, block), earlier, use)
+        for earlier in block.unordered(seen_from):
+            if earlier.writes or use.writes:
+                races += _race(_sort_of(earlier, block), earlier, use)
         if use.writes and not block.is_on_the_host:
-            if block.tenant and seen_from is not block.owner:
-                earlier, freed_at = block.tenant
-                if not seen_from.comes_after(earlier.actor, earlier.tick):
-                    races += _race("new-block", earlier, use, freed_at)
-            if self._graves:
-                races += self._races_with_the_dead(use, seen_from)
+            races += _races_with_the_tenant(block, use, seen_from)
+            races += self._races_with_the_dead(use, seen_from)
         return races
 
     def allocate(self, start: int, owner: Actor) -> Block:
-        # It is too late to ask the allocator about these, so they are forgiven.
-        self.suspects.clear()
+        if self.suspects:  # it is too late to ask the allocator about them, so they are forgiven
+            self.suspects = []
         block = self.blocks[start] = Block(start, owner)
         tenant = self._tenants.pop(start, None)
-        if tenant and tenant[0].actor is owner:
+        if tenant and tenant[0] is owner:
             block.tenant = tenant
         return block
 
-    def free(self, start: int, site: Callable[[], Site]) -> None:
+    def free(self, start: int, site: Site) -> None:
         block = self.blocks.pop(start, None)
         if block is None:
             return
-        owner = block.owner
-        block.freed_at = site()
+        owner, block.freed_at = block.owner, site
         if owner is None:
             return
-        last = block.last.get(owner)
-        if tenant := (last, block.freed_at) if last else block.tenant:
+        own = block.touches.get(owner)
+        tenant = (owner, own, site) if own else block.tenant
+        if tenant:
             if len(self._tenants) > _MOST_REMEMBERED:
                 self._tenants.clear()
             self._tenants[start] = tenant
-        if len(block.last) > (last is not None):
+        if len(block.touches) > (own is not None):
             self._suspect(block, owner)
 
     def bury(self, is_free: Callable[[int], bool]) -> None:
@@ -171,11 +195,11 @@ class Memory:
         self.suspects, self._graves, self._tenants = [], [], {}
 
     def _suspect(self, block: Block, owner: Actor) -> None:
-        for actor, uses in list(block.uses.items()):
+        for actor, touches in list(block.touches.items()):
             # A process group keeps or records its own tensors.
-            kept = {key: use for key, use in uses.items() if not use.is_a_collective}
-            block.uses[actor] = {} if actor in block.recorded else kept
-        if _has_any(block.unordered(owner)):
+            kept = {touch: work for touch, work in touches.items() if not work.is_a_collective}
+            block.touches[actor] = {} if actor in block.recorded else kept
+        if block.unordered(owner):
             self.suspects.append(block)
 
     def _races_with_the_dead(self, use: Use, seen_from: Actor) -> list[Race]:
@@ -183,22 +207,30 @@ class Memory:
         graves = []
         for grave in self._graves:
             assert grave.owner is not None
-            unfinished = list(grave.unordered(grave.owner))
+            unfinished = grave.unordered(grave.owner)
             if unfinished:
                 graves.append(grave)
             for earlier in unfinished:
-                if not seen_from.comes_after(earlier.actor, earlier.tick):
+                if not seen_from.comes_after(earlier.work.actor, earlier.work.tick):
                     races += _race("reuse", earlier, use, grave.freed_at)
         self._graves = graves
         return races
 
 
-def _has_any(uses: Iterable[Use]) -> bool:
-    return bool(list(islice(uses, 1)))
+def _races_with_the_tenant(block: Block, use: Use, seen_from: Actor) -> list[Race]:
+    if block.tenant is None:
+        return []
+    owner, touches, freed_at = block.tenant
+    for touch, work in reversed(list(touches.items())):
+        if seen_from.comes_after(owner, work.tick):
+            break
+        if races := _race("new-block", Use(work, *touch), use, freed_at):
+            return races
+    return []
 
 
 def _sort_of(earlier: Use, block: Block) -> Sort:
-    if earlier.is_a_collective:
+    if earlier.work.is_a_collective:
         return "collective"
     if block.is_on_the_host:
         return "pinned"

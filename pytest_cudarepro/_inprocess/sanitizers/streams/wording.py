@@ -35,11 +35,12 @@ def _use_in_words(use: Use) -> str:
     amount = f"{spans.size_of(use.span):,} bytes"
     if use.extent != ALL:
         amount = f"a part of {amount}"
-    return f"{use.actor.name} {verb} {amount} in {use.op} at {sites.in_words(use.site)}"
+    work = use.work
+    return f"{work.actor.name} {verb} {amount} in {work.op} at {sites.in_words(work.site)}"
 
 
 def _remedy(race: Race) -> str:
-    first, second = race.earlier.actor, race.later.actor
+    first, second = race.earlier.work.actor, race.later.work.actor
     is_the_host_second = second.device is None
     if race.sort == "graph":
         return "keep the tensor for as long as the graph, and copy new values into it"
@@ -49,7 +50,7 @@ def _remedy(race: Race) -> str:
         return "wait for the collective first, with its Work's wait() or with wait_tensor"
     if race.sort == "collective":
         return f"have {second.name} wait for it, by its Work's wait() in there or by wait_stream"
-    if race.later.is_a_collective and first.device is not None:
+    if race.later.work.is_a_collective and first.device is not None:
         return f"have the stream that is current at the collective wait for {first.name} first"
     if is_the_host_second:
         return "record an event after the copy, and synchronize it before the host goes on"
