@@ -153,7 +153,7 @@ def ops() -> None:
     with ExitStack() as stack:
         tools = {"plain": None, "CSAN": None, "streams": "streams"}
         jobs = {name: stack.enter_context(job(CUDA_OP, [name], tools[name])) for name in tools}
-        samples = in_turn({name: partial(jobs[name].seconds, 500) for name in tools}, 100)
+        samples = in_turn({name: partial(jobs[name].seconds, 2000) for name in tools}, 40)
     plain = samples.pop("plain")
     added = {name: list(map(sub, times, plain)) for name, times in samples.items()}
     print(f"a CUDA op takes {1e6 * statistics.median(plain):.1f} us of the host's time")

@@ -74,12 +74,24 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _frames.set_eval_frame(compiler)
 
-    if hasattr(_frames, "set_code_exec_strategy"):
-        skip = _frames._FrameAction.SKIP
-        _frames.set_code_exec_strategy(hidden.__code__, _frames._FrameExecStrategy(skip, skip))
-    else:
+    if not _skip_with_its_callees(hidden):
         _frames.skip_code(hidden.__code__)
     return hidden
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `hidden_from_dynamo`, but it mostly needs no wrapper, and then trims no traceback."""
+    if _skip_with_its_callees(function):
+        return function
+    return hidden_from_dynamo(function)
+
+
+def _skip_with_its_callees(function: Callable[..., Any]) -> bool:
+    if not hasattr(_frames, "set_code_exec_strategy"):  # before torch 2.7
+        return False
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return True
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
@@ -338,43 +350,48 @@ class Mode(TorchDispatchMode):
             if has_left:
                 self.enter()
 
-    @hidden_from_dynamo
+    @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
             kwargs = {}
-        if _stack_size():  # a compiler's modes lie even lower, and it is tracing
-            return op(*args, **kwargs)
-        needs = under_a_mode.needs_of(op)
-        if types:
-            subclasses = {kind.__name__ for kind in types if kind.__torch_dispatch__ is not _PLAIN}
-            if subclasses & _OF_COMPILERS:
-                return op(*args, **kwargs)
-            if subclasses and isinstance(op, _OpOverload):
-                return self._let_subclass_go_first(op, args, kwargs, needs)
-
-        given = args
-        if needs.tensor_places:
-            given = under_a_mode.with_tensors_for_numbers(args, needs.tensor_places)
-        # A mode or a subclass of the job's has the same effect on its ops with or without ours.
-        if needs.keys and not (is_in_torch_dispatch_mode() or self._thread.is_in_a_subclass):
-            go_on = partial(_run_with_keys, needs.keys, op, given, kwargs)
-        else:
-            go_on = partial(op, *given, **kwargs)
-
-        # Under `torch.jit.trace`, asking for a tensor's size would add a node to the graph.
-        trace = _get_tracing_state()
-        if trace is not None:
-            _set_tracing_state(None)
-        # torch turns these off under any mode, which makes a complex `linalg.pinv` wrong. Its
-        # guards for that would take longer than all the rest.
-        were_off = _is_excluded(_CONJUGATE)
+        trace, are_off = None, False
         try:
+            if _stack_size():  # a compiler's modes lie even lower, and it is tracing
+                return op(*args, **kwargs)
+            needs = under_a_mode.known_needs.get(id(op)) or under_a_mode.needs_of(op)
+            if types:
+                names = {kind.__name__ for kind in types if kind.__torch_dispatch__ is not _PLAIN}
+                if names & _OF_COMPILERS:
+                    return op(*args, **kwargs)
+                if names and isinstance(op, _OpOverload):
+                    return self._let_subclass_go_first(op, args, kwargs, needs)
+
+            given = args
+            if needs.tensor_places:
+                given = under_a_mode.with_tensors_for_numbers(args, needs.tensor_places)
+            # A mode or a subclass of the job's has the same effect on its ops with or without ours.
+            if needs.keys and not (is_in_torch_dispatch_mode() or self._thread.is_in_a_subclass):
+                go_on = partial(_run_with_keys, needs.keys, op, given, kwargs)
+            else:
+                go_on = partial(needs.call, *given, **kwargs)
+
+            # Under `torch.jit.trace`, asking for a tensor's size would add a node to the graph.
+            trace = _get_tracing_state()
+            if trace is not None:
+                _set_tracing_state(None)
+            # torch turns these off under any mode, which makes a complex `linalg.pinv` wrong. Its
+            # guards for that would take longer than all the rest.
+            are_off = _is_excluded(_CONJUGATE)
             _set_excluded(_CONJUGATE, False)
             _set_excluded(_NEGATIVE, False)
             return self._around(op, args, kwargs, go_on)
+        except BaseException as error:
+            error.__traceback__ = _without_our_frames(error.__traceback__)
+            raise
         finally:
-            _set_excluded(_CONJUGATE, were_off)
-            _set_excluded(_NEGATIVE, were_off)
+            if are_off:
+                _set_excluded(_CONJUGATE, True)
+                _set_excluded(_NEGATIVE, True)
             if trace is not None:
                 _set_tracing_state(trace)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_cudarepro._compat import patching
-from pytest_cudarepro._compat.dispatch_api import hidden_from_dynamo
+from pytest_cudarepro._compat.dispatch_api import never_compiled
 from pytest_cudarepro._compat.patching import Wrapper
 from pytest_cudarepro._util.unpatched import ctypes, os, time
 
@@ -39,7 +39,7 @@ def listen(**callbacks: Callable[..., object]) -> None:
     from torch.cuda import _gpu_trace
 
     for event, callback in callbacks.items():
-        getattr(_gpu_trace, f"register_callback_for_{event}")(hidden_from_dynamo(callback))
+        getattr(_gpu_trace, f"register_callback_for_{event}")(never_compiled(callback))
     _native._activate_gpu_trace()
 
 

@@ -41,23 +41,24 @@ class Needs(NamedTuple):
 
     op: object
     """It is kept, so that no other op gets its id."""
+    call: Callable[..., Any]
     keys: tuple[Any, ...] = ()
     """The keys that nothing but the mode turns off on the way to its kernel."""
     tensor_places: tuple[int, ...] = ()
     """The places of its tensor arguments, unless it takes numbers for them."""
 
 
-_needs: dict[int, Needs] = {}
+known_needs: dict[int, Needs] = {}
 """By the op's id, since its own hash is slow."""
 
 
 def needs_of(op: Any) -> Needs:
-    needs = _needs.get(id(op))
-    if needs is None:
-        needs = Needs(op)
-        if is_in_the_dispatcher(op):
-            needs = Needs(op, keys=_keys_left_on(op), tensor_places=_tensor_places(op))
-        _needs[id(op)] = needs
+    # Calling a plain op only calls this.
+    call = op._op if type(op) is _OpOverload else op
+    needs = Needs(op, call)
+    if is_in_the_dispatcher(op):
+        needs = Needs(op, call, keys=_keys_left_on(op), tensor_places=_tensor_places(op))
+    known_needs[id(op)] = needs
     return needs
 
 

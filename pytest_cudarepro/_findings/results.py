@@ -16,10 +16,8 @@ from pytest_cudarepro._util.text import first_few, ranks_by_value
 
 SLACK = 4
 """A sum may be off by so many epsilons of its inputs' sizes, times the root of their number."""
-_FINEST_EPSILON = 1e-13
-"""The projections have rounding of their own, which shows only beside that of float64."""
-_SMALLEST_NORM = 1e-150
-"""Below it, the squares in a norm are lost."""
+_ROUNDING_OF_PROJECTIONS = {True: (1e-14, 1e-150), False: (5e-7, 1e-18)}
+"""For float64 and for the other types: their own epsilon, and the least value that a norm sees."""
 _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "SUM": operator.add,
     "PRODUCT": operator.mul,
@@ -224,15 +222,22 @@ def _is_the_sum(
     if call.limits is None:
         return None
     epsilon, tiny, largest = call.limits
+    if whole:
+        own_epsilon, least = _ROUNDING_OF_PROJECTIONS[epsilon < 1e-10]
+        epsilon, tiny, largest = (
+            max(epsilon, own_epsilon),
+            max(tiny, least),
+            min(largest, 1 / least),
+        )
     if None in got:
-        return None if size >= min(largest, 1 / _SMALLEST_NORM) else False
+        return None if size >= largest else False
     ranks = len(parts)
     scale = ranks if call.reduction == "AVG" else 1
     # Rounding adds up by chance over a whole tensor, but may all go one way in one element.
-    allowed = max(epsilon, _FINEST_EPSILON) * size * (SLACK * math.sqrt(ranks) if whole else ranks)
+    allowed = epsilon * size * (SLACK * math.sqrt(ranks) if whole else ranks)
     # A backend may flush each value that is smaller than `tiny` to zero.
     count = sum(map(math.prod, call.inputs)) if whole else 1
-    allowed += max(tiny, _SMALLEST_NORM) * ranks * scale * math.sqrt(count)
+    allowed += tiny * ranks * scale * math.sqrt(count)
     for value, *column in zip(got, *parts, strict=True):
         if not abs(value * scale - sum(column)) <= allowed:
             return False

@@ -25,7 +25,7 @@ globals()["__builtins__"] = BUILTINS
 _LONGEST_LIST = 256
 _LONGEST_SECRET = 4096
 _MOST_KNOWN = 4096
-_OWN_FRAMES = 6
+_OWN_FRAMES = 5
 """At least so many lie between `users_line_as_json` and torch. Looking at a frame takes time."""
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _WORDS = {None: "null", True: "true", False: "false"}

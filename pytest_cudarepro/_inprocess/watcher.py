@@ -24,8 +24,6 @@ globals()["__builtins__"] = BUILTINS
 __tracebackhide__ = True
 
 _T = TypeVar("_T")
-_OF_A_COLLECTIVE = ("before_collective", "after_collective", "collective_raised")
-_OF_AN_OP = ("before_op", "after_op", "op_raised")
 
 
 class Watcher:
@@ -66,7 +64,7 @@ class Watcher:
             if listener in self._listeners:
                 return function(*args)
         except Exception as error:
-            self._handle_fault(listener, error)
+            self.handle_fault(listener, error)
         return None
 
     def _set_listeners(self, listeners: tuple[Listener, ...]) -> None:
@@ -106,36 +104,43 @@ class Watcher:
     def _around_collective(
         self, op: str, arguments: dict[str, Any], go_on: dispatch_api.GoOn
     ) -> Any:
-        return self._around(self._listeners, _OF_A_COLLECTIVE, CollectiveCall(op, arguments), go_on)
+        call = CollectiveCall(op, arguments)
+        notes = []
+        with Unobserved():
+            for listener in self._listeners:
+                notes.append((listener, self.run_for(listener, listener.before_collective, call)))
+        try:
+            result = go_on()
+        except BaseException as error:
+            self._tell_outcome(notes, "collective_raised", call, error)
+            raise
+        self._tell_outcome(notes, "after_collective", call, result)
+        return result
 
     def _around_op(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], go_on: dispatch_api.GoOn
     ) -> Any:
-        return self._around(self._op_listeners, _OF_AN_OP, OpCall(op, args, kwargs), go_on)
-
-    def _around(
-        self,
-        listeners: tuple[Listener, ...],
-        events: tuple[str, str, str],
-        call: CollectiveCall | OpCall,
-        go_on: dispatch_api.GoOn,
-    ) -> Any:
-        before, after, raised = events
+        """As for a collective, but with the helpers written out, as a job has many more ops."""
+        call = OpCall(op, args, kwargs)
         notes = []
-        # This runs for each op, so it does without `run_for`.
         with Unobserved():
-            for listener in listeners:
+            for listener in self._op_listeners:
                 try:
-                    if listener in self._listeners:
-                        notes.append((listener, getattr(listener, before)(call)))
+                    notes.append((listener, listener.before_op(call)))
                 except Exception as error:
-                    self._handle_fault(listener, error)
+                    self.handle_fault(listener, error)
         try:
             result = go_on()
         except BaseException as error:
-            self._tell_outcome(notes, raised, call, error)
+            self._tell_outcome(notes, "op_raised", call, error)
             raise
-        self._tell_outcome(notes, after, call, result)
+        with Unobserved():
+            for listener, note in notes:
+                try:
+                    if listener in self._op_listeners:
+                        listener.after_op(call, note, result)
+                except Exception as error:
+                    self.handle_fault(listener, error)
         return result
 
     def _tell_outcome(
@@ -143,13 +148,10 @@ class Watcher:
     ) -> None:
         with Unobserved():
             for listener, note in notes:
-                try:
-                    if listener in self._listeners:
-                        getattr(listener, event)(call, note, outcome)
-                except Exception as error:
-                    self._handle_fault(listener, error)
+                self.run_for(listener, getattr(listener, event), call, note, outcome)
 
-    def _handle_fault(self, listener: Listener, error: Exception) -> None:
+    def handle_fault(self, listener: Listener, error: Exception) -> None:
+        """End a listener whose code has raised this error."""
         if not faults.is_ours(error):
             return
         self._set_listeners(tuple(other for other in self._listeners if other is not listener))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from pytest_cudarepro._compat import dispatch_api
 from pytest_cudarepro._compat.dispatch_api import Signature
 from pytest_cudarepro._inprocess.sanitizers.extents import ALL, MAYBE, SOME
-from pytest_cudarepro._inprocess.sanitizers.tensors import dense_ones
 
 _EMPTY = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -51,6 +50,7 @@ class Plan:
     op: object
     """It is kept, so that no other op gets its id."""
     name: str = ""
+    touches_data: bool = False
     accesses: tuple[Access, ...] = ()
     written: tuple[Access, ...] = ()
     updated: tuple[Access, ...] = ()
@@ -74,20 +74,15 @@ class Plan:
         pairs = zip(self.new_results, result or (), strict=False)
         return [value for is_new, value in pairs if is_new]
 
-    def new_tensors(self, result: Any) -> list[Any]:
-        if isinstance(result, dispatch_api.TensorBase):
-            return [result] if self.new_results[0] else []
-        return dense_ones(self.new_ones(result))
 
-
-_plans: dict[int, Plan] = {}
+known_plans: dict[int, Plan] = {}
 """By the op's id, since its own hash is slow."""
 
 
 def plan_of(op: Any) -> Plan:
-    plan = _plans.get(id(op))
+    plan = known_plans.get(id(op))
     if plan is None:
-        plan = _plans[id(op)] = _make_plan(op)
+        plan = known_plans[id(op)] = _make_plan(op)
     return plan
 
 
@@ -110,6 +105,7 @@ def _make_plan(op: Any) -> Plan:
     return Plan(
         op=op,
         name=name,
+        touches_data=bool(accesses) or any(new_results),
         accesses=accesses,
         written=written,
         updated=tuple(access for access in written if access.reads),

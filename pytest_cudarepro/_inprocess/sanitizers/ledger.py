@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_cudarepro._facts.sanitizers import COUNTED
 from pytest_cudarepro._inprocess import names, ring
 from pytest_cudarepro._inprocess.ring import Record
 from pytest_cudarepro._inprocess.sanitizers import asked
@@ -41,7 +42,7 @@ class Ledger:
         self._descriptor = None
         self._ring: ring.Ring | None = None
         self._opening = threading.RLock()
-        self._counts: Counter[str] = Counter()
+        self._counts = dict.fromkeys(COUNTED, 0)  # which is faster than a `Counter`
         self._until_save = 1
         self._latest: dict[str, bytes] = {}
         self._joins: deque[bytes] = deque(maxlen=_MOST_JOINS)
@@ -58,9 +59,9 @@ class Ledger:
         self._until_save = _COUNTS_BETWEEN_SAVES
         if not names.is_open(self._folder):
             self._on_close()
-        elif self._counts or self._ring:
+        elif (counts := {key: n for key, n in self._counts.items() if n}) or self._ring:
             self._write_latest({"is": "process", **self._who()})
-            self._write_latest({"is": "tally", "counts": dict(self._counts)})
+            self._write_latest({"is": "tally", "counts": counts})
 
     def write(self, record: Record) -> bytes:
         text = ring.encode(record).encode()

@@ -76,8 +76,10 @@ class Sanitizers(Part):
 
     def stop(self) -> None:
         parts, self._parts = self._parts, []
+        super().stop()
         for part in parts:
-            self.watcher.remove(part)
+            if part is not self:
+                part.stop()
 
     def _stop_for(self, error: Exception) -> None:
         self.stop()

@@ -67,7 +67,12 @@ class Part(Listener):
         self.watcher = surroundings.watcher
         self.ledger = surroundings.ledger
         self.ignore = surroundings.ignore
+        self.is_listening = True
         self._on_fault = surroundings.on_fault
+
+    def stop(self) -> None:
+        self.is_listening = False
+        self.watcher.remove(self)
 
     def install_hooks(self) -> None:
         """Patch what the watcher does not intercept. The patches last as long as the process."""

@@ -18,7 +18,7 @@ _COLUMNS = 1024
 _WORDS_IN_A_ROW = 509
 """A prime, so that a tensor's own rows do not line up, and equal changes of sign do not cancel."""
 _OF_COLUMNS, _OF_ROWS = range(2)
-_ROWS_AT_ONCE = {"cpu": 64, "cuda": 4096}
+_ROWS_AT_ONCE = {"cpu": 128, "cuda": 8192}
 """This bounds the temporary memory: to a processor's cache, and to 32 MiB a tensor on a GPU."""
 _MIXERS = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)
 
@@ -64,16 +64,17 @@ def linear(tensor: torch.Tensor) -> torch.Tensor:
     values = flat(tensor)
     if not values.numel():
         return values.new_zeros(1 + PROJECTIONS, dtype=torch.float64)
+    wide = torch.float64 if values.dtype is torch.float64 else torch.float32
     sums, norms = [], []
     for chunk in _chunks_of_rows(values):
-        widened = chunk.to(torch.float64, copy=True)
+        widened = chunk.to(wide)
         norms.append(torch.linalg.vector_norm(widened))
         weights = _weights(_COLUMNS, widened, _OF_COLUMNS)[: widened.shape[1]]
-        sums.append(widened.mul_(weights).sum(1, keepdim=True))
-    of_rows = torch.cat(sums)
+        sums.append((widened * weights).sum(1, keepdim=True))
+    of_rows = torch.cat(sums).double()
     count = len(of_rows) * PROJECTIONS
     weights = _weights(count, of_rows, _OF_ROWS)[:count].view(-1, PROJECTIONS)
-    norm = torch.linalg.vector_norm(torch.stack(norms), dim=0, keepdim=True)
+    norm = torch.linalg.vector_norm(torch.stack(norms).double(), dim=0, keepdim=True)
     return torch.cat([norm, (of_rows * weights).sum(0)])
 
 

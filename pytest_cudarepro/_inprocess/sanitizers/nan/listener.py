@@ -13,7 +13,7 @@ from pytest_cudarepro._compat import dispatch_api, patching, training_api
 from pytest_cudarepro._facts.sanitizers import Sink, Source
 from pytest_cudarepro._inprocess.listeners.base import OpCall
 from pytest_cudarepro._inprocess.sanitizers import sites, tensors
-from pytest_cudarepro._inprocess.sanitizers.accesses import Access, Plan, plan_of
+from pytest_cudarepro._inprocess.sanitizers.accesses import Access, Plan, known_plans, plan_of
 from pytest_cudarepro._inprocess.sanitizers.flight import Flight
 from pytest_cudarepro._inprocess.sanitizers.kernels import Launch
 from pytest_cudarepro._inprocess.sanitizers.nan import values
@@ -39,6 +39,7 @@ _OF_FINITE_VALUES = {
 """These cannot make a NaN or an Inf, and only pass one on."""
 _FROM_PYTHON = "aten.lift_fresh"
 _OWN_FRAMES = 3
+"""At least so many lie between `before_op` and the job, its own included."""
 
 
 class _Cause(NamedTuple):
@@ -88,7 +89,9 @@ class NotFinite(Tool):
         if node != self._thread.last_node:  # autograd has just made one for this op
             self._thread.last_node = node
             self._forward_sites[node % _MOST_NODES] = sites.here(_OWN_FRAMES)
-        plan = plan_of(call.op)
+        plan = known_plans.get(id(call.op)) or plan_of(call.op)
+        if not (plan.touches_data or plan.is_empty or plan.name == _FROM_PYTHON):
+            return None
         before: _Before = {}
         for access in plan.accesses if plan.is_a_collective else plan.updated:
             for tensor in tensors.dense_ones(_argument(call, access)):
@@ -101,15 +104,15 @@ class NotFinite(Tool):
     def after_op(self, call: OpCall, note: _Before | None, result: Any) -> None:
         if note is None:
             return
-        plan = plan_of(call.op)
+        plan = known_plans[id(call.op)]
         if plan.is_empty:
             self._mark(result, plan)
         elif plan.name in _TO_A_NUMBER:
             if isinstance(result, float) and not isfinite(result):
                 self._reach_a_number(call.args[0], "item")
         elif plan.name == _FROM_PYTHON:
-            self._follow(result, call, plan, note, place=0, is_new=True)
-        elif plan.accesses or plan.new_results:
+            self._follow_all(result, call, plan, note, is_new=True)
+        else:
             self.ledger.count("finite ops")
             if plan.name in _OF_FINITE_VALUES and not any(
                 map(self._origins.may_have, _inputs_of(call, plan, 0))
@@ -121,20 +124,20 @@ class NotFinite(Tool):
                 self._follow_all(value, call, plan, note, is_new=True)
 
     def _follow_all(
-        self, value: Any, call: OpCall, plan: Plan, note: _Before, *, is_new: bool
+        self, value: Any, call: OpCall, plan: Plan, before: _Before, *, is_new: bool
     ) -> None:
-        for place, tensor in enumerate(value if type(value) in (list, tuple) else [value]):
-            self._follow(tensor, call, plan, note, place=place, is_new=is_new)
+        for place, output in enumerate(value if type(value) in (list, tuple) else [value]):
+            if not self._can_look_at(output):
+                continue
+            if not (values.is_finite(output) if output.is_cpu else _is_finite_on_a_gpu(output)):
+                self._follow(output, call, plan, before, place=place, is_new=is_new)
+            elif not is_new and self._origins.may_have(output):
+                self._origins.replace(output, None)
 
     def _follow(
         self, output: Any, call: OpCall, plan: Plan, before: _Before, *, place: int, is_new: bool
     ) -> None:
-        if not self._can_look_at(output):
-            return
-        if _is_finite(output):
-            if not is_new and self._origins.may_have(output):
-                self._origins.replace(output, None)
-            return
+        """The output, which is at this place of its list, is not finite."""
         inputs = _inputs_of(call, plan, place)
         with own_work():
             if is_new and tensors.address_of_storage(output) in map(
@@ -327,9 +330,7 @@ class NotFinite(Tool):
                     self._arrivals.perhaps_at_a_parameter(origin, tensor, Sink.COPIED_PARAMETER)
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
-    if tensor.is_cpu:
-        return values.is_finite(tensor)
+def _is_finite_on_a_gpu(tensor: torch.Tensor) -> bool:
     with own_work():
         return values.is_finite(tensor)
 

@@ -30,8 +30,8 @@ globals()["__builtins__"] = BUILTINS
 __tracebackhide__ = True
 
 _Captured = dict[tuple[Block, Touch], Work]
-_OWN_FRAMES = 5
-"""Between a callback and the job, torch's `fire_callbacks` included."""
+_OWN_FRAMES = 2
+"""`_free`, and torch's `fire_callbacks`."""
 
 
 @dataclass(kw_only=True)
@@ -73,10 +73,12 @@ class Device:
             "event_synchronization": order.synchronize_event,
             "stream_synchronization": lambda handle: order.synchronize(self._traced(handle).clock),
             "device_synchronization": lambda: order.synchronize_device(trace_api.current_device()),
-            "memory_allocation": self._allocate,
-            "memory_deallocation": self._free,
         }
-        trace_api.listen(**{name: self._of_the_job(call) for name, call in callbacks.items()})
+        trace_api.listen(
+            **{name: self._of_the_job(call) for name, call in callbacks.items()},
+            memory_allocation=self._allocate,
+            memory_deallocation=self._free,
+        )
         trace_api.wrap_queries(
             of_event=partial(self._query, self._event_is_over),
             of_stream=partial(self._query, self._stream_is_idle),
@@ -86,7 +88,7 @@ class Device:
         atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
-        self._part.watcher.remove(self._part)  # without the trace, it would miss every wait
+        self._part.stop()  # without the trace, it would miss every wait
         if trace_api.has_started():
             with suppress(OSError, ValueError):  # another build of torch may hide the flag
                 trace_api.stop_listening()
@@ -106,11 +108,14 @@ class Device:
         return True
 
     def _of_the_job(self, callback: Callable[..., object]) -> Callable[..., None]:
-        part, run_for = self._part, self._part.watcher.run_for
+        part = self._part
 
         def unless_it_is_ours(*args: int) -> None:
-            if not hidden.device_calls:
-                run_for(part, callback, *args)
+            try:
+                if part.is_listening and not hidden.device_calls:
+                    callback(*args)
+            except Exception as error:
+                part.watcher.handle_fault(part, error)
 
         return unless_it_is_ours
 
@@ -125,15 +130,25 @@ class Device:
             # The tick must come before the event that marks the collective's end.
             call.stream, call.tick = stream, self._order.tick(stream)
 
+    # These two come with each op, so they do for themselves what `_of_the_job` does.
+
     def _allocate(self, start: int) -> None:
-        device = trace_api.current_device()
-        owner = self._order.stream(device, trace_api.current_stream(device))
-        block = self._memory.allocate(start, owner)
-        if self.capture is not None or not self._has_a_cache:
-            block.is_of_a_graph, block.tenant = self.capture is not None, None
+        try:
+            if self._part.is_listening and not hidden.device_calls:
+                device = trace_api.current_device()
+                owner = self._order.stream(device, trace_api.current_stream(device))
+                block = self._memory.allocate(start, owner)
+                if self.capture is not None or not self._has_a_cache:
+                    block.is_of_a_graph, block.tenant = self.capture is not None, None
+        except Exception as error:
+            self._part.watcher.handle_fault(self._part, error)
 
     def _free(self, start: int) -> None:
-        self._memory.free(start, sites.here(_OWN_FRAMES))
+        try:
+            if self._part.is_listening and not hidden.device_calls:
+                self._memory.free(start, sites.here(_OWN_FRAMES))
+        except Exception as error:
+            self._part.watcher.handle_fault(self._part, error)
 
     def _query(self, tell: Callable[[Any], None], original: Callable[..., Any], of: Any) -> Any:
         is_over = original(of)

@@ -60,6 +60,6 @@ class HostMemory:
         for start in list(self.blocks):
             block = self.block_at(start)
             # One that has had no use yet is about to get its first.
-            if block and block.touches and block.is_at_rest:
+            if block and block.of_others is not None and block.is_at_rest:
                 self.blocks.pop(start, None)
         self._sweep_at = max(2 * len(self.blocks), _FEWEST_BEFORE_A_SWEEP)

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from pytest_cudarepro._compat import dispatch_api, patching, trace_api
-from pytest_cudarepro._compat.dispatch_api import TensorBase
 from pytest_cudarepro._facts.sanitizers import STREAMS
 from pytest_cudarepro._inprocess.listeners.base import OpCall
 from pytest_cudarepro._inprocess.sanitizers import sites, tensors
-from pytest_cudarepro._inprocess.sanitizers.accesses import Plan, plan_of
+from pytest_cudarepro._inprocess.sanitizers.accesses import Plan, known_plans, plan_of
 from pytest_cudarepro._inprocess.sanitizers.extents import ALL, FIRST, SOME
 from pytest_cudarepro._inprocess.sanitizers.flight import Flight
 from pytest_cudarepro._inprocess.sanitizers.kernels import Launch
@@ -34,13 +33,15 @@ __tracebackhide__ = True
 
 _MOST_RACES = 32
 """Of certain ones, and as many of possible ones. One missing wait often gives a dozen."""
-_OWN_FRAMES = 6
-"""At least so many lie between `_use` and the job."""
+_USUAL_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_OWN_FRAMES = 5
+"""At least so many lie between `_new_work` and the job."""
 
 
 class _Step:
     """One op or kernel, from its inputs to its results."""
 
+    plan: Plan
     work: Work | None = None
     """That of the last GPU which it has touched."""
     copier: int | None = None
@@ -49,8 +50,12 @@ class _Step:
     """Set for an op that may turn out to be a view, as these and its races then do not count."""
     races: Sequence[Race] = ()
 
-    def __init__(self, op: str) -> None:
-        self.op = op
+    @classmethod
+    def named(cls, name: str) -> _Step:
+        """For what is no op."""
+        step = cls()
+        step.plan = Plan(op=None, name=name)
+        return step
 
 
 class _Collective:
@@ -83,13 +88,15 @@ class Streams(Tool):
     # Ops.
 
     def before_op(self, call: OpCall) -> _Step | None:
-        plan = plan_of(call.op)
+        plan = known_plans.get(id(call.op)) or plan_of(call.op)
         if self._memory.suspects:  # before this op can allocate
             self._device.settle_suspects()
-        if hidden.ops or not (plan.accesses or plan.new_results):
-            self._note_recorded_stream(plan, call)
+        if hidden.ops or not plan.touches_data:
+            if plan.name == "aten.record_stream":
+                self._note_recorded_stream(*call.args)
             return None
-        step = _Step(plan.name)
+        step = _Step()
+        step.plan = plan
         if plan.may_be_a_view:
             step.put_off = []
         if plan.is_a_copy and trace_api.HAS_CUDA:
@@ -98,8 +105,8 @@ class Streams(Tool):
             return step
         args, given = call.args, len(call.args)
         for place, name, _, writes, extent in plan.accesses:
-            value = args[place] if place < given else call.kwargs.get(name)
-            if isinstance(value, TensorBase):
+            value: Any = args[place] if place < given else call.kwargs.get(name)
+            if type(value) in _USUAL_TENSORS:
                 self._use(step, value, writes, extent)
             else:
                 for tensor in dense_ones(value):
@@ -112,14 +119,15 @@ class Streams(Tool):
         if not (self._memory.blocks or self._host.blocks):
             self.ledger.count("host ops")
             return
-        plan = plan_of(call.op)
-        results = plan.new_tensors(result)
-        if results and plan.may_return_an_input:
+        plan = note.plan
+        is_one_new_tensor = type(result) in _USUAL_TENSORS and plan.new_results[0]
+        results = [result] if is_one_new_tensor else dense_ones(plan.new_ones(result))
+        if plan.may_return_an_input and results:
             results = _without_aliases(results, call)
             if plan.may_be_a_view and not results:
                 return
         for tensor in results:
-            if tensor.is_cuda or note.copier is not None:
+            if note.copier is not None or tensor.is_cuda:
                 self._use(note, tensor, True, ALL)
         if note.put_off or note.races:
             self._commit(note)
@@ -131,40 +139,54 @@ class Streams(Tool):
         if note is not None:  # the error may be what the race has led to
             self._commit(note)
 
-    def _note_recorded_stream(self, plan: Plan, call: OpCall) -> None:
-        if plan.name == "aten.record_stream" and call.args[0].is_cuda:
-            block = self._memory.blocks.get(tensors.address_of_storage(call.args[0]))
-            place = trace_api.place_of_stream(call.args[1])
-            if block and place and self._order.stream(*place) not in block.recorded:
-                block.recorded += (self._order.stream(*place),)
+    def _note_recorded_stream(self, tensor: torch.Tensor, stream: Any) -> None:
+        block = self._memory.blocks.get(tensors.address_of_storage(tensor))
+        place = trace_api.place_of_stream(stream)
+        if block and place and self._order.stream(*place) not in block.recorded:
+            block.recorded += (self._order.stream(*place),)
 
     def _use(self, step: _Step, tensor: torch.Tensor, writes: bool, extent: int) -> None:
+        """This runs for each tensor of each op, so its usual way has as few calls as can be."""
         try:
-            span = span_of(tensor)
+            first = tensor.data_ptr()
+            span = (
+                (first, first + tensor.nbytes, None) if tensor.is_contiguous() else span_of(tensor)
+            )
         except RuntimeError:  # a sparse tensor has no storage, nor has a wrapper of functorch's
             return
-        if not 0 < span[0] < span[1]:
+        if not 0 < first < span[1]:
             return
         touch = span, writes, extent
-        if tensor.is_cuda:
-            device, offset = tensor.get_device(), tensor.storage_offset()
-            start = tensors.address_of_storage(tensor) if offset else span[0]
-            block = self._memory.blocks.get(start) or self._memory.block_at(start)
-        elif step.copier is not None and span[2] is None and tensor.is_cpu and tensor.is_pinned():
-            device, block = step.copier, self._host.block_for(tensor)
-        else:
-            if self._host.blocks and tensor.is_cpu:
-                on_the_host = self._host.block_of(tensor.untyped_storage())
-                step.races = [*step.races, *self._races_of_the_host(on_the_host, touch, step.op)]
+        if not tensor.is_cuda:
+            self._use_on_the_host(step, tensor, touch)
             return
-
-        work = step.work
+        work, device = step.work, tensor.get_device()
         if work is None or work.actor.device != device:
-            stream = self._order.stream(device, trace_api.current_stream(device))
-            work = step.work = Work(
-                stream, self._order.tick(stream), step.op, sites.here(_OWN_FRAMES)
+            work = step.work = self._new_work(step.plan.name, device)
+        is_usual = step.put_off is None and self._device.capture is None
+        if not (is_usual and self._memory.add_if_alone(first, work, touch)):
+            self._judge(
+                step, self._memory.block_at(tensors.address_of_storage(tensor)), work, touch
             )
-        if self._device.capture is not None and self._device.note_captured(block, work, touch):
+
+    def _use_on_the_host(self, step: _Step, tensor: torch.Tensor, touch: Touch) -> None:
+        """A copy's stream touches dense pinned memory late. All else the host touches at once."""
+        if not tensor.is_cpu:
+            return
+        has_gaps = touch[0][2] is not None
+        if step.copier is not None and not has_gaps and tensor.is_pinned():
+            step.work = step.work or self._new_work(step.plan.name, step.copier)
+            self._judge(step, self._host.block_for(tensor), step.work, touch)
+        elif self._host.blocks:
+            block = self._host.block_of(tensor.untyped_storage())
+            step.races = [*step.races, *self._races_of_the_host(block, touch, step.plan.name)]
+
+    def _new_work(self, op: str, device: int) -> Work:
+        stream = self._order.stream(device, trace_api.current_stream(device))
+        return Work(stream, self._order.tick(stream), op, sites.here(_OWN_FRAMES))
+
+    def _judge(self, step: _Step, block: Block, work: Work, touch: Touch) -> None:
+        if self._device.note_captured(block, work, touch):
             return
         if races := self._memory.races_of(block, work, touch, work.actor):
             step.races = [*step.races, *races]
@@ -226,7 +248,7 @@ class Streams(Tool):
     def before_launch(self, launch: Launch) -> _Step:
         if self._memory.suspects:
             self._device.settle_suspects()
-        step = _Step(launch.name)
+        step = _Step.named(launch.name)
         for tensor, writes, extent in launch.operands:
             if extent == FIRST:
                 with dispatch_api.unseen_by_the_job():
@@ -270,7 +292,7 @@ class Streams(Tool):
             return
         note.end = actor.clock.copy()
         self.ledger.count("ordered calls")
-        step, work = _Step(flight.name), Work(actor, tick, flight.name, flight.site, True)
+        step, work = _Step.named(flight.name), Work(actor, tick, flight.name, flight.site, True)
         step.put_off = []  # an input may be a part of the output, and does not race with it
         for operands, writes in ((flight.outputs, True), (flight.inputs, False)):
             for tensor in filter(tensors.is_readable, dense_ones(operands)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -53,8 +53,12 @@ class Race:
     freed_at: Site | None = None
 
 
+Touches = dict[Touch, Work]
+"""One actor's last work for each sort of touch."""
+
+
 class Block:
-    """One allocation, with each actor's last work for each sort of touch."""
+    """One allocation, and what each actor has done to it that may not be over."""
 
     # Most blocks never change these, and a job makes one for each op.
     end = 0
@@ -65,54 +69,69 @@ class Block:
     """The streams for which the allocator will wait before it hands the block out again."""
     freed_at: Site | None = None
     tenant: _Tenant | None = None
+    owners_tick = 0
+    """That of the owner's last work."""
+    of_others: dict[Actor, tuple[int, Touches]] | None = None
+    """With the tick of each one's last work."""
 
     def __init__(self, start: int, owner: Actor | None = None) -> None:
         self.start = start
         self.owner = owner
         """The stream that has allocated it. Only that one can get it again."""
-        self.touches: dict[Actor, dict[Touch, Work]] = {}
-        """For each actor, the oldest work comes first."""
+        self.of_owner: Touches = {}
 
     def add(self, work: Work, touch: Touch) -> None:
-        touches = self.touches.get(work.actor)
-        if touches is None:
-            self.touches[work.actor] = {touch: work}
-            return
-        touches.pop(touch, None)
+        if work.actor is self.owner:
+            touches, self.owners_tick = self.of_owner, work.tick
+        else:
+            of_others = self.of_others = self.of_others or {}
+            _, touches = of_others.get(work.actor, (0, {}))
+            of_others[work.actor] = work.tick, touches
         touches[touch] = work
         if len(touches) > _MOST_TOUCHES:
-            self.touches[work.actor] = dict(list(touches.items())[_MOST_TOUCHES // 2 :])
+            for old, _ in _last_first(touches)[_MOST_TOUCHES // 2 :]:
+                touches.pop(old, None)
 
     def unordered(self, actor: Actor) -> list[Use]:
         """The uses that may still be running when the actor's next work starts, the last first."""
         uses = []
-        for other, touches in list(self.touches.items()):
-            last = _last_of(touches)
-            if last is None or last.tick <= other.seen_by_the_host:
-                self.touches.pop(other, None)
-            elif not actor.comes_after(other, last.tick):
-                for touch, work in reversed(list(touches.items())):
-                    if not actor.comes_after(other, work.tick):
-                        uses.append(Use(work, *touch))
+        for other, last_tick, touches in self._users():
+            if not actor.comes_after(other, last_tick):
+                uses += _unordered(touches, actor)
         return uses
 
     @property
     def is_at_rest(self) -> bool:
-        for actor, touches in list(self.touches.items()):
-            last = _last_of(touches)
-            if last is not None and last.tick > actor.seen_by_the_host:
-                return False
-        return True
+        return not self._users()
+
+    def _users(self) -> list[tuple[Actor, int, Touches]]:
+        """Those whose last work the host has not seen end. The others are forgotten."""
+        users = []
+        if self.owner and self.owners_tick > self.owner.seen_by_the_host:
+            users.append((self.owner, self.owners_tick, self.of_owner))
+        of_others = self.of_others or {}
+        for actor, (last_tick, touches) in list(of_others.items()):
+            if last_tick > actor.seen_by_the_host:
+                users.append((actor, last_tick, touches))
+            else:
+                of_others.pop(actor, None)
+        return users
 
 
-def _last_of(touches: dict[Touch, Work]) -> Work | None:
-    try:
-        return next(reversed(touches.values()), None)
-    except RuntimeError:  # another thread has just added one
-        return _last_of(touches.copy())
+def _last_first(touches: Touches) -> list[tuple[Touch, Work]]:
+    return sorted(touches.copy().items(), key=lambda pair: -pair[1].tick)
 
 
-_Tenant = tuple[Actor, dict[Touch, Work], Site]
+def _unordered(touches: Touches, actor: Actor) -> list[Use]:
+    uses = []
+    for touch, work in _last_first(touches):
+        if actor.comes_after(work.actor, work.tick):
+            break
+        uses.append(Use(work, *touch))
+    return uses
+
+
+_Tenant = tuple[Actor, Touches, Site]
 """The owner of the tensor that was in a block before, its uses, and where that was freed."""
 
 
@@ -144,11 +163,18 @@ class Memory:
             block = self.blocks[start] = Block(start)
         return block
 
-    def races_of(self, block: Block, work: Work, touch: Touch, seen_from: Actor) -> Sequence[Race]:
+    def add_if_alone(self, start: int, work: Work, touch: Touch) -> bool:
+        """Note the touch, if a block starts there that only its owner uses. That is so for most."""
+        block = self.blocks.get(start)
+        if block is None or block.owner is not work.actor or block.of_others or self._graves:
+            return False
+        if len(block.of_owner) >= _MOST_TOUCHES:
+            return False
+        block.of_owner[touch], block.owners_tick = work, work.tick
+        return True
+
+    def races_of(self, block: Block, work: Work, touch: Touch, seen_from: Actor) -> list[Race]:
         """`seen_from` is the work's actor, or the one that hands it to a thread of gloo's."""
-        has_other_users = len(block.touches) > (seen_from in block.touches)
-        if not (has_other_users or self._graves or (block.tenant and seen_from is not block.owner)):
-            return ()
         use = Use(work, *touch)
         races = []
         for earlier in block.unordered(seen_from):
@@ -175,14 +201,13 @@ class Memory:
         owner, block.freed_at = block.owner, site
         if owner is None:
             return
-        own = block.touches.get(owner)
-        tenant = (owner, own, site) if own else block.tenant
+        tenant = (owner, block.of_owner, site) if block.of_owner else block.tenant
         if tenant:
             if len(self._tenants) > _MOST_REMEMBERED:
                 self._tenants.clear()
             self._tenants[start] = tenant
-        if len(block.touches) > (own is not None):
-            self._suspect(block, owner)
+        if block.of_others:
+            self._suspect(block, owner, block.of_others)
 
     def bury(self, is_free: Callable[[int], bool]) -> None:
         """Settle the suspects. `is_free` says whether the allocator may hand an address out."""
@@ -194,11 +219,13 @@ class Memory:
         """They have gone back to CUDA, which waits for the whole device before it takes one."""
         self.suspects, self._graves, self._tenants = [], [], {}
 
-    def _suspect(self, block: Block, owner: Actor) -> None:
-        for actor, touches in list(block.touches.items()):
+    def _suspect(
+        self, block: Block, owner: Actor, of_others: dict[Actor, tuple[int, Touches]]
+    ) -> None:
+        for actor, (last_tick, touches) in list(of_others.items()):
             # A process group keeps or records its own tensors.
             kept = {touch: work for touch, work in touches.items() if not work.is_a_collective}
-            block.touches[actor] = {} if actor in block.recorded else kept
+            of_others[actor] = last_tick, {} if actor in block.recorded else kept
         if block.unordered(owner):
             self.suspects.append(block)
 
@@ -218,13 +245,11 @@ class Memory:
 
 
 def _races_with_the_tenant(block: Block, use: Use, seen_from: Actor) -> list[Race]:
-    if block.tenant is None:
+    if block.tenant is None or seen_from is block.owner:
         return []
-    owner, touches, freed_at = block.tenant
-    for touch, work in reversed(list(touches.items())):
-        if seen_from.comes_after(owner, work.tick):
-            break
-        if races := _race("new-block", Use(work, *touch), use, freed_at):
+    _, touches, freed_at = block.tenant
+    for earlier in _unordered(touches, seen_from):
+        if races := _race("new-block", earlier, use, freed_at):
             return races
     return []
 

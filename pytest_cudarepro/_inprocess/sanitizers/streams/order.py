@@ -42,15 +42,14 @@ class Order:
         self._side_streams = count(1)
 
     def stream(self, device: int, handle: int) -> Actor:
-        key = handle or -1 - device
-        stream = self._streams.get(key)
+        stream = self._streams.get(handle or -1 - device)
         if stream is None:
             name = "the default stream"
             if handle:
                 name = f"side stream {next(self._side_streams)}"
             if device:
                 name += f" of cuda:{device}"
-            stream = self._streams[key] = Actor(name, device)
+            stream = self._streams[handle or -1 - device] = Actor(name, device)
         return stream
 
     def tick(self, actor: Actor) -> int:
