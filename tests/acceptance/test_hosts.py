@@ -71,6 +71,11 @@ def test_survives(process_group):
         os._exit(3)
 
 @four
+@pytest.mark.sanitize("collectives", ignore="another.py")
+def test_another_type(process_group):
+    dist.all_reduce(torch.ones(2, dtype=torch.int32 if process_group.rank == 3 else torch.float32))
+
+@four
 @pytest.mark.parametrize("value", [HOST], ids=["same"])
 def test_other_values(value):
     pass
@@ -115,6 +120,7 @@ def runs(new_project):
         ("test_skips", "skipped", None, None, "not on this host"),
         ("test_one_host_lacks_something", "skipped", None, None, r"torch>=99.*\(on host 1\)"),
         ("test_repro", "xfailed", "crash", 2, "reproduced"),
+        ("test_another_type", "failed", "wrong-result", 3, "differ in the dtype of all_reduce #1"),
         ("test_survives", "passed", None, None, ""),
         ("test_other_values[same]", "error", None, None, "the parameter value differs"),
         ("test_needs_three", "skipped", None, None, "needs 3 hosts; found 2"),

@@ -1,7 +1,10 @@
 import json
+import os
 import random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pytest_cudarepro._inprocess import ring
 
@@ -66,3 +69,24 @@ def test_damage_is_noticed_and_the_rest_is_read(tmp_path, count, damage):
     path.write_bytes(damage(path.read_bytes()))
     kept, is_whole = read(path)
     assert not is_whole and len(kept) > 20 and set(kept) <= set(whole)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(0, 200), max_size=14), max_size=12))
+def test_reading_on_gives_each_record_once_or_says_what_was_lost(bursts):
+    size, descriptor = 1024, os.memfd_create("ring")
+    os.ftruncate(descriptor, size)
+    writer, position, count = ring.Ring(descriptor, size, tuple), 0, 0
+    for lengths in bursts:
+        written = [[count + number, "x" * length] for number, length in enumerate(lengths)]
+        count += len(lengths)
+        places = [writer.write(record) for record in written]
+        entries, lost = ring.read_on(descriptor, size, position)
+        records = [json.loads(entry.text) for entry in entries]
+        if not written or places[-1] + 256 - position < size:
+            assert (records, lost) == (written, 0)
+        else:
+            assert records and records == written[-len(records) :]
+            assert lost or records == written
+        position = entries[-1].end if entries else position
+    writer.close()

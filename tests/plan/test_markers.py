@@ -49,7 +49,13 @@ BAD = {
     "repro('a', expect='hang', repeat=0)": "a whole number from 1 to 1,000,000",
     "repro('a', expect='hang', repeat=2, hazard='b')": "never run again",
     "repro('a', expect='hang', introduced_in=True)": "expected a dict such as",
-    "sanitize('valgrind')": "one of memcheck, racecheck, initcheck, synccheck",
+    "sanitize('valgrind')": "one or more of streams, collectives, nan, memcheck, racecheck, initcheck",
+    "sanitize(('nan', 3))": "one or more of streams",
+    "sanitize(' , ')": "one or more of streams",
+    "sanitize('memcheck,racecheck')": "only one of memcheck and racecheck",
+    "sanitize(ignore='trl')": "one of streams, collectives, nan too",
+    "sanitize('nan', kernels='fill')": "a tool of compute-sanitizer too",
+    "sanitize('nan', ignore=[1])": "a pattern of paths",
     "repro('u')": "'expect'",
     "repro('u', expect='boom')": "expect='boom'): expected one of collective-timeout, context-lost,",
     "repro('u', expect='hang', match='[')": "a regular expression",
@@ -106,7 +112,7 @@ def test_each_argument_reaches_its_field():
     )
     assert markers.sanitize(
         "racecheck", kernels="a", exclude_kernels=["b"], suppressions=Path("c"), caching=True
-    ) == markers.Sanitize(
+    ).compute == markers.Sanitize(
         tool="racecheck", kernels=("a",), exclude_kernels=("b",), suppressions="c", caching=True
     )
     assert markers.repro(
@@ -142,7 +148,7 @@ def test_the_defaults():
         compute_mode=None,
         alone=False,
     )
-    assert markers.sanitize() == markers.Sanitize(
+    assert markers.sanitize().compute == markers.Sanitize(
         tool="memcheck", kernels=(), exclude_kernels=(), suppressions=None, caching=False
     )
     assert markers.repro("u", expect="hang") == markers.Bug(

@@ -1,7 +1,8 @@
 import pytest
 from plans import plan_of
 
-from pytest_cudarepro._plan.markers import Processes, Sanitize
+from pytest_cudarepro._facts.sanitizers import OwnTools
+from pytest_cudarepro._plan.markers import Processes, Sanitize, sanitize
 from pytest_cudarepro._plan.plan import Plan, RankSpec
 from pytest_cudarepro._util.errors import BadInput
 
@@ -63,12 +64,14 @@ def test_the_nearer_variables_win():
         (["ranks(1, backend=('nccl', 'gloo'), eager=True)"], {"backend": "gloo"}, RankSpec(backend="gloo")),
         (["ranks(1)"], {"backend": "gloo"}, RankSpec(backend="nccl")),
         (["cuda_isolated(reuse=True)", "sanitize()"], {}, RankSpec(sanitize=Sanitize())),
-        ([], {"sanitize_all": Sanitize("initcheck")}, RankSpec(sanitize=Sanitize("initcheck"))),
+        ([], {"sanitize_all": sanitize("initcheck")}, RankSpec(sanitize=Sanitize("initcheck"))),
         ([], {"isolate_all": Processes(reuse=True)}, RankSpec(reuse=True)),
         (["cuda_isolated()"], {"isolate_all": Processes(reuse=True)}, RankSpec()),
         (["ranks(1)"], {"isolate_all": Processes(reuse=True)}, RankSpec(backend="nccl")),
         (["sanitize()"], {"isolate_all": Processes(reuse=True)}, RankSpec(sanitize=Sanitize())),
-        (["sanitize()"], {"sanitize_all": Sanitize("initcheck")}, RankSpec(sanitize=Sanitize())),
+        (["sanitize()"], {"sanitize_all": sanitize("initcheck")}, RankSpec(sanitize=Sanitize())),
+        (["cuda_isolated(reuse=True)", "sanitize(' NaN, streams,')"], {}, RankSpec(reuse=True, own_tools=OwnTools(tools=("streams", "nan")))),
+        (["sanitize('nan', ignore='a')"], {"sanitize_all": sanitize(["memcheck", "streams"]), "ignore_all": ("b",)}, RankSpec(sanitize=Sanitize(), own_tools=OwnTools(tools=("streams", "nan"), ignore=("a", "b")))),
     ],
 )  # fmt: skip
 def test_how_ranks_are_run(marks, options, spec):

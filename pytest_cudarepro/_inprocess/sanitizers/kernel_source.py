@@ -35,6 +35,8 @@ class _Value(NamedTuple):
     starts: frozenset[str] = frozenset()
     """Those among them to which nothing has been added at first."""
     is_zero: bool = False
+    is_a_choice: bool = False
+    """It points into one of its bases, and which one is not known."""
 
 
 def touches_of(
@@ -124,7 +126,7 @@ class _Body:
             self._values[target.id] = value
         elif isinstance(target, ast.Tuple):
             for part in target.elts:
-                self._assign(part, _Value(value.bases))
+                self._assign(part, _Value(value.bases, is_a_choice=True))
 
     def _evaluate(self, node: ast.expr) -> _Value:
         match node:
@@ -141,7 +143,7 @@ class _Body:
         parts = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         bases = _either(list(map(self._evaluate, parts))).bases
         if isinstance(node, ast.IfExp | ast.Tuple | ast.List):
-            return _Value(bases)
+            return _Value(bases, is_a_choice=True)
         return _Value()
 
     def _call(self, call: ast.Call) -> _Value:
@@ -178,15 +180,15 @@ class _Body:
         if name in _KEEP_THEIR_FIRST_ARGUMENT:
             return first
         if name in ("make_block_ptr", "advance", "make_tensor_descriptor"):
-            return _Value(first.bases)
+            return first._replace(starts=frozenset())
         if name == "where":
-            return _Value(_either(everything[1:]).bases)
+            return _either(everything[1:])._replace(starts=frozenset())
         return _Value()
 
     def _touch(self, pointer: _Value, *, writes: bool) -> None:
         for argument in pointer.bases:
             extent = FIRST if argument in pointer.starts else SOME
-            if self._is_conditional:
+            if self._is_conditional or pointer.is_a_choice:
                 extent = MAYBE
             touch = Touch(argument, writes)
             self._touches[touch] = max(extent, self._touches.get(touch, MAYBE))
@@ -207,7 +209,7 @@ def _combined(left: _Value, operator: ast.operator, right: _Value) -> _Value:
             return left
         if left.is_zero and isinstance(operator, ast.Add):
             return right
-        return _Value(left.bases | right.bases)
+        return _Value(left.bases | right.bases, is_a_choice=left.is_a_choice or right.is_a_choice)
     if isinstance(operator, ast.Mult):
         return _Value(is_zero=left.is_zero or right.is_zero)
     return _Value(is_zero=left.is_zero and isinstance(operator, ast.FloorDiv | ast.Mod))
@@ -220,4 +222,5 @@ def _either(values: Sequence[_Value]) -> _Value:
         bases=frozenset().union(*(value.bases for value in values)),
         starts=frozenset.intersection(*(value.starts for value in values)),
         is_zero=all(value.is_zero for value in values),
+        is_a_choice=any(one.is_a_choice or one.bases != values[0].bases for one in values),
     )

@@ -71,7 +71,7 @@ class Results(Tool):
             with own_work():
                 pieces = _pieces(flight, flight.inputs, splits, is_input=True)
                 if pieces is not None:
-                    call.sent = _reading_of(pieces, flight.reduction)
+                    call.sent = reading_of(pieces, flight.reduction)
         return call
 
     def after_flight(self, flight: Flight, note: _Call) -> None:
@@ -89,7 +89,7 @@ class Results(Tool):
             with own_work():
                 pieces = _pieces(flight, outputs, note.output_splits, is_input=False)
                 if pieces is not None:
-                    got = _reading_of(pieces, flight.reduction)
+                    got = reading_of(pieces, flight.reduction)
         if outputs and got is None:
             self.ledger.count("unseen results")
         write = partial(self._write, note.record, note.sent is not None, got is not None)
@@ -100,9 +100,9 @@ class Results(Tool):
     ) -> None:
         is_reduced = record["reduction"] is not None
         if has_sent:
-            record["sent"] = _as_json(sent, is_reduced)
+            record["sent"] = as_pieces(sent, is_reduced=is_reduced)
         if has_got:
-            record["got"] = _as_json(got, is_reduced)
+            record["got"] = as_pieces(got, is_reduced=is_reduced)
         self.ledger.write(record)
 
     def _record_of(self, flight: Flight) -> Record:
@@ -190,7 +190,7 @@ def _pieces(
     return [tensor[rank] for rank in range(flight.size) for tensor in rows]
 
 
-def _reading_of(pieces: list[torch.Tensor], reduction: str | None) -> Reading:
+def reading_of(pieces: list[torch.Tensor], reduction: str | None) -> Reading:
     """Data that only moves has one hash for each piece. Each reduced piece has two entries."""
     if not pieces:
         return _NOTHING
@@ -205,7 +205,8 @@ def _reading_of(pieces: list[torch.Tensor], reduction: str | None) -> Reading:
     return Reading.of(entries)
 
 
-def _as_json(numbers: Numbers, is_reduced: bool) -> list[Record]:
+def as_pieces(numbers: Numbers, *, is_reduced: bool) -> list[Record]:
+    """What `reading_of` has read, as the JSON of `Piece`s."""
     if not is_reduced:
         return [{"exact": exact} for hashes in numbers for exact in hashes]
     pairs = zip(numbers[::2], numbers[1::2], strict=True)
