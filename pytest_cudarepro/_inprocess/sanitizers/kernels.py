@@ -44,7 +44,8 @@ class Kernels(Part):
 
     def _around(self, kernel: FunctionType, arguments: dict[str, Any], go_on: GoOn) -> Any:
         begun = self.guarded(self._before)(kernel, arguments)
-        with hiding_ops():  # Triton's interpreter copies each tensor to the CPU and back
+        # Triton's interpreter copies each tensor to the CPU and back, and waits for both.
+        with hiding_ops(and_device_calls=True):
             result = go_on()
         if begun:
             self.guarded(self._after)(*begun)

@@ -30,13 +30,14 @@ hidden = _Hidden()
 
 
 @contextmanager
-def hiding_ops() -> Iterator[None]:
+def hiding_ops(*, and_device_calls: bool = False) -> Iterator[None]:
     """For a step of torch's or Triton's that the tools take as one whole."""
-    before, hidden.ops = hidden.ops, True
+    before = hidden.ops, hidden.device_calls
+    hidden.ops, hidden.device_calls = True, and_device_calls or hidden.device_calls
     try:
         yield
     finally:
-        hidden.ops = before
+        hidden.ops, hidden.device_calls = before
 
 
 @contextmanager
