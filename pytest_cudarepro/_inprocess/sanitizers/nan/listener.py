@@ -118,6 +118,8 @@ class NotFinite(Tool):
                 map(self._origins.may_have, _inputs_of(call, plan, 0))
             ):
                 return
+            if plan.is_a_copy:
+                _await_downloads(call, plan)
             for access in plan.written:
                 self._follow_all(_argument(call, access), call, plan, note, is_new=False)
             for value in plan.new_ones(result):
@@ -333,6 +335,15 @@ class NotFinite(Tool):
 def _is_finite_on_a_gpu(tensor: torch.Tensor) -> bool:
     with own_work():
         return values.is_finite(tensor)
+
+
+def _await_downloads(call: OpCall, plan: Plan) -> None:
+    """Until then, pinned memory holds whatever was there before."""
+    given = tensors.dense_ones([_argument(call, access) for access in plan.accesses])
+    for device in {tensor.device for tensor in given if tensor.is_cuda}:
+        with own_work():
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream(device).synchronize()
 
 
 def _argument(call: OpCall, access: Access) -> Any:
