@@ -10,6 +10,7 @@ import torch
 
 from pytest_cudarepro._compat import dispatch_api, patching, trace_api
 from pytest_cudarepro._facts.sanitizers import STREAMS
+from pytest_cudarepro._inprocess.checks import cuda_driver
 from pytest_cudarepro._inprocess.listeners.base import OpCall
 from pytest_cudarepro._inprocess.sanitizers import sites, tensors
 from pytest_cudarepro._inprocess.sanitizers.accesses import Plan, known_plans, plan_of
@@ -237,7 +238,9 @@ class Streams(Tool):
             start = tensors.address_of_storage(tensor)
             block = self._host.block_at(start)
             is_in_use = block is not None and not block.is_at_rest
-            if not (is_in_use or (trace_api.has_started() and tensor.is_pinned())):
+            # On some releases, asking would start CUDA, which no later fork could then use.
+            may_be_pinned = trace_api.HAS_CUDA and cuda_driver.is_started()
+            if not (is_in_use or (may_be_pinned and tensor.is_pinned())):
                 return None
         from pytest_cudarepro._inprocess.sanitizers.streams import arrays
 
