@@ -78,9 +78,9 @@ def test_changed_after_another_wait(process_group):
     works = [dist.all_reduce(one, async_op=True) for one in (first, second)]
     works[1].wait(), first.add_(1), works[0].wait()
 
-def test_transposed_on_one_rank(process_group):
-    square = torch.arange(16.0).view(4, 4).cuda()
-    dist.broadcast(square.t() if process_group.rank else square, 0)
+def test_another_layout_on_one_rank(process_group):
+    layout = torch.channels_last if process_group.rank else torch.contiguous_format
+    dist.broadcast(torch.arange(16.0).view(2, 2, 2, 2).cuda().contiguous(memory_format=layout), 0)
 """
 KERNELS = """
 import triton
@@ -134,11 +134,12 @@ def test_on_one_gpu(project):
 def test_on_two_nccl_ranks(project):
     run = project.write(ON_TWO_RANKS).run("--share-gpus", "-ocudarepro_preload=torch._dynamo")
     failed = {name: test.kind for name, test in run.tests.items() if test.outcome != "passed"}
-    assert failed == {"test_race[False]": "race", "test_transposed_on_one_rank": "wrong-result"}, (
-        run
-    )
+    assert failed == {
+        "test_race[False]": "race",
+        "test_another_layout_on_one_rank": "wrong-result",
+    }, run
     assert "NCCL's stream writes 1,024 bytes in all_reduce" in run["test_race[False]"].text
-    assert "broadcast #1 did not give what was sent" in run["test_transposed_on_one_rank"].text
+    assert "did not give what was sent" in run["test_another_layout_on_one_rank"].text
     counts = re.search(r"checked (\d+) results of collectives and (\d+) replicas", run.output)
     assert int(counts[1]) >= 30 and int(counts[2]) == 12, run
 
