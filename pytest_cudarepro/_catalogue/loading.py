@@ -68,6 +68,7 @@ def _entry(
     url: str, file: ParsedFile, repros: Sequence[Repro], run_records: Sequence[RunRecord]
 ) -> CatalogueEntry:
     symptom, _, explanation = file.docstring.partition("\n\n")
+    kinds = {kind.value for repro in repros for kind in repro.bug.expect}
     libraries = []
     for repro in repros:
         libraries += repro.plan.libraries
@@ -77,5 +78,5 @@ def _entry(
         symptom=one_line(symptom, 400),
         explanation=one_line(explanation, 2000),
         repros=tuple(repros),
-        runs=tuple(runs_of(url, libraries, run_records)),
+        runs=tuple(runs_of(url, kinds, libraries, run_records)),
     )

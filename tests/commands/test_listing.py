@@ -66,3 +66,17 @@ def test_a_bad_record_or_file_hides_nothing_else(project):
         "test_1_broken.py",
     ):
         assert text in warnings
+
+
+def test_a_verdict_of_another_kind_is_not_passed_off_as_this_tests(project):
+    repro = "@pytest.mark.repro('u', expect='{}')\ndef test_it(): assert False\n"
+    project.write(repro.format("wrong-result"), "repros/a/test_1.py")
+    (project.folder / "repros/records").mkdir()
+    project.run("repros", "--repro-record=repros/records/run.json")
+    for kind, is_earlier in [("wrong-result", False), ("race", True)]:
+        project.write(repro.format(kind), "repros/a/test_1.py")
+        [[run]] = [entry["runs"] for entry in listed(project).values()]
+        assert (run["verdicts"], run["earlier_form"]) == ({"test_it": "reproduced"}, is_earlier)
+        project.cli("list", "--html=page.html")
+        pages = project.cli("list", "--markdown").stdout, (project.folder / "page.html").read_text()
+        assert ["by an earlier form" in page for page in pages] == [is_earlier] * 2
