@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend
 from pytest_cudarepro._catalogue import source
 
 ONLY_ON_THE_CUDA_BUILD = re.compile(
-    r"_sleep|Stream|CUDAGraph|ForkingPickler|reduce_tensor|ipc_collect|triton|liger"
+    r"_sleep|sanitize|Stream|CUDAGraph|ForkingPickler|reduce_tensor|ipc_collect|triton|liger"
 )
 """`tox -e cuda` makes these calls as far as the stand-ins and Triton's interpreter go, but Liger's."""
 SMALL = {
