@@ -109,10 +109,8 @@ def test_the_guide_from_log_to_script(project):
     assert "test_any_width(process_group=group, width=" in (project.folder / "repro.py").read_text()
 
 
-def follow_the_hung_job(project, text):
-    """Run a page's commands on the guide's job, and give the variables that its torchrun needs."""
-    job = dict(reversed(blocks(PAGES[ROOT / "docs/capturing-a-job.md"])))["py"]
-    project.write(job, "train.py", "")
+def run_the_commands(project, text):
+    """Check what a page shows of them, and give the variables that their torchrun needs."""
     env = {
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
         "PET_MASTER_ADDR": "127.0.0.1",
@@ -125,6 +123,12 @@ def follow_the_hung_job(project, text):
         result = project.cli_in_a_process(*shlex.split(command)[2:], env=env, check=False)
         assert set(shown) <= set((result.stdout + result.stderr).splitlines()), result
     project.assert_no_process_left()
+    return env
+
+
+def follow_the_hung_job(project, text):
+    job = dict(reversed(blocks(PAGES[ROOT / "docs/capturing-a-job.md"])))["py"]
+    env = run_the_commands(project.write(job, "train.py", ""), text)
     assert (
         dict(blocks(text))["py"] in (project.folder / "repros/local/test_train_job.py").read_text()
     )
@@ -146,6 +150,12 @@ def test_the_readmes_test_of_a_job_outlasts_an_edit_and_passes_after_the_fix(pro
     assert project.run("repros", env=env)["test_job"].verdict == "reproduced"
     project.write(job.replace("if tokens > 0:", "if True:"), "train.py", "")
     assert project.run("repros", env=env)["test_job"].outcome == "xpassed"
+
+
+@pytest.mark.slow
+def test_the_guides_job_whose_replicas_drift(project):
+    text = section(PAGES[ROOT / "docs/finding-silent-errors.md"], "In a job")
+    run_the_commands(project.write(dict(blocks(text))["py"], "drift.py", ""), text)
 
 
 WIDGETS = """
