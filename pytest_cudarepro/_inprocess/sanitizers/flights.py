@@ -18,9 +18,10 @@ from pytest_cudarepro._compat import dispatch_api, work_api
 from pytest_cudarepro._compat.dispatch_api import GoOn
 from pytest_cudarepro._inprocess.listeners.base import CollectiveCall
 from pytest_cudarepro._inprocess.listeners.c10d_ops import OPS, flattened
-from pytest_cudarepro._inprocess.sanitizers import sites, tensors
-from pytest_cudarepro._inprocess.sanitizers.channels import Channels, Pair
+from pytest_cudarepro._inprocess.sanitizers import tensors
+from pytest_cudarepro._inprocess.sanitizers.channels import Channels
 from pytest_cudarepro._inprocess.sanitizers.flight import Flight
+from pytest_cudarepro._inprocess.sanitizers.flight_of_call import flight_of
 from pytest_cudarepro._inprocess.sanitizers.tool import (
     Part,
     Surroundings,
@@ -37,7 +38,6 @@ __tracebackhide__ = True
 
 _MOST_IN_FLIGHT = 4096
 """Beyond this, the oldest is taken to be over."""
-_CPU = torch.device("cpu")
 
 
 class _Caller(threading.local):
@@ -98,7 +98,7 @@ class Flights(Part):
         if call.op not in OPS:
             return None
         self.flush()
-        flight = self._flight_of(call)
+        flight = flight_of(call, self._channels, self._caller.arguments)
         for tool in self._tools:
             note = tool.before_flight(flight)
             if note is not None:
@@ -137,57 +137,6 @@ class Flights(Part):
             work_api.after_this_backward(partial(self.guarded(self._end_of_ddps), flight, future))
         else:
             self._end(flight, has_result=False)
-
-    def _flight_of(self, call: CollectiveCall) -> Flight:
-        name, input_place, output_place = OPS[call.op]
-        arguments, given = call.arguments, list(call.arguments.values())
-        inputs = [] if input_place is None else flattened(given[input_place])
-        outputs = [] if output_place is None else flattened(given[output_place])
-        device = next((tensor.device for tensor in [*inputs, *outputs, *flattened(given[0])]), _CPU)
-        process_group = work_api.unboxed(arguments["process_group"])
-        group, backend = (
-            work_api.describe(process_group),
-            work_api.backend_of(process_group, device),
-        )
-        peer = next(
-            (arguments[key] for key in ("root_rank", "src", "dst") if key in arguments), None
-        )
-
-        pair = None
-        if name == "all_reduce" or (name == "reduce" and peer == group.rank):
-            outputs = inputs
-        elif name == "broadcast" and peer != group.rank:
-            inputs, outputs = [], inputs
-        elif name == "gather_into_tensor" and peer != group.rank:
-            outputs = []
-        elif name == "send":
-            pair = Pair(group.rank, arguments["dst"], arguments["tag"])
-        elif name == "recv":
-            pair = Pair(peer, group.rank, arguments["tag"])
-        channel, number = self._channels.next_call(group, backend, pair)
-        return Flight(
-            op=call.op,
-            name=name,
-            arguments=arguments,
-            inputs=inputs,
-            outputs=outputs,
-            site=sites.here(),
-            backend=backend,
-            is_on_cuda=device.type == "cuda",
-            group=group.id,
-            rank=group.rank,
-            size=group.size,
-            peer=peer,
-            reduction=self._reduction_of(arguments),
-            channel=channel,
-            number=number,
-        )
-
-    def _reduction_of(self, arguments: dict[str, Any]) -> str | None:
-        if "reduce_op" not in arguments:
-            return None
-        name = dispatch_api.name_of_reduction(arguments["reduce_op"])
-        return name or work_api.reduction_among(self._caller.arguments) or "unknown"
 
     # The wrappers. Each runs the original whatever has become of the sanitizers.
 
