@@ -46,8 +46,8 @@ def listen(**callbacks: Callable[..., object]) -> None:
 def stop_listening() -> None:
     """Call this before Python ends. torch has no function for it, so this clears its flag.
 
-    NCCL's watchdog destroys events, and the trace then has its thread take the GIL. Python ends such
-    a thread once it has begun to shut down, which aborts the process.
+    NCCL's watchdog destroys events, and the trace then has its thread take the GIL. Python ends
+    such a thread once it has begun to shut down, which aborts the process.
     """
     library = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so"))
     ctypes.c_bool.in_dll(library, "_ZN3c104impl8GPUTrace9haveStateE").value = False
