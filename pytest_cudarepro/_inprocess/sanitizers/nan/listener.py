@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -68,8 +69,8 @@ class NotFinite(Tool):
         self._thread = _Thread()
         self._steps = 0
         self._scales_its_loss = False
-        self._forward_sites: dict[int, Site] = {}
-        """By the number of autograd's node, for the last `_MOST_NODES` of them."""
+        self._forward_sites: list[Site] = [()] * _MOST_NODES
+        """By the number of autograd's node, for the last so many of them."""
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -88,7 +89,7 @@ class NotFinite(Tool):
         node = training_api.next_node_number() - 1
         if node != self._thread.last_node:  # autograd has just made one for this op
             self._thread.last_node = node
-            self._forward_sites[node % _MOST_NODES] = sites.here(_OWN_FRAMES)
+            self._forward_sites[node % _MOST_NODES] = _shared(sites.here(_OWN_FRAMES))
         plan = known_plans.get(id(call.op)) or plan_of(call.op)
         if not (plan.touches_data or plan.is_empty or plan.name == _FROM_PYTHON):
             return None
@@ -191,7 +192,7 @@ class NotFinite(Tool):
             origin.backward_of = node.name()
             number = training_api.number_of_node(node)
             if 0 <= self._thread.last_node - number < _MOST_NODES or self._thread.last_node < 0:
-                origin.site = self._forward_sites.get(number % _MOST_NODES, origin.site)
+                origin.site = self._forward_sites[number % _MOST_NODES] or origin.site
         return origin
 
     def _may_be_an_overflow(self, operands: Sequence[torch.Tensor]) -> bool:
@@ -330,6 +331,12 @@ class NotFinite(Tool):
                     origin = self._origin_of(tensor, launch.name, inputs, note, is_given=False)
                     self._origins.replace(tensor, origin)
                     self._arrivals.perhaps_at_a_parameter(origin, tensor, Sink.COPIED_PARAMETER)
+
+
+@lru_cache(maxsize=4096)
+def _shared(site: Site) -> Site:
+    """The first equal one, since each step of a job comes to the same lines again."""
+    return site
 
 
 def _is_finite_on_a_gpu(tensor: torch.Tensor) -> bool:
