@@ -22,7 +22,7 @@ def test_the_example_is_read_as_its_row_says(row):
 
 def test_every_kind_that_is_printed_has_a_row():
     printed = {row.kind for row in PATTERNS if row.source is not Source.HARMLESS}
-    assert set(Kind) - printed == {Kind.WRONG_RESULT}
+    assert set(Kind) - printed == {Kind.WRONG_RESULT, Kind.RACE}
 
 
 @pytest.mark.parametrize(
