@@ -25,8 +25,9 @@ globals()["__builtins__"] = BUILTINS
 _LONGEST_LIST = 256
 _LONGEST_SECRET = 4096
 _MOST_KNOWN = 4096
-_OWN_FRAMES = 5
-"""At least so many lie between `users_line_as_json` and torch. Looking at a frame takes time."""
+_OWN_FRAMES = 4
+"""`users_line_as_json` has at least so many callers of ours, and in a native thread no others.
+Looking at a frame takes time."""
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _WORDS = {None: "null", True: "true", False: "false"}
 
