@@ -32,17 +32,17 @@ def is_readable(tensor: Any) -> bool:
         return False
     if tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_quantized:
         return False
-    if not tensor.numel():
-        return True
-    try:
-        # FSDP frees a storage by resizing it to nothing, and leaves the tensor as it is.
-        return bool(tensor.untyped_storage().data_ptr())
-    except RuntimeError:  # a wrapper of functorch's has no storage
-        return False
+    # FSDP frees a storage by resizing it to nothing, and leaves the tensor as it is.
+    return not tensor.numel() or bool(address_of_storage(tensor))
+
+
+def can_be_read_now(tensor: Any) -> bool:
+    """While a CUDA graph is being captured, a read would only become a part of it."""
+    return is_readable(tensor) and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def address_of_storage(tensor: Any) -> int:
-    """It is 0 for a tensor that has no memory of its own."""
+    """It is 0 for a tensor that has no memory of its own, as a wrapper of functorch's has not."""
     try:
         return int(tensor.untyped_storage().data_ptr())
     except (RuntimeError, AttributeError):

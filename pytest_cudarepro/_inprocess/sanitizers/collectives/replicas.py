@@ -158,7 +158,7 @@ class Replicas(Part):
         if self._may_all_differ or (self.ignore and sites.is_ignored([site], self.ignore)):
             self.ledger.count("free replicas", len(named))
             return
-        names = [name for name, tensor in named.items() if _can_be_read_now(tensor)]
+        names = [name for name, tensor in named.items() if tensors.can_be_read_now(tensor)]
         for first in range(0, len(names), _MOST_IN_A_RECORD):
             some = names[first : first + _MOST_IN_A_RECORD]
             # Ranks need not step alike, as under DDP's `join`, or run the same lines.
@@ -196,12 +196,6 @@ class Replicas(Part):
             return f"alone {time.time()}"
         times[digest] += 1
         return f"{collectives} {digest} {times[digest]}"
-
-
-def _can_be_read_now(tensor: torch.Tensor) -> bool:
-    if not tensors.is_readable(tensor):
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _joined(hashes: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -142,9 +142,7 @@ def _shapes(operands: list[torch.Tensor]) -> list[tuple[int, ...]]:
 
 def _can_be_verified(flight: Flight) -> bool:
     operands = flight.inputs + flight.outputs
-    if not all(map(tensors.is_readable, operands)) or len({one.dtype for one in operands}) > 1:
-        return False
-    if flight.is_on_cuda and torch.cuda.is_current_stream_capturing():
+    if not all(map(tensors.can_be_read_now, operands)) or len({one.dtype for one in operands}) > 1:
         return False
     if flight.op in _OF_ONE_TENSOR and max(len(flight.inputs), len(flight.outputs)) > 1:
         return False
@@ -163,9 +161,7 @@ def _is_as_it_arrived(
     flight: Flight, outputs: list[torch.Tensor], versions: list[int | None]
 ) -> bool:
     """After another wait, the job may rightly have written to a result before it waits for this."""
-    if not all(map(tensors.is_readable, outputs)):
-        return False
-    if flight.is_on_cuda and torch.cuda.is_current_stream_capturing():
+    if not all(map(tensors.can_be_read_now, outputs)):
         return False
     # gloo's own threads count as writers, but on the CPU only its own wait shows a result.
     if flight.is_surely_unchanged or (flight.is_followed and not flight.is_on_cuda):
