@@ -20,7 +20,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, core, statistics
 from hypothesis import strategies as st
 from hypothesis._settings import local_settings
 from hypothesis.control import BuildContext, current_build_context
-from hypothesis.database import ExampleDatabase
+from hypothesis.database import ExampleDatabase, InMemoryExampleDatabase, choices_to_bytes
 from hypothesis.errors import HypothesisException
 from hypothesis.internal.conjecture.data import ConjectureData
 from hypothesis.internal.entropy import deterministic_PRNG
@@ -103,13 +103,21 @@ class Given:
         handle: Callable[[Example], None],
         key: str,
         report: Callable[[Any], None],
+        start: Choices | None = None,
         **changes: Any,
     ) -> None:
-        """Run Hypothesis's engine with `handle` in place of the test's body."""
-        database = self.settings.database
-        if database is not None:
-            database = _ShrinkAgain(database)
-        settings = hypothesis.settings(
+        """Run Hypothesis's engine with `handle` in place of the test's body.
+
+        With `start`, that example is the only one that the phase `reuse` finds.
+        """
+        database = None
+        if self._database is not None or start is not None:
+            database = _ShrinkAgain(self._database or InMemoryExampleDatabase(), start)
+        attributes: dict[str, object] = {"_hypothesis_internal_database_key": key.encode()}
+        if start is not None and self.settings.derandomize:  # which allows no database
+            changes["derandomize"] = False
+            attributes["_hypothesis_internal_use_seed"] = 0
+        attributes["_hypothesis_internal_use_settings"] = hypothesis.settings(
             self.settings,
             deadline=None,
             report_multiple_bugs=False,
@@ -117,11 +125,19 @@ class Given:
             suppress_health_check={*self.settings.suppress_health_check, HealthCheck.too_slow},
             **changes,
         )
-        attributes: dict[str, object] = {"_hypothesis_internal_use_settings": settings}
-        if core.global_force_seed is None:  # a forced seed turns the database off
-            attributes["_hypothesis_internal_database_key"] = key.encode()
         with statistics.collector.with_value(self.statistics.update), with_reporter(report):  # type: ignore[arg-type]
             self._call(handle, attributes)
+
+    @property
+    def _database(self) -> ExampleDatabase | None:
+        if core.global_force_seed is not None:  # Hypothesis then does without it too
+            return None
+        database: ExampleDatabase | None = self.settings.database
+        return database
+
+    @property
+    def reports_each_example(self) -> bool:
+        return self.settings.verbosity in (Verbosity.verbose, Verbosity.debug)
 
     def build(self, choices: Choices) -> Example | None:
         """The example that the strategies make of these choices, if they make one."""
@@ -248,13 +264,17 @@ class _ShrinkAgain(ExampleDatabase):
 
     _UNREAD = b"\x00"
 
-    def __init__(self, database: ExampleDatabase) -> None:
+    def __init__(self, database: ExampleDatabase, only: Choices | None) -> None:
         super().__init__()
         self._database = database
+        self._only = only
         self._padded: set[bytes] = set()
 
     def fetch(self, key: bytes) -> Iterable[bytes]:
-        values = [value + self._UNREAD for value in self._database.fetch(key)]
+        stored = self._database.fetch(key)
+        if self._only is not None:
+            stored = [choices_to_bytes(self._only)]
+        values = [value + self._UNREAD for value in stored]
         self._padded.update(values)
         return values
 
@@ -267,11 +287,16 @@ class _ShrinkAgain(ExampleDatabase):
         self._database.delete(key, value)
 
 
+def current_choices() -> Choices:
+    """Those of the example that Hypothesis has just drawn."""
+    return tuple(current_build_context().data.choices)
+
+
 def neighbouring_choices() -> tuple[list[Choices], list[Choices]]:
     """The choices that are one step simpler than this example's, and one step less simple."""
     # Each is a `ChoiceNode`, of `hypothesis.internal.conjecture.choice`.
     nodes = current_build_context().data.nodes
-    choices = tuple(node.value for node in nodes)
+    choices = current_choices()
     simpler: list[Choices] = []
     further: list[Choices] = []
     for position, node in enumerate(nodes):

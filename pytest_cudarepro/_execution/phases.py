@@ -101,10 +101,16 @@ class PhaseRunner:
         began = time.time()
         return self._record("call", self._step(Call(), self._request.settings.call_timeout), began)
 
-    def example(self, pickled: bytes | None, seconds: float, *, searching: bool = False) -> Step:
+    def example(self, pickled: bytes | None, seconds: float) -> None:
+        self.order_example(pickled)
+        self.await_example(seconds, searching=False)
+
+    def order_example(self, pickled: bytes | None) -> None:
+        self.ranks.order(NextExample(pickled))
+
+    def await_example(self, seconds: float, *, searching: bool) -> Step:
         """While searching, only the kind of a failure matters, so its peers get little time."""
         began = self.result.phases["call"].start
-        self.ranks.order(NextExample(pickled))
         step = self._gather(seconds, searching=searching)
         self._record("call", step, began)
         self._seconds_left = self._order.timeout

@@ -190,6 +190,7 @@ def _settings(item: pytest.Item, spec: RankSpec, *, swept: bool) -> RunSettings:
         locate=options.flag(config, "--cuda-locate"),
         post_mortem=config.getoption("usepdb", False),
         set_up_only=config.getoption("setuponly", False),
+        shows_statistics=config.getoption("hypothesis_show_statistics", False),
     )
 
 

@@ -11,7 +11,8 @@ from hypothesis import Phase
 
 from pytest_cudarepro._compat.hypothesis_api import Choices, Example, Given, neighbouring_choices
 from pytest_cudarepro._execution.sweeps import boundary
-from pytest_cudarepro._execution.sweeps.history import History, RunExample
+from pytest_cudarepro._execution.sweeps.history import History, Ranks
+from pytest_cudarepro._execution.sweeps.overlap import Overlap
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code
 from pytest_cudarepro._facts.failure import Boundary
 from pytest_cudarepro._facts.kinds import Kind
@@ -42,6 +43,13 @@ class _Failed(Exception):
     """The choices that make the examples one step in the other direction."""
 
 
+@dataclass(eq=False)
+class _FailedLate(BaseException):
+    """An example that Hypothesis has taken for a pass is the one to shrink."""
+
+    choices: Choices
+
+
 class _OutOfTime(BaseException):
     """Shrinking is out of time. Hypothesis would take an `Exception` for a failing example."""
 
@@ -60,20 +68,21 @@ class Sweep:
     def __init__(
         self,
         given: Given,
-        run_example: RunExample,
+        ranks: Ranks,
         *,
         key: str,
         bug: Bug | None,
         shrink_seconds: float,
+        may_overlap: bool,
     ) -> None:
         self.smallest: Trial | None = None
         self.messages: list[str] = []
         self._given = given
-        self._run_example = run_example
         self._key = key
         self._bug = bug
         self._shrink_seconds = shrink_seconds
-        self._history = History(given, run_example, bug)
+        self._history = History(given, ranks, bug)
+        self._overlap = Overlap(self._history, is_allowed=may_overlap)
         self._kind: Kind | None = None
         """The kind of failure that is being shrunk."""
         self._others: list[Trial] = []
@@ -109,7 +118,7 @@ class Sweep:
                 return self._settle(pinned)
         phases = [phase for phase in wanted if phase not in (Phase.explicit, Phase.explain)]
         try:
-            failed = self._drive(self._try_generated, phases=phases)
+            failed = self._generate_and_shrink(phases)
         except _OutOfTime:
             assert self.smallest is not None
             limit = f"cudarepro_shrink_timeout ({self._shrink_seconds:g} s)"
@@ -121,6 +130,21 @@ class Sweep:
         if Phase.shrink not in phases or self._given.replays or self._given.gave_up_shrinking:
             return self._conclude(failed, unfinished="shrinking is off or did not finish")
         return self._conclude(failed)
+
+    def _generate_and_shrink(self, phases: list[Phase]) -> _Failed | None:
+        try:
+            with self._overlap.ending_with(self._take_in_the_last):
+                return self._drive(self._try_generated, phases=phases)
+        except _FailedLate as late:
+            phases = [Phase.reuse, *(phase for phase in phases if phase is Phase.shrink)]
+            failed = self._drive(self._try_generated, start=late.choices, phases=phases)
+        assert self.smallest is not None
+        return failed or _Failed(self.smallest)
+
+    def _take_in_the_last(self) -> None:
+        drawn = self._overlap.settle()
+        if drawn and drawn.trial.failure and self._counts(drawn.trial):
+            raise _FailedLate(drawn.choices)
 
     def _settle(self, pinned: _Failed | None) -> Found | None:
         """Conclude a sweep in which no generated example has shown a failure to shrink."""
@@ -159,7 +183,11 @@ class Sweep:
         if self._deadline is not None and time.monotonic() >= self._deadline:
             raise _OutOfTime
         if self._kind is None:
-            trial = self._history.run(example)
+            self._take_in_the_last()
+            drawn = self._overlap.run(example)
+            if drawn is None:
+                return
+            trial = drawn.trial
         else:
             trial = self._history.recall_or_run(example)
         if trial.failure and self._counts(trial):
@@ -225,7 +253,7 @@ class Sweep:
             if "@reproduce_failure" in note:
                 notes.append(note.strip())
 
-        again = self._run_example(example, fresh=True)
+        again = self._history.run_alone(example)
         if again.failure is None or again.failure.kind is not trial.failure.kind:
             self._history.note_if_unexpected(again)
             outcome = "no failure"

@@ -13,9 +13,14 @@ from pytest_cudarepro._plan.markers import Bug
 _MAX_PROBES = 8
 
 
-class RunExample(Protocol):
-    def __call__(self, example: Example, *, fresh: bool) -> Trial:
-        """Run one example. `fresh` asks for ranks that have run no other."""
+class Ranks(Protocol):
+    """Runs one example at a time."""
+
+    def begin(self, example: Example, *, fresh: bool = False) -> None:
+        """`fresh` asks for ranks that have run no other example."""
+
+    def finish(self) -> Trial:
+        """Wait for the example that was begun."""
 
 
 class History:
@@ -25,24 +30,32 @@ class History:
     leaves it to the sweep, and not to Hypothesis, to say what is flaky.
     """
 
-    def __init__(self, given: Given, run_example: RunExample, bug: Bug | None) -> None:
+    def __init__(self, given: Given, ranks: Ranks, bug: Bug | None) -> None:
         self.first_unexpected: Trial | None = None
         """The first example of a repro that has failed, but not with its bug."""
         self._given = given
-        self._run_example = run_example
+        self._ranks = ranks
         self._bug = bug
         self._trials: dict[bytes, Trial] = {}
 
-    def run(self, example: Example) -> Trial:
-        key = pack(example)
-        self._trials[key] = self._run_example(example, fresh=False)
-        return self._trials[key]
+    def begin(self, example: Example) -> None:
+        self._ranks.begin(example)
+
+    def finish(self) -> Trial:
+        trial = self._ranks.finish()
+        self._trials[pack(trial.example)] = trial
+        return trial
 
     def recall_or_run(self, example: Example) -> Trial:
-        key = pack(example)
-        if key not in self._trials:
-            self._trials[key] = self._run_example(example, fresh=False)
-        return self._trials[key]
+        if known := self._trials.get(pack(example)):
+            return known
+        self.begin(example)
+        return self.finish()
+
+    def run_alone(self, example: Example) -> Trial:
+        """Run it in fresh ranks. What is remembered of it stays as it is."""
+        self._ranks.begin(example, fresh=True)
+        return self._ranks.finish()
 
     def failed_as_expected(self, trial: Trial) -> bool:
         """Whether it has failed with the repro's bug. In any other test, every failure will do."""

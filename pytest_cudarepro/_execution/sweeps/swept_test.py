@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -52,16 +53,20 @@ class SweptTest:
         self._progress = progress
         self._runner: PhaseRunner | None = None
         self._runner_is_used = False
+        self._under_way: tuple[Example, bool] | None = None
+        """The example that was begun, and whether the sweep may end with this run of it."""
         self._results: list[tuple[Trial, RunResult]] = []
         self._last_passing: Example | None = None
         self._examples = self._starts = 0
         self._given = Given(request.target.swept_function)
         self._sweep = Sweep(
             self._given,
-            self._run_example,
+            self,
             key=request.target.nodeid,
             bug=request.bug,
             shrink_seconds=request.settings.shrink_timeout,
+            # Hypothesis would report as passed each example that it has not waited for.
+            may_overlap=not (request.settings.shows_statistics or self._given.reports_each_example),
         )
 
     def run(self, next_test: TestKey | None) -> RunResult:
@@ -111,21 +116,24 @@ class SweptTest:
         result.phases["call"] = replace(result.phases["call"], start=began, stop=time.time())
         return result
 
-    def _run_example(self, example: Example, *, fresh: bool) -> Trial:
+    def begin(self, example: Example, *, fresh: bool = False) -> None:
         pickled = pack(example)
-        try:
+        with _ending_the_sweep_on_trouble():
             if fresh and self._runner_is_used:
                 self._retire()
-            runner = self._ready(debug=fresh)
-            self._runner_is_used = True
-            self._examples += 1
-            is_last = fresh or self._is_hazard
-            step = runner.example(
-                pickled, self._request.settings.example_timeout, searching=not is_last
+            self._ready(debug=fresh).order_example(pickled)
+        self._runner_is_used = True
+        self._examples += 1
+        self._under_way = example, fresh or self._is_hazard
+
+    def finish(self) -> Trial:
+        assert self._runner is not None and self._under_way is not None
+        runner, (example, is_last) = self._runner, self._under_way
+        with _ending_the_sweep_on_trouble():
+            seconds = self._request.settings.example_timeout
+            return self._judge(
+                example, runner, runner.await_example(seconds, searching=not is_last)
             )
-            return self._judge(example, runner, step)
-        except (HarnessError, BadInput, OSError, pytest.exit.Exception) as error:
-            raise _Ended(error) from None  # or Hypothesis would shrink it as the example's failure
 
     def _judge(self, example: Example, runner: PhaseRunner, step: Step) -> Trial:
         """Say what came of an example, and end the ranks unless they are fit for the next."""
@@ -225,6 +233,14 @@ class SweptTest:
             example = as_code(smallest.example)
             so_far = f"smallest failure so far: {example} ({smallest.failure.headline})"
         return f"{self._request.target.name}: {self._describe_effort()}; {so_far}"
+
+
+@contextmanager
+def _ending_the_sweep_on_trouble() -> Iterator[None]:
+    try:
+        yield
+    except (HarnessError, BadInput, OSError, pytest.exit.Exception) as error:
+        raise _Ended(error) from None  # or Hypothesis would shrink it as the example's failure
 
 
 def _only_waited(failure: Failure) -> bool:

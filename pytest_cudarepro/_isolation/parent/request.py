@@ -90,6 +90,8 @@ class RunSettings:
     locate: bool
     post_mortem: bool
     set_up_only: bool
+    shows_statistics: bool
+    """Whether pytest is to print Hypothesis's."""
 
 
 @dataclass(frozen=True, kw_only=True)
