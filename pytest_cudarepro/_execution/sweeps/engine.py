@@ -2,45 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-import hypothesis
 from hypothesis import Phase
 
-from pytest_cudarepro._compat.hypothesis_api import Choices, Example, Given, neighbouring_choices
-from pytest_cudarepro._execution.sweeps import boundary
-from pytest_cudarepro._execution.sweeps.history import History, Ranks
-from pytest_cudarepro._execution.sweeps.overlap import Overlap
+from pytest_cudarepro._compat.hypothesis_api import Choices, Example, neighbouring_choices
+from pytest_cudarepro._execution.sweeps.search import Failed, Found, OutOfTime, Search, Terms
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code
-from pytest_cudarepro._facts.failure import Boundary
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._plan.markers import Bug
 from pytest_cudarepro._util.unpatched import time
 
 # How many examples of a repro may fail in other ways before we stop looking for the bug itself.
 _UNEXPECTED_LIMIT = 5
-
-
-@dataclass(frozen=True, kw_only=True)
-class Found:
-    """The failure that a sweep ends with."""
-
-    trial: Trial
-    boundary: Boundary | None = None
-    notes: tuple[str, ...]
-
-
-@dataclass(eq=False)
-class _Failed(Exception):
-    """Raised into Hypothesis, from one line, so that it sees all failures as one bug."""
-
-    trial: Trial
-    simpler: list[Choices] = field(default_factory=list)
-    """The choices that make the examples one step simpler than this one."""
-    further: list[Choices] = field(default_factory=list)
-    """The choices that make the examples one step in the other direction."""
 
 
 @dataclass(eq=False)
@@ -50,11 +23,7 @@ class _FailedLate(BaseException):
     choices: Choices
 
 
-class _OutOfTime(BaseException):
-    """Shrinking is out of time. Hypothesis would take an `Exception` for a failing example."""
-
-
-class Sweep:
+class Sweep(Search):
     """The search of one `@given` test for its smallest failing example.
 
     It runs the examples that `@example` pins, and then lets Hypothesis generate and shrink. The
@@ -65,24 +34,9 @@ class Sweep:
     and the report lists that example.
     """
 
-    def __init__(
-        self,
-        given: Given,
-        ranks: Ranks,
-        *,
-        key: str,
-        bug: Bug | None,
-        shrink_seconds: float,
-        may_overlap: bool,
-    ) -> None:
+    def __init__(self, terms: Terms) -> None:
+        super().__init__(terms)
         self.smallest: Trial | None = None
-        self.messages: list[str] = []
-        self._given = given
-        self._key = key
-        self._bug = bug
-        self._shrink_seconds = shrink_seconds
-        self._history = History(given, ranks, bug)
-        self._overlap = Overlap(self._history, is_allowed=may_overlap)
         self._kind: Kind | None = None
         """The kind of failure that is being shrunk."""
         self._others: list[Trial] = []
@@ -119,19 +73,17 @@ class Sweep:
         phases = [phase for phase in wanted if phase not in (Phase.explicit, Phase.explain)]
         try:
             failed = self._generate_and_shrink(phases)
-        except _OutOfTime:
+        except OutOfTime:
             assert self.smallest is not None
             limit = f"cudarepro_shrink_timeout ({self._shrink_seconds:g} s)"
-            return self._conclude(
-                _Failed(self.smallest), unfinished=f"shrinking stopped at {limit}"
-            )
+            return self._conclude(Failed(self.smallest), unfinished=f"shrinking stopped at {limit}")
         if failed is None:
             return self._settle(pinned)
         if Phase.shrink not in phases or self._given.replays or self._given.gave_up_shrinking:
             return self._conclude(failed, unfinished="shrinking is off or did not finish")
         return self._conclude(failed)
 
-    def _generate_and_shrink(self, phases: list[Phase]) -> _Failed | None:
+    def _generate_and_shrink(self, phases: list[Phase]) -> Failed | None:
         try:
             with self._overlap.ending_with(self._take_in_the_last):
                 return self._drive(self._try_generated, phases=phases)
@@ -139,40 +91,20 @@ class Sweep:
             phases = [Phase.reuse, *(phase for phase in phases if phase is Phase.shrink)]
             failed = self._drive(self._try_generated, start=late.choices, phases=phases)
         assert self.smallest is not None
-        return failed or _Failed(self.smallest)
+        return failed or Failed(self.smallest)
 
     def _take_in_the_last(self) -> None:
         drawn = self._overlap.settle()
         if drawn and drawn.trial.failure and self._counts(drawn.trial):
             raise _FailedLate(drawn.choices)
 
-    def _settle(self, pinned: _Failed | None) -> Found | None:
+    def _settle(self, pinned: Failed | None) -> Found | None:
         """Conclude a sweep in which no generated example has shown a failure to shrink."""
         if pinned:
             return self._conclude(pinned)
         if self._others:
-            return self._conclude(_Failed(self._others[0]), unfinished="it was not shrunk")
+            return self._conclude(Failed(self._others[0]), unfinished="it was not shrunk")
         return None
-
-    def _drive(self, handle: Callable[[Example], None], **settings: Any) -> _Failed | None:
-        """Let Hypothesis call `handle` with examples, and return the failure that it ends with."""
-        try:
-            self._given.drive(handle, self._key, self.messages.append, **settings)
-        except _Failed as failed:
-            return failed
-        except (hypothesis.errors.Unsatisfiable, hypothesis.errors.FailedHealthCheck):
-            if not self.has_failed:  # else the rejections were ours
-                raise
-        return None
-
-    def _try_pinned(self, example: Example) -> None:
-        trial = self._history.recall_or_run(example)
-        if trial.failure:
-            expected_error = self._history.error_of_xfail(trial)
-            if expected_error:
-                raise expected_error
-            raise _Failed(trial)
-        self._relay(trial)
 
     def _try_every_pinned(self) -> None:
         """Run the pinned examples that Hypothesis left, so that no verdict rests on their order."""
@@ -181,7 +113,7 @@ class Sweep:
 
     def _try_generated(self, example: Example) -> None:
         if self._deadline is not None and time.monotonic() >= self._deadline:
-            raise _OutOfTime
+            raise OutOfTime
         if self._kind is None:
             self._take_in_the_last()
             drawn = self._overlap.run(example)
@@ -194,7 +126,7 @@ class Sweep:
             if self._deadline is None:
                 self._deadline = time.monotonic() + self._shrink_seconds
             simpler, further = neighbouring_choices()
-            raise _Failed(trial, simpler=simpler, further=further)
+            raise Failed(trial, simpler=simpler, further=further)
         self._relay(trial)
 
     def _counts(self, trial: Trial) -> bool:
@@ -211,16 +143,7 @@ class Sweep:
         self._others.append(trial)
         return False
 
-    @staticmethod
-    def _relay(trial: Trial) -> None:
-        """Tell Hypothesis what the example told it in the ranks, and reject it unless it passed."""
-        for name, payload in trial.observations.events.items():
-            hypothesis.event(name, payload)
-        for label, score in trial.observations.targets.items():
-            hypothesis.target(score, label=label)
-        hypothesis.assume(trial.passed)
-
-    def _conclude(self, failed: _Failed, unfinished: str | None = None) -> Found:
+    def _conclude(self, failed: Failed, unfinished: str | None = None) -> Found:
         """Confirm the failure, and add the first example of each other kind of failure."""
         found = self._confirm(failed, unfinished)
         failure = found.trial.failure
@@ -242,38 +165,3 @@ class Sweep:
             boundary=found.boundary,
             notes=(*notes, *found.notes),
         )
-
-    def _confirm(self, failed: _Failed, unfinished: str | None) -> Found:
-        """Run the example again in fresh ranks, and find its boundary."""
-        trial = failed.trial
-        example = trial.example
-        assert trial.failure is not None
-        notes = []
-        for note in getattr(failed, "__notes__", ()):
-            if "@reproduce_failure" in note:
-                notes.append(note.strip())
-
-        again = self._history.run_alone(example)
-        if again.failure is None or again.failure.kind is not trial.failure.kind:
-            self._history.note_if_unexpected(again)
-            outcome = "no failure"
-            if again.failure:
-                outcome = str(again.failure.kind)
-            notes.append(
-                f"flaky: {as_code(example)} failed, but alone in fresh ranks it gave {outcome}."
-                " It may need the examples before it."
-            )
-            flaky = replace(trial.failure, is_flaky=True)
-            return Found(trial=replace(trial, failure=flaky), notes=tuple(notes))
-        if unfinished:
-            notes.append(f"smallest failure so far: {as_code(example)}; {unfinished}")
-            return Found(trial=again, notes=tuple(notes))
-
-        passing = self._history.passing_neighbours(
-            example, simpler=failed.simpler, further=failed.further
-        )
-        # So that a bug at one size is not taken for one at all sizes from there.
-        larger = self._history.larger_passing(example, failed.further)
-        for code in sorted(set(map(as_code, larger)) - set(map(as_code, passing))):
-            notes.append(f"a larger example passes too: {code}")
-        return Found(trial=again, boundary=boundary.describe(example, passing), notes=tuple(notes))

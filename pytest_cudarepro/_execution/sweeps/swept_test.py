@@ -15,7 +15,8 @@ from pytest_cudarepro._compat.hypothesis_api import Example, Given
 from pytest_cudarepro._execution.phases import PhaseRunner
 from pytest_cudarepro._execution.progress import Progress
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
-from pytest_cudarepro._execution.sweeps.engine import Found, Sweep
+from pytest_cudarepro._execution.sweeps.engine import Sweep
+from pytest_cudarepro._execution.sweeps.search import Found, Terms
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code, pack
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
@@ -59,15 +60,16 @@ class SweptTest:
         self._last_passing: Example | None = None
         self._examples = self._starts = 0
         self._given = Given(request.target.swept_function)
-        self._sweep = Sweep(
-            self._given,
-            self,
+        terms = Terms(
+            given=self._given,
+            ranks=self,
             key=request.target.nodeid,
             bug=request.bug,
             shrink_seconds=request.settings.shrink_timeout,
             # Hypothesis would report as passed each example that it has not waited for.
             may_overlap=not (request.settings.shows_statistics or self._given.reports_each_example),
         )
+        self._sweep = Sweep(terms)
 
     def run(self, next_test: TestKey | None) -> RunResult:
         self._progress.show_progress(self._describe_progress)
