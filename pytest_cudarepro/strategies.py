@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from hypothesis.errors import InvalidArgument
 from pytest_cudarepro._compat.hypothesis_api import WeightedIntegers
 from pytest_cudarepro._execution.sweeps.tensor_spec import TensorSpec
 
-__all__ = ["TensorSpec", "dtypes", "shapes", "sizes", "splits", "tensor_specs"]
+__all__ = ["TensorSpec", "dtypes", "placements", "shapes", "sizes", "splits", "tensor_specs"]
 
 _T = TypeVar("_T")
 _MAX_SIDE = 2**16 + 1
@@ -25,6 +26,7 @@ _USUAL_MAX_DIMS = 4
 _WARP = 32
 _MAX_EDGES = 200
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_SORTS_OF_PARTIAL = ("sum", "avg", "max", "min", "product")
 _DTYPES = (
     torch.float32,
     torch.float16,
@@ -110,10 +112,13 @@ def tensor_specs(
     shape: st.SearchStrategy[tuple[int, ...]] | Sequence[int] | None = None,
     dtype: st.SearchStrategy[torch.dtype] | torch.dtype | None = None,
     max_bytes: int = _MAX_BYTES,
+    expanded: bool = False,
+    signed: bool = False,
 ) -> st.SearchStrategy[TensorSpec]:
     """Tensors that are contiguous, channels-last, transposed, strided or at an offset.
 
-    No two elements share memory, and the storage takes at most `max_bytes`.
+    The storage takes at most `max_bytes`. No two elements share memory, unless `expanded` allows
+    a stride of 0. With `signed`, the values have both signs.
     """
     if problem := _bounds_error(max_bytes=max_bytes):
         return _invalid("tensor_specs", problem)
@@ -123,6 +128,9 @@ def tensor_specs(
         any_dtype = dtypes(dtype)
     else:
         any_dtype = dtypes()
+    layouts = ["contiguous", "strided", "transposed", "channels_last"]
+    if expanded:
+        layouts.append("expanded")
 
     @st.composite
     def spec(draw: st.DrawFn) -> TensorSpec:
@@ -139,14 +147,44 @@ def tensor_specs(
                 f"tensor_specs(): a {element} tensor of shape {sides} takes more than"
                 f" max_bytes={max_bytes}; raise max_bytes or draw smaller shapes"
             )
-        layout = draw(st.sampled_from(("contiguous", "strided", "transposed", "channels_last")))
+        layout = draw(st.sampled_from(layouts))
         offset = draw(st.integers(0, 17))
         drawn = _lay_out(sides, element, layout, offset)
+        if layout == "expanded" and sides:
+            drawn = _expanded(drawn, dim=draw(st.integers(0, len(sides) - 1)))
         if drawn.storage_size > room:  # its gaps or its offset do not fit
-            return _lay_out(sides, element, "contiguous", 0)
-        return drawn
+            drawn = _lay_out(sides, element, "contiguous", 0)
+        return replace(drawn, signed=signed)
 
     return spec()
+
+
+def placements(
+    ndim: int, mesh_ndim: int = 1, *, partial: Sequence[str] = _SORTS_OF_PARTIAL
+) -> st.SearchStrategy[tuple[Any, ...]]:
+    """A placement on each dimension of a mesh, for a tensor of `ndim` dimensions.
+
+    They shrink towards `Replicate`. A tuple has at most one of the sorts in `partial`, since the
+    whole would otherwise depend on the order of reduction.
+    """
+    if problem := _bounds_error(ndim=ndim, mesh_ndim=mesh_ndim):
+        return _invalid("placements", problem)
+    if mesh_ndim < 1:
+        return _invalid("placements", "mesh_ndim must be at least 1")
+    if isinstance(partial, str) or not set(partial) <= set(_SORTS_OF_PARTIAL):
+        return _invalid("placements", f"partial={partial!r} must hold some of {_SORTS_OF_PARTIAL}")
+    from torch.distributed.tensor import Partial, Replicate, Shard  # it takes a second
+
+    @st.composite
+    def on_each_dimension(draw: st.DrawFn) -> tuple[Any, ...]:
+        drawn: list[Any] = []
+        for _ in range(mesh_ndim):
+            partials = [one for one in drawn if one.is_partial()][:1] or map(Partial, partial)
+            draw_from = [Replicate(), *map(Shard, range(ndim)), *partials]
+            drawn.append(draw_from[draw(st.integers(0, len(draw_from) - 1))])
+        return tuple(drawn)
+
+    return on_each_dimension()
 
 
 def splits(total: int | st.SearchStrategy[int], parts: int) -> st.SearchStrategy[tuple[int, ...]]:
@@ -212,6 +250,14 @@ def _lay_out(shape: tuple[int, ...], dtype: torch.dtype, layout: str, offset: in
         storage_offset=offset,
         memory_format=memory_format,
     )
+
+
+def _expanded(spec: TensorSpec, dim: int) -> TensorSpec:
+    """The layout that `expand` gives where this dimension had a side of 1."""
+    narrow = (*spec.shape[:dim], 1, *spec.shape[dim + 1 :])
+    strides = list(_lay_out(narrow, spec.dtype, "contiguous", 0).strides)
+    strides[dim] = 0
+    return replace(spec, strides=tuple(strides))
 
 
 def _bounds_error(**bounds: object) -> str | None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from collections.abc import Collection, Container, Iterator, Mapping
 
 import torch
 
 from pytest_cudarepro._execution.sweeps.tensor_spec import TensorSpec
+from pytest_cudarepro._execution.sweeps.trial import quote_sorts_of_partial
 from pytest_cudarepro._plan.markers import Env
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.privacy import is_shareable, secrets_in
@@ -25,6 +27,7 @@ _NAMESPACES = {
     "torch.distributed.ReduceOp": "import torch",
 }
 """Where a function, class or constant of torch's is looked for, and the import that each needs."""
+_OF_PLACEMENTS = "torch.distributed.tensor"
 _DEEPEST_REFERENCE = 3
 
 
@@ -141,6 +144,9 @@ class Literals:
         if isinstance(value, TensorSpec):
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
             return f"TensorSpec({', '.join(map(self._code, fields))})"
+        if _is_a_placement(value):
+            self.imports.add(f"import {_OF_PLACEMENTS}")
+            return f"{_OF_PLACEMENTS}.{quote_sorts_of_partial(repr(value))}"
         try:
             return as_code(value, self._code)
         except NotALiteral:
@@ -161,6 +167,12 @@ class Literals:
             if own is value:
                 return own_name
         raise _HasNoCode
+
+
+def _is_a_placement(value: object) -> bool:
+    name = type(value).__name__
+    module = sys.modules.get(_OF_PLACEMENTS)
+    return name in ("Replicate", "Shard", "Partial") and type(value) is getattr(module, name, None)
 
 
 def _members(code: str, container: object) -> Iterator[tuple[str, object]]:

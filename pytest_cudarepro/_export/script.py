@@ -24,7 +24,14 @@ from pytest_cudarepro._util.secrets import Secrets
 from pytest_cudarepro._writing.rendering import Code, copy_part, render_file
 
 SIGNATURE = "Exported by pytest-cudarepro. It exits with 0 if the test passes, else with 1."
-_IMPORTS_OF_TENSOR_SPEC = frozenset(["from dataclasses import dataclass", "import torch"])
+_IMPORTS_OF_TENSOR_SPEC = frozenset(
+    [
+        "from collections.abc import Sequence",
+        "from dataclasses import dataclass",
+        "from typing import Any",
+        "import torch",
+    ]
+)
 
 
 def _is_an_export(path: Path) -> bool:
