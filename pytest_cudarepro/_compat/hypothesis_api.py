@@ -128,6 +128,11 @@ class Given:
         with statistics.collector.with_value(self.statistics.update), with_reporter(report):  # type: ignore[arg-type]
             self._call(handle, attributes)
 
+    def store(self, key: str, choices: Choices) -> None:
+        """Keep a failing example for the next run, as Hypothesis does with those that it sees."""
+        if self._database is not None:
+            self._database.save(key.encode(), choices_to_bytes(choices))
+
     @property
     def _database(self) -> ExampleDatabase | None:
         if core.global_force_seed is not None:  # Hypothesis then does without it too

@@ -102,11 +102,11 @@ class PhaseRunner:
         return self._record("call", self._step(Call(), self._request.settings.call_timeout), began)
 
     def example(self, pickled: bytes | None, seconds: float) -> None:
-        self.order_example(pickled)
+        self.order_example(NextExample(pickled))
         self.await_example(seconds, searching=False)
 
-    def order_example(self, pickled: bytes | None) -> None:
-        self.ranks.order(NextExample(pickled))
+    def order_example(self, order: NextExample) -> None:
+        self.ranks.order(order)
 
     def await_example(self, seconds: float, *, searching: bool) -> Step:
         """While searching, only the kind of a failure matters, so its peers get little time."""

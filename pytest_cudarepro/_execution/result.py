@@ -56,6 +56,8 @@ class RunResult:
     output: list[Section] = field(default_factory=list)
     example: dict[str, object] | None = None
     """A sweep's failing example, else the last that passed."""
+    groups_of_failures: int | None = None
+    """How many a sweep has found under `--sweep-all`."""
     statistics: str | None = None
     notices: list[str] = field(default_factory=list)
     """What the end of the run must tell the user, even if the test has passed."""

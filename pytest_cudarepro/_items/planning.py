@@ -186,6 +186,7 @@ def _settings(item: pytest.Item, spec: RankSpec, *, swept: bool) -> RunSettings:
         call_timeout=call_timeout,
         example_timeout=own_timeout,
         shrink_timeout=options.seconds(config, "cudarepro_shrink_timeout"),
+        sweeps_all=options.flag(config, "--sweep-all"),
         check_leaks=options.flag(config, "--cuda-leaks"),
         locate=options.flag(config, "--cuda-locate"),
         post_mortem=config.getoption("usepdb", False),

@@ -63,6 +63,7 @@ _FLAGS = {
     "--cuda-isolate-reuse": "as --cuda-isolate, but keep the process until a test fails.",
     "--cuda-locate": "run a test that lost its CUDA context again with CUDA_LAUNCH_BLOCKING=1.",
     "--cuda-leaks": "fail a test that leaves GPU memory allocated.",
+    "--sweep-all": "let a sweep go on after a failure, and shrink one failure of each group.",
     "--ranks-reuse": "with --ranks, keep the ranks from one test to the next, until a test fails.",
     "--adopt-ranks": "use the plugin's ranks for torch.multiprocessing.spawn, and for the harnesses"
     " of PyTorch, DeepSpeed and torchrec.",

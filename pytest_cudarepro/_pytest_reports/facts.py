@@ -41,6 +41,8 @@ class ReportFacts:
     """Why it has that verdict."""
     boundary: str | None = None
     example: str | None = None
+    failures: int | None = None
+    """The number of groups that a sweep has found under `--sweep-all`."""
     missing_hardware: str | None = None
     found_hardware: str | None = None
     to_install: tuple[str, ...] = ()

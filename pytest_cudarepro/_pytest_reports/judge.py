@@ -22,7 +22,16 @@ from pytest_cudarepro._pytest_reports.merge import add_explanation
 from pytest_cudarepro._pytest_reports.warning import warn
 from pytest_cudarepro._util.text import one_line
 
-_FACTS_AS_PROPERTIES = ("kind", "rank", "process", "verdict", "boundary", "example", "rate")
+_FACTS_AS_PROPERTIES = (
+    "kind",
+    "rank",
+    "process",
+    "verdict",
+    "boundary",
+    "example",
+    "failures",
+    "rate",
+)
 _OUR_PROPERTIES = {PREFIX + name for name in (*_FACTS_AS_PROPERTIES, "adopted")}
 
 

@@ -149,6 +149,8 @@ class IsolatedTest:
         judge = self._current.judge
         if result.checked:
             judge.facts = replace(judge.facts, checked=result.checked)
+        if result.groups_of_failures is not None:
+            judge.facts = replace(judge.facts, failures=result.groups_of_failures)
         if result.rate:
             judge.facts = replace(judge.facts, rate=str(result.rate))
         if result.failure and result.example is not None:

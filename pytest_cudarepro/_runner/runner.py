@@ -36,6 +36,7 @@ from pytest_cudarepro._util.unpatched import os
 if TYPE_CHECKING:
     from pytest_cudarepro._hosts.session import HostSession
 
+_NO_SWEEP = "--sweep-all did not act on the @given tests that have no marker ranks or cuda_isolated"
 _ONLY_ONCE = "--repro-repeat ran {} only once, because it has a hazard"
 _SURVIVOR = (
     "a process of {} has outlived SIGKILL, so it is probably stuck in the driver and still holds"
@@ -169,6 +170,9 @@ class Runner:
         bug = admitted.plan.bug
         if self._repeats and bug and bug.hazard and not admitted.obstacle:
             current.add_notices([_ONLY_ONCE.format(item.nodeid)])
+        is_no_sweep = planning.is_given(item) and not planning.is_swept(item, admitted.plan)
+        if is_no_sweep and options.flag(self._config, "--sweep-all"):
+            current.add_notices([_NO_SWEEP])
         if options.flag(self._config, "--adopt-ranks"):
             current.judge.facts = replace(current.judge.facts, adoption=_adoption_of(adopted))
         current.first_facts = current.judge.facts

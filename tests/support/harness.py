@@ -88,7 +88,7 @@ class Outcome:
     phases: list = field(default_factory=list)
 
     def __getattr__(self, name):
-        if name not in ("kind", "rank", "verdict", "boundary", "example"):
+        if name not in ("kind", "rank", "verdict", "boundary", "example", "failures"):
             raise AttributeError(name)
         return self.properties.get(f"cudarepro_{name}")
 

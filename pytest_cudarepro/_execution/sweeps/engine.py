@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import hypothesis
 from hypothesis import Phase
 
 from pytest_cudarepro._compat.hypothesis_api import Choices, Example, neighbouring_choices
@@ -47,7 +48,13 @@ class Sweep(Search):
     def has_failed(self) -> bool:
         return bool(self._others or self.smallest)
 
-    def run_pinned_only(self) -> Found | None:
+    def describe_progress(self) -> str:
+        if self.smallest is None or self.smallest.failure is None:
+            return "no failure so far"
+        example = as_code(self.smallest.example)
+        return f"smallest failure so far: {example} ({self.smallest.failure.headline})"
+
+    def _run_pinned_only(self) -> Found | None:
         """Run a hazard: each `@example` at most once, or else a single generated example."""
         if self._given.pinned:
             failed = self._drive(self._try_pinned, phases=[Phase.explicit])
@@ -59,6 +66,8 @@ class Sweep(Search):
         return Found(trial=failed.trial, notes=(note,))
 
     def run(self) -> Found | None:
+        if self._bug and self._bug.hazard:
+            return self._run_pinned_only()
         wanted = self._given.settings.phases
         pinned = None
         if Phase.explicit in wanted and self._given.has_examples and not self._given.replays:
@@ -128,6 +137,7 @@ class Sweep(Search):
             simpler, further = neighbouring_choices()
             raise Failed(trial, simpler=simpler, further=further)
         self._relay(trial)
+        hypothesis.assume(trial.failure is None)
 
     def _counts(self, trial: Trial) -> bool:
         """File a failure, and say whether it is the one being shrunk, which no other replaces."""

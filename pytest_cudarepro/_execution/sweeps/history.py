@@ -16,8 +16,8 @@ _MAX_PROBES = 8
 class Ranks(Protocol):
     """Runs one example at a time."""
 
-    def begin(self, example: Example, *, fresh: bool = False) -> None:
-        """`fresh` asks for ranks that have run no other example."""
+    def begin(self, example: Example, *, fresh: bool = False, is_final: bool = False) -> None:
+        """`fresh` asks for ranks that have run no other example. A final run may be reported."""
 
     def finish(self) -> Trial:
         """Wait for the example that was begun."""
@@ -33,6 +33,8 @@ class History:
     def __init__(self, given: Given, ranks: Ranks, bug: Bug | None) -> None:
         self.first_unexpected: Trial | None = None
         """The first example of a repro that has failed, but not with its bug."""
+        self.has_any_passed = False
+        self.first_refusal: str | None = None
         self._given = given
         self._ranks = ranks
         self._bug = bug
@@ -44,6 +46,8 @@ class History:
     def finish(self) -> Trial:
         trial = self._ranks.finish()
         self._trials[pack(trial.example)] = trial
+        self.has_any_passed |= trial.passed
+        self.first_refusal = self.first_refusal or trial.refusal
         return trial
 
     def recall_or_run(self, example: Example) -> Trial:
@@ -52,9 +56,14 @@ class History:
         self.begin(example)
         return self.finish()
 
+    def run_anew(self, example: Example) -> Trial:
+        """Run it in fresh ranks, and remember that instead."""
+        self._ranks.begin(example, fresh=True)
+        return self.finish()
+
     def run_alone(self, example: Example) -> Trial:
         """Run it in fresh ranks. What is remembered of it stays as it is."""
-        self._ranks.begin(example, fresh=True)
+        self._ranks.begin(example, fresh=True, is_final=True)
         return self._ranks.finish()
 
     def failed_as_expected(self, trial: Trial) -> bool:

@@ -71,6 +71,16 @@ class Search(ABC):
     @abstractmethod
     def has_failed(self) -> bool: ...
 
+    @property
+    def refusal_of_all(self) -> str | None:
+        """Why an example was refused, if none has passed."""
+        if self._history.has_any_passed:
+            return None
+        return self._history.first_refusal
+
+    @abstractmethod
+    def describe_progress(self) -> str: ...
+
     @abstractmethod
     def run(self) -> Found | None: ...
 
@@ -96,35 +106,44 @@ class Search(ABC):
 
     @staticmethod
     def _relay(trial: Trial) -> None:
-        """Tell Hypothesis what the example told it in the ranks, and reject it unless it passed."""
+        """Tell Hypothesis what the example told it in the ranks."""
         for name, payload in trial.observations.events.items():
             hypothesis.event(name, payload)
         for label, score in trial.observations.targets.items():
             hypothesis.target(score, label=label)
-        hypothesis.assume(trial.passed)
+        if trial.refusal:
+            hypothesis.event("refused")
+        hypothesis.assume(not trial.rejected)
+
+    def _run_again(self, trial: Trial) -> Found:
+        """The failure as fresh ranks give it, or else as it was, marked as flaky."""
+        assert trial.failure is not None
+        again = self._history.run_alone(trial.example)
+        if again.failure and again.failure.kind is trial.failure.kind:
+            return Found(trial=again, notes=())
+        self._history.note_if_unexpected(again)
+        outcome = "no failure"
+        if again.failure:
+            outcome = str(again.failure.kind)
+        note = (
+            f"flaky: {as_code(trial.example)} failed, but alone in fresh ranks it gave {outcome}."
+            " It may need the examples before it."
+        )
+        flaky = replace(trial.failure, is_flaky=True)
+        return Found(trial=replace(trial, failure=flaky), notes=(note,))
 
     def _confirm(self, failed: Failed, unfinished: str | None) -> Found:
         """Run the example again in fresh ranks, and find its boundary."""
-        trial = failed.trial
-        example = trial.example
-        assert trial.failure is not None
+        example = failed.trial.example
         notes = []
         for note in getattr(failed, "__notes__", ()):
             if "@reproduce_failure" in note:
                 notes.append(note.strip())
 
-        again = self._history.run_alone(example)
-        if again.failure is None or again.failure.kind is not trial.failure.kind:
-            self._history.note_if_unexpected(again)
-            outcome = "no failure"
-            if again.failure:
-                outcome = str(again.failure.kind)
-            notes.append(
-                f"flaky: {as_code(example)} failed, but alone in fresh ranks it gave {outcome}."
-                " It may need the examples before it."
-            )
-            flaky = replace(trial.failure, is_flaky=True)
-            return Found(trial=replace(trial, failure=flaky), notes=tuple(notes))
+        found = self._run_again(failed.trial)
+        again = found.trial
+        if again.failure and again.failure.is_flaky:
+            return replace(found, notes=(*notes, *found.notes))
         if unfinished:
             notes.append(f"smallest failure so far: {as_code(example)}; {unfinished}")
             return Found(trial=again, notes=tuple(notes))

@@ -16,13 +16,19 @@ from pytest_cudarepro._execution.phases import PhaseRunner
 from pytest_cudarepro._execution.progress import Progress
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
 from pytest_cudarepro._execution.sweeps.engine import Sweep
-from pytest_cudarepro._execution.sweeps.search import Found, Terms
+from pytest_cudarepro._execution.sweeps.full_sweep import FullSweep
+from pytest_cudarepro._execution.sweeps.search import Found, Search, Terms
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code, pack
 from pytest_cudarepro._facts.failure import Failure
-from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._isolation.parent.outcome import HarnessError, Step
 from pytest_cudarepro._isolation.parent.request import RunRequest
-from pytest_cudarepro._isolation.protocol.messages import Observations, Report, Served, TestKey
+from pytest_cudarepro._isolation.protocol.messages import (
+    NextExample,
+    Observations,
+    Report,
+    Served,
+    TestKey,
+)
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._util.text import counted
 from pytest_cudarepro._util.unpatched import time, traceback
@@ -42,6 +48,8 @@ class SweptTest:
     torn down, and the next example starts new ones. So `_runner`, where there is one, has ranks
     that are all waiting for an example. The result of the test is that of the ranks which ran the
     failing example that the sweep ends with, or else that of the last ranks.
+
+    Under `--sweep-all`, ranks that have all raised the same plain exception are kept too.
     """
 
     def __init__(
@@ -53,7 +61,7 @@ class SweptTest:
         """It starts ranks. Its argument says whether `--pdb` applies to them."""
         self._progress = progress
         self._runner: PhaseRunner | None = None
-        self._runner_is_used = False
+        self._runner_is_used = self._runner_has_survived = False
         self._under_way: tuple[Example, bool] | None = None
         """The example that was begun, and whether the sweep may end with this run of it."""
         self._results: list[tuple[Trial, RunResult]] = []
@@ -69,7 +77,12 @@ class SweptTest:
             # Hypothesis would report as passed each example that it has not waited for.
             may_overlap=not (request.settings.shows_statistics or self._given.reports_each_example),
         )
-        self._sweep = Sweep(terms)
+        self._sweep: Search = Sweep(terms)
+        if request.settings.sweeps_all and not (self._is_hazard or self._given.replays):
+            self._sweep = FullSweep(terms, self._announce)
+        # The findings of a sanitizer stay with the process.
+        is_sanitized = request.spec.sanitize or request.spec.own_tools
+        self._may_survive = isinstance(self._sweep, FullSweep) and not is_sanitized
 
     def run(self, next_test: TestKey | None) -> RunResult:
         self._progress.show_progress(self._describe_progress)
@@ -81,9 +94,14 @@ class SweptTest:
             result = ended.outcome
         except KeyboardInterrupt:
             self._progress.say(f"interrupted. {self._describe_progress()}")
+            if isinstance(self._sweep, FullSweep):
+                for line in self._sweep.groups.describe():
+                    self._progress.stream(line)
             raise
         finally:
             self._progress.show_progress(None)
+        if isinstance(self._sweep, FullSweep):
+            result.groups_of_failures = len(self._sweep.groups)
         result.statistics = self._given.describe_statistics(self._request.target.nodeid)
         if deadline := self._given.chosen_deadline:
             # It is not enforced: after each restart, an example's time includes starting CUDA.
@@ -99,7 +117,7 @@ class SweptTest:
     def _run(self, next_test: TestKey | None) -> RunResult:
         began = self._ready().result.phases["call"].start
         try:
-            found = self._sweep.run_pinned_only() if self._is_hazard else self._sweep.run()
+            found = self._sweep.run()
         except (unittest.SkipTest, pytest.skip.Exception) as skip:
             return self._without_verdict(PhaseResult(skip=str(skip), start=began))
         except (BadInput, HypothesisException) as error:
@@ -115,27 +133,30 @@ class SweptTest:
             runner.finish(next_test)
             result = runner.result
             result.example = self._last_passing
+            if (refusal := self._sweep.refusal_of_all) and result.phases["call"].passed:
+                result.phases["call"] = PhaseResult(skip=f"every example was refused: {refusal}")
         result.phases["call"] = replace(result.phases["call"], start=began, stop=time.time())
         return result
 
-    def begin(self, example: Example, *, fresh: bool = False) -> None:
-        pickled = pack(example)
+    def begin(self, example: Example, *, fresh: bool = False, is_final: bool = False) -> None:
+        order = NextExample(pack(example), may_survive=self._may_survive and not is_final)
         with _ending_the_sweep_on_trouble():
             if fresh and self._runner_is_used:
                 self._retire()
-            self._ready(debug=fresh).order_example(pickled)
+            self._ready(debug=is_final).order_example(order)
         self._runner_is_used = True
         self._examples += 1
-        self._under_way = example, fresh or self._is_hazard
+        self._under_way = example, is_final or self._is_hazard
 
     def finish(self) -> Trial:
         assert self._runner is not None and self._under_way is not None
         runner, (example, is_last) = self._runner, self._under_way
         with _ending_the_sweep_on_trouble():
             seconds = self._request.settings.example_timeout
-            return self._judge(
-                example, runner, runner.await_example(seconds, searching=not is_last)
-            )
+            step = runner.await_example(seconds, searching=not is_last)
+            follows_a_failure = self._runner_has_survived
+            trial = self._judge(example, runner, step)
+        return replace(trial, follows_a_failure=True) if follows_a_failure else trial
 
     def _judge(self, example: Example, runner: PhaseRunner, step: Step) -> Trial:
         """Say what came of an example, and end the ranks unless they are fit for the next."""
@@ -143,15 +164,23 @@ class SweptTest:
         rejections = [outcome.rejected for outcome in step.ranks]
         is_rejected = any(rejections)
         ranks_agree = is_rejected == all(rejections)
-        has_a_finding = runner.result.phases["call"].failure is not None
-        if step.went_well and not step.reports and ranks_agree and not has_a_finding:
+        call = runner.result.phases["call"]
+        if step.went_well and not step.reports and ranks_agree and not call.failure:
             if not is_rejected:
                 self._last_passing = example
             if step.departed:  # the next example needs all its ranks
                 result = self._retire()
                 if result and result.failure:
                     raise _Ended(result)
+            if refusal := _refusal_of_all(step):
+                return Trial(example=example, refusal=refusal, observations=observations)
             return Trial(example=example, rejected=is_rejected, observations=observations)
+        if call.failure and _have_survived(step, call.failure):
+            runner.result.phases["call"] = PhaseResult(start=call.start)
+            self._runner_has_survived = True
+            return Trial(
+                example=example, failure=call.failure, observations=observations, was_survived=True
+            )
 
         # After a rejection on only some ranks, the rest may be part-way through a collective.
         self._runner = None
@@ -186,7 +215,7 @@ class SweptTest:
             runner.finish()
             raise _Ended(runner.result)
         self._runner = runner
-        self._runner_is_used = False
+        self._runner_is_used = self._runner_has_survived = False
         return runner
 
     def _retire(self) -> RunResult | None:
@@ -209,7 +238,7 @@ class SweptTest:
     def _result_of(self, found: Found) -> RunResult:
         trial = found.trial
         assert trial.failure is not None
-        result = self._latest_result(trial.example, trial.failure.kind)
+        result = self._latest_result(trial.example, trial.failure)
         result.example = trial.example
         notes = [f"failing example: {as_code(trial.example)}"]
         for note in trial.observations.notes:
@@ -219,21 +248,21 @@ class SweptTest:
         result.amend(replace(trial.failure, boundary=found.boundary).noting(*notes))
         return result
 
-    def _latest_result(self, example: Example, kind: Kind) -> RunResult:
+    def _latest_result(self, example: Example, failure: Failure) -> RunResult:
         for trial, result in reversed(self._results):
-            if trial.example is example and trial.failure and trial.failure.kind is kind:
+            if trial.example is example and trial.failure and trial.failure.kind is failure.kind:
                 return result
-        raise AssertionError("a sweep ends with a failure that its ranks have given")
+        # Its ranks have survived it and gone on, and fresh ones did not fail so.
+        return self._without_verdict(PhaseResult(failure=failure))
+
+    def _announce(self, finding: str) -> None:
+        self._progress.say(f"{self._request.target.name}: {finding}")
 
     def _describe_effort(self) -> str:
         return f"{counted(self._examples, 'example')} run, {counted(self._starts - 1, 'restart')}"
 
     def _describe_progress(self) -> str:
-        smallest = self._sweep.smallest
-        so_far = "no failure so far"
-        if smallest and smallest.failure:
-            example = as_code(smallest.example)
-            so_far = f"smallest failure so far: {example} ({smallest.failure.headline})"
+        so_far = self._sweep.describe_progress()
         return f"{self._request.target.name}: {self._describe_effort()}; {so_far}"
 
 
@@ -248,6 +277,18 @@ def _ending_the_sweep_on_trouble() -> Iterator[None]:
 def _only_waited(failure: Failure) -> bool:
     """Whether every rank that failed was only waiting for another."""
     return all(part.is_collateral for part in failure.with_others())
+
+
+def _have_survived(step: Step, failure: Failure) -> bool:
+    """Ranks that have raised at the same line have made the same collectives, most likely."""
+    is_alike = failure.on_all_ranks or len(step.ranks) == 1
+    return is_alike and not step.departed and all(rank.has_survived for rank in step.ranks)
+
+
+def _refusal_of_all(step: Step) -> str | None:
+    replies = [outcome.reply for outcome in step.ranks]
+    refusals = [reply.refusal for reply in replies if isinstance(reply, Served) and reply.refusal]
+    return refusals[0] if len(refusals) == len(replies) else None
 
 
 def _first_skip(step: Step) -> str | None:

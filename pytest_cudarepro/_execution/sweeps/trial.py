@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import re
 from dataclasses import dataclass, field
 
 from pytest_cudarepro._compat.hypothesis_api import LIVE_OBJECTS, Example
@@ -18,20 +19,32 @@ _DRAW_PLAIN_VALUES = "draw plain values, and build the rest from them in the tes
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One example that the ranks have run. It has passed, failed or been rejected."""
+    """One example that the ranks have run. It has passed, failed, or been rejected or refused."""
 
     example: Example
     failure: Failure | None = None
     rejected: bool = False
+    refusal: str | None = None
+    """Why all ranks have set it aside. Unlike a rejected example, Hypothesis counts it."""
     observations: Observations = field(default_factory=Observations)
+    was_survived: bool = False
+    """It has failed, and its ranks were kept."""
+    follows_a_failure: bool = False
+    """It ran in ranks that had survived another's failure."""
 
     @property
     def passed(self) -> bool:
-        return self.failure is None and not self.rejected
+        return self.failure is None and not self.rejected and self.refusal is None
 
 
 def as_code(example: Example) -> str:
-    return ", ".join(f"{name}={one_line(repr(value), 400)}" for name, value in example.items())
+    code = ", ".join(f"{name}={one_line(repr(value), 400)}" for name, value in example.items())
+    return quote_sorts_of_partial(code)
+
+
+def quote_sorts_of_partial(code: str) -> str:
+    """torch prints a placement as `Partial(sum)`, which is not the code that makes it."""
+    return re.sub(r"\bPartial\((sum|avg|max|min|product)\)", r"Partial('\1')", code)
 
 
 def pack(example: Example) -> bytes:

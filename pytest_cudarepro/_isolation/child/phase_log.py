@@ -10,7 +10,7 @@ from warnings import WarningMessage
 import pytest
 
 from pytest_cudarepro._isolation.protocol import convert
-from pytest_cudarepro._isolation.protocol.messages import Observations, Report
+from pytest_cudarepro._isolation.protocol.messages import Observations, Report, Survived
 from pytest_cudarepro._util import processes
 from pytest_cudarepro._util.text import counted
 from pytest_cudarepro._util.unpatched import time
@@ -50,6 +50,14 @@ class PhaseLog:
         if self._first_error_at is None:
             self._ranks_gone = tuple(rank for rank, pid in pids.items() if processes.is_gone(pid))
             self._first_error_at = time.monotonic()
+
+    def survive(self, error: BaseException, test_file: Path) -> Survived:
+        """Describe an example's error, and forget it, so that the phase can go on."""
+        survived = Survived(
+            convert.describe([error], test_file), self._time_of_report(), self._ranks_gone
+        )
+        self._first_error_at, self._ranks_gone = None, ()
+        return survived
 
     def to_report(
         self,

@@ -130,7 +130,7 @@ class Rank:
             try:
                 yield
             except BaseException as error:
-                if type(error).__name__ != "UnsatisfiedAssumption":
+                if type(error).__name__ not in ("UnsatisfiedAssumption", "Refusal"):
                     self.log.date_trouble(self.test.pids)
                     self.process.note_unreaped_children()
                 raise

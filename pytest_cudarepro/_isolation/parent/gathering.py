@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_cudarepro._diagnosis import excuses
 from pytest_cudarepro._facts.rank_state import RankState
-from pytest_cudarepro._isolation.parent.outcome import RankOutcome, Step, states_of
+from pytest_cudarepro._isolation.parent.outcome import Evidence, RankOutcome, Step, states_of
 from pytest_cudarepro._isolation.parent.peer_deadline import (
     GRACE_SECONDS,
     PeerDeadline,
@@ -226,6 +226,10 @@ class Gathering:
         return outcome.with_evidence(evidence, rank.snapshot, self._test_file)
 
     def _with_all_evidence(self, outcomes: Sequence[RankOutcome]) -> list[RankOutcome]:
+        if all(outcome.has_survived for outcome in outcomes):  # no report will rest on this step
+            return [
+                outcome.with_evidence(Evidence(), None, self._test_file) for outcome in outcomes
+            ]
         stuck = [self._link(outcome) for outcome in outcomes if outcome.stuck]
         for rank in stuck:
             rank.dump_stacks()

@@ -8,11 +8,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from pytest_cudarepro._diagnosis import journal, teams
+from pytest_cudarepro._diagnosis import journal, reading, teams
 from pytest_cudarepro._facts.calls import Call, Membership
 from pytest_cudarepro._facts.rank_state import Death, Progress, RankState, RankStates
 from pytest_cudarepro._facts.stacks import Stacks
-from pytest_cudarepro._isolation.protocol.messages import Refused, Report, Served, Snapshot
+from pytest_cudarepro._isolation.protocol.messages import (
+    Refused,
+    Report,
+    Served,
+    Snapshot,
+    Survived,
+)
 
 
 class HarnessError(Exception):
@@ -83,6 +89,10 @@ class RankOutcome:
                 found_dead=report.gone,
                 report=report,
             )
+        if survived := self._survived:
+            state = replace(
+                state, errors=survived.raised, failed_at=survived.at, found_dead=survived.gone
+            )
         if isinstance(self.reply, Refused):
             state = replace(state, refusal=self.reply.reason)
         if self.status is not None:
@@ -115,10 +125,24 @@ class RankOutcome:
         return None
 
     @property
+    def _survived(self) -> Survived | None:
+        if isinstance(self.reply, Served):
+            return self.reply.survived
+        return None
+
+    @property
+    def has_survived(self) -> bool:
+        """Whether it waits for the next example after an error that tells of no harm to it."""
+        if self._survived is None or self.status is not None:
+            return False
+        return reading.from_errors(self._survived.raised, self.rank).kind.is_of_python
+
+    @property
     def broke(self) -> bool:
         """Whether it died or raised, so that its peers may wait for it in vain."""
         report = self.report
         raised = report is not None and (report.xfailed or (report.failed and bool(report.raised)))
+        raised = raised or self._survived is not None
         return raised or self.status is not None or isinstance(self.reply, Refused)
 
     @property

@@ -90,6 +90,7 @@ class RunSettings:
     locate: bool
     post_mortem: bool
     set_up_only: bool
+    sweeps_all: bool
     shows_statistics: bool
     """Whether pytest is to print Hypothesis's."""
 

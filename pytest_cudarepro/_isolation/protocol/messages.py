@@ -249,6 +249,8 @@ class Call:
 class NextExample:
     pickled: bytes | None
     """`None` when there are no more."""
+    may_survive: bool = False
+    """A rank in which it raises need not end the test, and may wait for the next example."""
 
 
 @dataclass(frozen=True)
@@ -349,6 +351,15 @@ class Provisional:
 
 
 @dataclass(frozen=True)
+class Survived:
+    """The error of an example, after which the rank has not ended the test."""
+
+    raised: tuple[Chain, ...]
+    at: float
+    gone: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Served:
     """The rank waits for an example; these are the results of the last one."""
 
@@ -356,6 +367,9 @@ class Served:
     rejected: bool = False
     skip: str | None = None
     """Why this rank runs no example, having skipped in set-up."""
+    refusal: str | None = None
+    """The words of a `Refusal`, which also counts as a rejection."""
+    survived: Survived | None = None
 
 
 @dataclass(frozen=True)

@@ -147,12 +147,12 @@ class PytestRunner:
         self._group_is_lost = lambda: groups.WORLD is not group
         return group
 
-    def next_example(self, served: Served) -> bytes | None:
+    def next_example(self, served: Served) -> NextExample | None:
         """Send the results of a sweep's last example, and get the next. `None` if it has ended."""
         self.rank.send(served)
         order = self.rank.receive()
         if isinstance(order, NextExample):
-            return order.pickled
+            return None if order.pickled is None else order
         self.rank.put_back(order)  # the sweep was called off
         return None
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
+from unittest import SkipTest
 
 import pytest
 from hypothesis.errors import UnsatisfiedAssumption
 
 from pytest_cudarepro._compat.hypothesis_api import Given, observing
+from pytest_cudarepro._facts.refusal import Refusal
 from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
 from pytest_cudarepro._isolation.protocol.messages import Observations, Served
 from pytest_cudarepro._util.unpatched import pickle
@@ -27,29 +31,40 @@ def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
     def serve(arguments: inspect.BoundArguments) -> None:
         __tracebackhide__ = True
         served = Served()
-        while True:
-            pickled = runner.next_example(served)
-            if pickled is None:
-                return
-            example = pickle.loads(pickled)
+        while order := runner.next_example(served):
+            assert order.pickled is not None
+            example = pickle.loads(order.pickled)
             # What then remains of the example is for the test's `**kwargs`.
             for name in arguments.arguments:
                 if name in example:
                     arguments.arguments[name] = example.pop(name)
-            rejected = False
+            served = Served()
             try:
                 with observing(record), runner.checks(of_body=True):
                     returned = given.inner(*arguments.args, **(arguments.kwargs | example))
                     if returned is not None:
                         raise TypeError(f"a test must return None, not {returned!r:.60}")
             except UnsatisfiedAssumption:
-                rejected = True
+                served = Served(rejected=True)
+            except Refusal as refusal:
+                served = Served(rejected=True, refusal=str(refusal) or "no reason was given")
+            except (Exception, pytest.fail.Exception) as error:
+                if not (order.may_survive and _can_survive(error, runner)):
+                    raise
+                served = Served(survived=rank.log.survive(error, Path(rank.test.test[0])))
             if any(subtest.failed for subtest in rank.log.subtests):
                 pytest.fail("a subtest failed", pytrace=False)
-            observations = rank.log.observations
-            if observations is None:
-                observations = Observations()
-            served = Served(observations=observations, rejected=rejected)
+            served = replace(served, observations=rank.log.observations or Observations())
 
     with given.body_replaced(serve):
         yield
+
+
+def _can_survive(error: BaseException, runner: PytestRunner) -> bool:
+    """Only pytest's own protocol can judge a skip or an xfail."""
+    assert runner.item is not None
+    if isinstance(error, SkipTest | pytest.xfail.Exception | pytest.exit.Exception):
+        return False
+    if runner.item.get_closest_marker("xfail"):
+        return False
+    return runner.rank.gpu_work.context_error() is None
