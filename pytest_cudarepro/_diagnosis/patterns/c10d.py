@@ -86,6 +86,10 @@ TABLE = [
     *rows(
         Kind.PEER_LOST,
         Message(
+            r"a peer left the comparison",  # the plugin's own assert_same_as_one_process
+            example="RuntimeError: a peer left the comparison: on rank 1, the function raised",
+        ),
+        Message(
             r"connection closed by (?:remote )?peer",
             example="[gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:5001",
         ),

@@ -1,0 +1,1 @@
+"""The comparison of what ranks compute with what one process does."""
