@@ -11,10 +11,35 @@ from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._writing import addresses
 
 FILES, UNREADABLE = source.read_folder(ROOT / "repros")
+NO_REPORT = re.compile(
+    r"No report was found in \S+'s issues and pull requests \([A-Z][a-z]+ \d{4}\),"
+    r' searching for "[^"]+"(, "[^"]+")+ and "[^"]+"\.'
+)
 
 
 def test_every_file_and_record_can_be_read():
     assert loading.load(ROOT / "repros")[1] == UNREADABLE == []
+
+
+def check_name_of_reported_bug(file, url):
+    address = addresses.parse_url(url)
+    assert address.url == url, "the address has a tail"
+    assert re.fullmatch(
+        rf"{address.project}/test_{address.number}_\w+\.py",
+        str(file.path.relative_to(ROOT / "repros")),
+    )
+    assert not NO_REPORT.search(" ".join(file.docstring.split())), "the bug has a report"
+
+
+def check_name_of_unreported_bug(file, name):
+    assert re.fullmatch(r"\w+/[a-z0-9]+(-[a-z0-9]+)*", name), "expected PROJECT/words-with-dashes"
+    project, words = name.replace("-", "_").split("/")
+    assert file.path == ROOT / "repros" / project / f"test_unreported_{words}.py"
+
+    last_paragraph = " ".join(file.docstring.split("\n\n")[-1].split())
+    assert NO_REPORT.fullmatch(last_paragraph), (
+        "the docstring does not end with where, when and for what a report was searched"
+    )
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.path.stem)
@@ -22,12 +47,10 @@ def test_conventions(file):
     plans = list(file.tests.values())
     bugs = [plan.bug for plan in plans if plan.bug]
     [url] = {bug.url for bug in bugs}
-    address = addresses.parse_url(url)
-    assert address.url == url, "the address has a tail"
-    assert re.fullmatch(
-        rf"{address.project}/test_{address.number}_\w+\.py",
-        str(file.path.relative_to(ROOT / "repros")),
-    )
+    if "://" in url:
+        check_name_of_reported_bug(file, url)
+    else:
+        check_name_of_unreported_bug(file, url)
 
     assert any(plan.control for plan in plans), "there is no control"
     assert all(plan.control or plan.bug for plan in plans), "a test is neither repro nor control"
