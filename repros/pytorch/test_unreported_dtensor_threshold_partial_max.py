@@ -2,7 +2,8 @@
 
 Cause: DTensor lists threshold among the ops that never decrease, and so applies it to each rank's
 own maximum before it takes the largest. That holds only for a fill value up to the threshold, which
-the rule does not check.
+the rule does not check. The Bessel functions k0 and k1 are likewise listed as monotonic, although
+they are NaN for a rank's negative value.
 
 No report was found in PyTorch's issues and pull requests (January 2027), searching for "DTensor
 threshold Partial(max) incorrect result", "DTensor monotonic unary pointwise rules P(max) P(min)
