@@ -26,7 +26,8 @@ _MARKUP = re.compile(
 def as_text(entries: Sequence[CatalogueEntry]) -> Iterator[str]:
     for entry in entries:
         yield one_line(f"{entry.name}: {entry.symptom}", 500)
-        yield f"  {one_line(entry.url)}"
+        if entry.url != entry.name:
+            yield f"  {one_line(entry.url)}"
         yield f"  {entry.sort}: {one_line(entry.file)}"
         yield f"  {' or '.join(entry.kinds)}; cause: {entry.cause}; needs {one_line(entry.needs)}"
         yield f"  {one_line(entry.history, 1000)}"
