@@ -70,6 +70,8 @@ class PhaseRunner:
         self.children = children
         self.sanitizers = sanitizers
         self.result = RunResult(ranks=len(ranks.members), folder=order.folder)
+        self.leaves_briefly = False
+        """Set it where no report will tell of how the ranks end."""
         self._request = request
         self._order = order
         self._seed = seed
@@ -241,7 +243,7 @@ class PhaseRunner:
         """Have the ranks wait for their threads, run their exit handlers and end."""
         # A test that has failed may never have come to the line that stops a thread.
         has_time = self._seconds_left > _CLEANUP_SECONDS and not self._has_failed_outright
-        self.ranks.order(Leave())
+        self.ranks.order(Leave(briefly=self.leaves_briefly))
         seconds = self._seconds_left if has_time else _CLEANUP_SECONDS
         step = self._gather(seconds, leaving=True)
         if has_time and step.timed_out_after is not None:

@@ -78,11 +78,12 @@ class SweptTest:
             may_overlap=not (request.settings.shows_statistics or self._given.reports_each_example),
         )
         self._sweep: Search = Sweep(terms)
-        if request.settings.sweeps_all and not (self._is_hazard or self._given.replays):
+        self._goes_on = request.settings.sweeps_all and not (self._is_hazard or self._given.replays)
+        if self._goes_on:
             self._sweep = FullSweep(terms, self._announce)
         # The findings of a sanitizer stay with the process.
         is_sanitized = request.spec.sanitize or request.spec.own_tools
-        self._may_survive = isinstance(self._sweep, FullSweep) and not is_sanitized
+        self._may_survive = self._goes_on and not is_sanitized
 
     def run(self, next_test: TestKey | None) -> RunResult:
         self._progress.show_progress(self._describe_progress)
@@ -155,10 +156,10 @@ class SweptTest:
             seconds = self._request.settings.example_timeout
             step = runner.await_example(seconds, searching=not is_last)
             follows_a_failure = self._runner_has_survived
-            trial = self._judge(example, runner, step)
+            trial = self._judge(example, runner, step, is_last=is_last)
         return replace(trial, follows_a_failure=True) if follows_a_failure else trial
 
-    def _judge(self, example: Example, runner: PhaseRunner, step: Step) -> Trial:
+    def _judge(self, example: Example, runner: PhaseRunner, step: Step, *, is_last: bool) -> Trial:
         """Say what came of an example, and end the ranks unless they are fit for the next."""
         observations = _observations_of(step)
         rejections = [outcome.rejected for outcome in step.ranks]
@@ -184,6 +185,7 @@ class SweptTest:
 
         # After a rejection on only some ranks, the rest may be part-way through a collective.
         self._runner = None
+        runner.leaves_briefly = self._goes_on and not is_last
         runner.finish()
         phases = runner.result.phases
         failure = phases["call"].failure
@@ -224,6 +226,7 @@ class SweptTest:
         if runner is None:
             return None
         self._runner = None
+        runner.leaves_briefly = self._goes_on and self._sweep.has_failed
         runner.finish()
         return runner.result
 

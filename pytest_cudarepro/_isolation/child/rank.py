@@ -85,6 +85,7 @@ class Rank:
         """That of the `process_group` fixture."""
         self.has_joined_for_peers = False
         """It has made that group only because its peers waited for it, so the fixture has not."""
+        self._leaves_briefly = False
         self.gpu_work = cuda_checks.GpuWork()
         self.log = PhaseLog()
         self.test: SetUp
@@ -210,6 +211,7 @@ class Rank:
                 runner.run_test()
                 self._store.end_test()
             assert isinstance(order, Leave)
+            self._leaves_briefly = order.briefly
         except _PermittedExit as stop:
             # Its peers are still in the test, so a teardown would meet the wrong collectives.
             runner.join_threads()
@@ -224,8 +226,8 @@ class Rank:
 
     def _leave(self, status: int) -> NoReturn:
         self._end_if_forked()
-        if self.gpu_work.is_lost_or_stuck():
-            # CUDA's destructors would only meet that error again, or wait for that kernel.
+        # CUDA's destructors would only meet a lost context's error again, or wait for the kernel.
+        if self._leaves_briefly or self.gpu_work.is_lost_or_stuck():
             shutdown.run_exit_handlers()
             shutdown.exit_at_once(status)
         try:

@@ -260,7 +260,8 @@ class TearDown:
 
 @dataclass(frozen=True)
 class Leave:
-    pass
+    briefly: bool = False
+    """The rank ends after its exit handlers, and destroys no objects."""
 
 
 @dataclass(frozen=True)
