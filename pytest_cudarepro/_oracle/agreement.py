@@ -20,6 +20,8 @@ from pytest_cudarepro._oracle.errors import CannotCompare, WrongGradient, WrongO
 from pytest_cudarepro._util import exceptions
 from pytest_cudarepro._util.text import name_ranks, one_line
 
+ECHO = "a peer left the comparison"
+"""A row of `_diagnosis/patterns` knows these words, so that the peer gets the blame."""
 _VERDICTS = {
     sort.__name__: sort for sort in (CannotCompare, WrongShape, WrongOutput, WrongGradient)
 }
@@ -147,10 +149,7 @@ def _raise_for(
         raise Refusal(f"{doing} is refused: {one_line(first.message)}")
     for rank, outcome in failed.items():
         if outcome.sort not in _VERDICTS:
-            # A row of `_diagnosis/patterns` knows these words for an echo.
-            raise RuntimeError(
-                f"a peer left the comparison: on rank {rank}, {doing} raised {outcome.message}"
-            )
+            raise RuntimeError(f"{ECHO}: on rank {rank}, {doing} raised {outcome.message}")
     message = first.message
     alike = [rank for rank, outcome in failed.items() if outcome == first]
     if len(alike) < len(outcomes):
