@@ -173,18 +173,7 @@ def placements(
         return _invalid("placements", "mesh_ndim must be at least 1")
     if isinstance(partial, str) or not set(partial) <= set(_SORTS_OF_PARTIAL):
         return _invalid("placements", f"partial={partial!r} must hold some of {_SORTS_OF_PARTIAL}")
-    from torch.distributed.tensor import Partial, Replicate, Shard  # it takes a second
-
-    @st.composite
-    def on_each_dimension(draw: st.DrawFn) -> tuple[Any, ...]:
-        drawn: list[Any] = []
-        for _ in range(mesh_ndim):
-            partials = [one for one in drawn if one.is_partial()][:1] or map(Partial, partial)
-            draw_from = [Replicate(), *map(Shard, range(ndim)), *partials]
-            drawn.append(draw_from[draw(st.integers(0, len(draw_from) - 1))])
-        return tuple(drawn)
-
-    return on_each_dimension()
+    return _placements(ndim, mesh_ndim, tuple(partial))
 
 
 def splits(total: int | st.SearchStrategy[int], parts: int) -> st.SearchStrategy[tuple[int, ...]]:
@@ -203,6 +192,24 @@ def splits(total: int | st.SearchStrategy[int], parts: int) -> st.SearchStrategy
         return tuple(end - start for start, end in pairwise([0, *cuts, whole]))
 
     return split()
+
+
+@functools.cache
+def _placements(
+    ndim: int, mesh_ndim: int, sorts: tuple[str, ...]
+) -> st.SearchStrategy[tuple[Any, ...]]:
+    from torch.distributed.tensor import Partial, Replicate, Shard  # it takes a second
+
+    @st.composite
+    def on_each_dimension(draw: st.DrawFn) -> tuple[Any, ...]:
+        drawn: list[Any] = []
+        for _ in range(mesh_ndim):
+            partials = [one for one in drawn if one.is_partial()][:1] or map(Partial, sorts)
+            choices = [Replicate(), *map(Shard, range(ndim)), *partials]
+            drawn.append(choices[draw(st.integers(0, len(choices) - 1))])
+        return tuple(drawn)
+
+    return on_each_dimension()
 
 
 @functools.lru_cache(maxsize=1024)

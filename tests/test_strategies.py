@@ -1,12 +1,22 @@
+import itertools
 import math
 
 import pytest
 import torch
+from harness import torch_is
 from hypothesis import Phase, example, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from pytest_cudarepro.strategies import TensorSpec, dtypes, shapes, sizes, splits, tensor_specs
+from pytest_cudarepro.strategies import (
+    TensorSpec,
+    dtypes,
+    placements,
+    shapes,
+    sizes,
+    splits,
+    tensor_specs,
+)
 
 seeded = settings(derandomize=True, deadline=None)
 
@@ -106,3 +116,50 @@ def test_splits_add_up(data, total, parts):
 def test_impossible_arguments(strategy, message):
     with pytest.raises(InvalidArgument, match=message):
         drawn(strategy, 0)
+
+
+def test_a_spec_that_was_stored_before_it_had_a_sign_builds_and_prints_as_it_did():
+    spec = TensorSpec((2, 2), torch.int8, (1, 2), 1)
+    del vars(spec)["signed"]  # as in an older pickle
+    assert spec.build().tolist() == spec.build(rank=0).tolist() == [[2, 4], [3, 5]]
+    assert "signed" not in repr(spec) and eval(repr(spec)) == spec
+
+
+@seeded
+@given(tensor_specs(shape=shapes(min_side=1, max_numel=600), signed=True, expanded=True))
+def test_each_rank_gets_other_values_in_every_place(spec):
+    for one, other in itertools.combinations([spec.build(rank=rank) for rank in range(8)], 2):
+        assert (one != other).all()
+    assert eval(repr(spec)) == spec
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.complex64])
+def test_signed_values_have_both_signs_and_the_same_magnitudes(dtype):
+    plain, signed = (TensorSpec((300,), dtype, (2,), signed=sign).build() for sign in (False, True))
+    assert signed.real.min() < 0 < signed.real.max() and torch.equal(signed.real.abs(), plain.real)
+    assert not dtype.is_complex or signed.imag.all()
+
+
+def test_only_on_request_do_elements_share_memory():
+    def is_expanded(spec):
+        return 0 in spec.strides
+
+    assert any(map(is_expanded, drawn(tensor_specs(expanded=True), 0)))
+    assert not any(map(is_expanded, drawn(tensor_specs(), 0)))
+
+
+@pytest.mark.skipif(not torch_is(">=2.5"), reason="DTensor has a public module from 2.5")
+def test_placements_are_all_that_fit_and_mix_no_sorts_of_partial():
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    others = [Replicate(), Shard(0)]
+    partials = [Partial(sort) for sort in ("sum", "avg", "max", "min", "product")]
+    pairs = {pair for one in partials for pair in itertools.product([*others, one], repeat=2)}
+    assert set(drawn(placements(1, 2), 0)) == pairs
+    assert set(drawn(placements(0, partial=["max"]), 0)) == {(Replicate(),), (Partial("max"),)}
+
+
+@pytest.mark.parametrize("options", [{"ndim": -1}, {"mesh_ndim": 0}, {"partial": "sum"}])
+def test_placements_names_a_bad_argument(options):
+    with pytest.raises(InvalidArgument, match=rf"placements\(\): {next(iter(options))}"):
+        drawn(placements(**{"ndim": 1, **options}), 0)
