@@ -337,7 +337,7 @@ def observing(
     notes: list[object] = []
     try:
         with (
-            local_settings(hypothesis.settings(verbosity=Verbosity.normal)),
+            local_settings(_with_notes_shown(hypothesis.settings.default)),
             with_reporter(notes.append),
             deterministic_PRNG(),
         ):
@@ -346,6 +346,11 @@ def observing(
         record(tuple(map(str, notes)), dict(data.events), dict(data.target_observations))
         data.events.clear()
         data.target_observations.clear()
+
+
+@functools.lru_cache(maxsize=1)
+def _with_notes_shown(settings: Any) -> Any:
+    return hypothesis.settings(settings, verbosity=Verbosity.normal)
 
 
 class WeightedIntegers(st.SearchStrategy[int]):
