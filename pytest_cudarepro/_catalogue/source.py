@@ -38,7 +38,7 @@ def read_folder(folder: Path) -> tuple[list[ParsedFile], list[str]]:
     files, problems = [], []
     for path in sorted(folder.rglob("test_*.py")):
         try:
-            files.append(_read_file(path))
+            files.append(read_file(path))
         except (MemoryError, RecursionError):  # This is also how Python's parser gives up.
             problems.append(f"{path.relative_to(folder)} cannot be listed: it is nested too deeply")
         except _UNREADABLE as error:
@@ -46,7 +46,7 @@ def read_folder(folder: Path) -> tuple[list[ParsedFile], list[str]]:
     return files, problems
 
 
-def _read_file(path: Path) -> ParsedFile:
+def read_file(path: Path) -> ParsedFile:
     if not path.is_file() or path.stat().st_size > _MAX_KIB * 1024:
         raise BadInput(f"it is not a file of at most {_MAX_KIB} KiB")
     source = path.read_bytes()

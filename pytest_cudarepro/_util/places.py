@@ -14,7 +14,7 @@ _OURS = str(Path(__file__).parents[1]) + "/"
 _TORCH = str(Path(getattr(find_spec("torch"), "origin", None) or "</").parent) + "/"
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
 _FRAMEWORK = re.compile(r"/(?:torch|ray|_pytest|pluggy|hypothesis|xdist|execnet|pytest(?:_\w+)?)/")
-_INSTALLED_REPROS = "/pytest_cudarepro/repros/"
+_OUR_INSTALLED_TESTS = re.compile("/pytest_cudarepro/(?:repros|sweeps)/")
 # These also fit the paths of another Python, from which a capture may come.
 _NOBODYS = re.compile(r"/lib(?:64)?/python\d|/pytest_cudarepro/_|/torchinductor_|/bin/[\w-]+$")
 PROJECT, PACKAGE, FRAMEWORK = range(3)
@@ -52,7 +52,7 @@ def is_standard_library(file: str) -> bool:
 
 def distance_from_user(file: str) -> int:
     """`PROJECT`, `PACKAGE` for what it has installed, or `FRAMEWORK`, as for Python and torch."""
-    if _INSTALLED_REPROS in file:
+    if _OUR_INSTALLED_TESTS.search(file):
         return PROJECT
     installed = _INSTALLED.search(file)
     if installed and _FRAMEWORK.match(file, installed.end() - 1):

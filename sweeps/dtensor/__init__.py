@@ -1,0 +1,1 @@
+"""DTensor's ops, by placement, against the same ops in one process."""
