@@ -69,7 +69,7 @@ def _(form, seat, backend):
 
 @KNOWN.rule("unreported_autograd_subgroup_ranks")
 def _(form, seat, backend):
-    mixes_ranks_up = form.definition.name in ("all_gather", "gather", "scatter", "all_to_all")
+    mixes_ranks_up = "reduce" not in form.name
     return form.family == "autograd" and mixes_ranks_up and seat.members != list(range(seat.size))
 
 

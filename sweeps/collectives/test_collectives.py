@@ -1,9 +1,10 @@
 """Every form of every collective, by dtype, layout, reduction, subgroup and world size."""
 
 from functools import partial
+from itertools import product
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pytest_cudarepro.strategies import dtypes, shapes
@@ -46,6 +47,12 @@ def sweep(form, ranks):
     def test(process_group, **case):
         check(form, Case(**case), process_group)
 
+    if ranks == 2 and "reduction" in form.draws:
+        # A bug often needs one pair of these, which a few random examples could miss.
+        simplest = {name: getattr(Case, name, None) for name in strategies_for(form)}
+        simplest |= {"shape": (3,), "layout": "contiguous", "group": "world"}
+        for dtype, reduction in product(DTYPES, REDUCTIONS):
+            test = example(**simplest | {"dtype": dtype, "reduction": reduction})(test)
     return test
 
 

@@ -6,7 +6,7 @@ DTensor may shard a Partial on the way, so most rules ask whether a tensor is sp
 import torch
 
 from ..known import KnownBugs
-from .call import is_partial, is_spread, may_be_uneven, may_leave_a_rank_empty
+from .call import is_partial, is_sharded, is_spread, may_be_uneven, may_leave_a_rank_empty
 
 KNOWN = KnownBugs()
 
@@ -134,6 +134,8 @@ def _(call):
     for tensor in call.tensors[:batches]:
         if not all(one.is_replicate() or one.is_shard(0) for one in tensor.placements):
             return True
+        if is_sharded(tensor) and len(tensor) % tensor.device_mesh.size():
+            return True
     return any(map(is_spread, call.tensors[batches:]))
 
 
@@ -176,3 +178,9 @@ def _(call):
     if call.name != "gather" or call.first.device_mesh.ndim == 1:
         return False
     return is_spread(call.first) and 1 in call.argument("index").shape
+
+
+@KNOWN.rule("unreported_dtensor_flatten_twice_sharded")
+def _(call):
+    is_spread_twice = sum(not one.is_replicate() for one in call.first.placements) > 1
+    return call.name in ("view", "_unsafe_view") and is_spread_twice and may_be_uneven(call.first)

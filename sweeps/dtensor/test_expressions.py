@@ -7,8 +7,9 @@ import math
 from functools import partial
 
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.distributed.tensor import Replicate, Shard
 
 from pytest_cudarepro import strategies
 from pytest_cudarepro.testing import assert_same_as_one_process
@@ -32,6 +33,15 @@ def operand(shape, number, is_transposed):
     return values.view(shape)
 
 
+def each_dimension_sharded(operands):
+    """The commonest placements, which a few random examples could miss."""
+    for number, letters in enumerate(operands):
+        for dim in range(len(letters)):
+            placements = [(Replicate(),)] * len(operands)
+            placements[number] = (Shard(dim),)
+            yield tuple(placements)
+
+
 def sweep(dimensions, function, shape):
     operands = dimensions.split()
     sides = {letter: st.integers(1, LONGEST_SIDE) for letter in sorted(set("".join(operands)))}
@@ -47,6 +57,9 @@ def sweep(dimensions, function, shape):
         with AroundKnownBugs():
             assert_same_as_one_process(function, *tensors)
 
+    if shape == (2,):
+        for placements in each_dimension_sharded(operands):
+            test = example(placements=placements, transposed=False, **dict.fromkeys(sides, 4))(test)
     return test
 
 
