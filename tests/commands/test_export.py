@@ -21,7 +21,7 @@ SOURCE = '''
 """A "quoted" \\\\ docstring."""
 import numpy, trainlib
 from hypothesis import given, settings
-from pytest_cudarepro.strategies import sizes, tensor_specs
+from pytest_cudarepro.strategies import placements, sizes, tensor_specs
 
 pytestmark = pytest.mark.ranks(2, backend="gloo", env={"SHARED": "a"}, rank_env={1: {"SHARED": None}})
 SETTINGS = {}
@@ -56,6 +56,13 @@ def test_own_group(spec):
         dist.init_process_group("gloo")
     dist.barrier()
     assert spec.build().shape == spec.shape
+
+@pytest.mark.versions(torch=">=2.5")
+@given(spec=tensor_specs(shape=[2], dtype=torch.float32, signed=True), where=placements(1))
+def test_placed(process_group, spec, where):
+    from torch.distributed.device_mesh import init_device_mesh
+    local = spec.distribute(init_device_mesh("cpu", (2,)), where).to_local()
+    assert len(local) == 1 or local.tolist() == [-1, 2]
 
 @pytest.mark.ranks(1, backend="gloo")
 @given(n=sizes(1, 9))
@@ -172,6 +179,12 @@ def slow(*row):
     [
         ("TestClass::test_method[3-1]", "passes", "import trainlib"),
         slow("test_shrunk", "fails (AssertionError)", "test_shrunk(n=4)"),
+        thorough(
+            "test_placed",
+            "fails (AssertionError)",
+            "where=(torch.distributed.tensor.",
+            id="test_placed",
+        ),
         slow("test_passes[all]", "passes", "torch.distributed.ReduceOp.MAX"),
         thorough(
             "test_own_group", "passes", "test_own_group(spec=TensorSpec(", id="test_own_group"

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import ROOT
+from harness import ROOT, torch_is
 from logs import traceback
 from machines import EIGHT_H100, simulate
 
@@ -90,6 +90,10 @@ def test_installed(project, tmp_path_factory):
     assert Path(location.strip()).is_relative_to(packages)
     assert "1 reproduced" in check(
         python, "-m", "pytest", "--pyargs", "pytest_cudarepro.repros", "-k", "30723", **here
+    )
+    sweep = ("pytest_cudarepro.sweeps.collectives", "-mgloo", "-kplain_broadcast_on_2")
+    assert not torch_is(">=2.13") or "1 passed" in check(
+        python, "-m", "pytest", "--pyargs", *sweep, **here
     )
     [metadata] = packages.glob("pytest_cudarepro-*.dist-info")
     assert check(cudarepro, "--version", **here) == f"cudarepro {metadata.stem.partition('-')[2]}\n"
