@@ -26,7 +26,10 @@ def check_cross(rows):
 
 
 @pytest.mark.repro(
-    "pytorch/dtensor-broadcast-batch", expect="exception", match="must match the size"
+    "pytorch/dtensor-broadcast-batch",
+    expect="exception",
+    match="must match the size",
+    introduced_in={"torch": "2.14"},
 )
 def test_one_row_for_all(process_group):
     check_cross(rows=1)

@@ -31,6 +31,7 @@ def check_gradient(mesh_shape):
     "pytorch/dtensor-convolution-without-bias",
     expect="wrong-result",  # the error is an AssertionError of torch's own
     match="mixes None with placements",
+    introduced_in={"torch": "2.14"},
 )
 def test_two_dimensions(process_group):
     check_gradient((2, 1))
