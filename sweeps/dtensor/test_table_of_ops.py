@@ -49,7 +49,7 @@ def sweep(name, function, entry, shape):
         call = partial(sample.call, function, process_group.device)
         backward = any(tensor.requires_grad for tensor in tensors)
         try:
-            with AroundKnownBugs():
+            with AroundKnownBugs(most_mixes=40):
                 assert_same_as_one_process(call, *tensors, backward=backward, refused=(Exception,))
         except CannotCompare as error:  # many a sample does not suit the op's in-place form
             raise Refusal(str(error)) from None

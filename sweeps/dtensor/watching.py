@@ -17,11 +17,14 @@ from ..known import name_in_events
 from .call import Call, is_sharded, is_spread
 from .known_bugs import KNOWN
 
-_MOST_MIXES = 40
-
 
 class AroundKnownBugs(TorchDispatchMode):
     """It refuses an op that would meet a known bug. All ranks see the same, and refuse together."""
+
+    def __init__(self, most_mixes=math.inf):
+        """For an op with no rule, DTensor traces its decomposition for every mix of placements."""
+        super().__init__()
+        self._most_mixes = most_mixes
 
     def __enter__(self):
         self._met = set()
@@ -39,7 +42,7 @@ class AroundKnownBugs(TorchDispatchMode):
         if DTensor in types:
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DTensor)]
             call = Call(op, args, kwargs, tensors)
-            if _takes_long_to_plan(call):
+            if _mixes_to_trace(call) > self._most_mixes:
                 raise Refusal(f"DTensor would take many seconds to find a strategy for {op}")
             if call.name == "_conj" and call.has(is_spread):
                 raise Refusal(
@@ -49,14 +52,13 @@ class AroundKnownBugs(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def _takes_long_to_plan(call):
-    """For an op with no rule, DTensor traces its decomposition for every mix of placements."""
+def _mixes_to_trace(call):
     if call.has_a_rule:
-        return False
+        return 0
     used = {placement for tensor in call.tensors for placement in tensor.placements}
     others = 1 + sum(placement.is_partial() for placement in used)
     shards = [tensor.ndim if call.has(is_sharded) else 0 for tensor in call.tensors]
-    return math.prod(count + others for count in shards) > _MOST_MIXES
+    return math.prod(count + others for count in shards)
 
 
 def _draws_random_numbers(op):
