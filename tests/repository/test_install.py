@@ -92,6 +92,7 @@ def test_installed(project, tmp_path_factory):
         python, "-m", "pytest", "--pyargs", "pytest_cudarepro.repros", "-k", "30723", **here
     )
     sweep = ("pytest_cudarepro.sweeps.collectives", "-mgloo", "-kplain_broadcast_on_2")
+    sweep += ("-ppytest_cudarepro.sweeps.depth", "--hypothesis-profile=sample")
     assert not torch_is(">=2.13") or "1 passed" in check(
         python, "-m", "pytest", "--pyargs", *sweep, **here
     )
