@@ -143,6 +143,8 @@ class Literals:
             return f"torch.device({as_code(str(value))})"
         if isinstance(value, TensorSpec):
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+            if not value.signed:  # the last field, and its default
+                fields.pop()
             return f"TensorSpec({', '.join(map(self._code, fields))})"
         if _is_a_placement(value):
             self.imports.add(f"import {_OF_PLACEMENTS}")
