@@ -197,8 +197,8 @@ def plain_send_and_receive(x, seat):
 @form(is_a.SHIFT, in_place=True)
 def plain_batch_isend_irecv(x, seat):
     output = _for_a_message_like(x, seat)
-    if "strided" in (seat.case.layout, seat.case.last_ranks_layout):
-        raise Refusal("a batch that is refused halfway would swallow the next one")
+    # A batch that is refused halfway would spoil the next, so let the plain calls refuse first.
+    plain_send_and_receive(x, seat)
     send = dist.P2POp(dist.isend, x, seat.neighbour(1), seat.group)
     receive = dist.P2POp(dist.irecv, output, seat.neighbour(-1), seat.group)
     for work in dist.batch_isend_irecv([send, receive]):
