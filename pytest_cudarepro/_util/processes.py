@@ -64,6 +64,15 @@ def inherited_settings() -> list[str]:
     return settings
 
 
+def thread_ids() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task")))
+
+
+def name_of_thread(thread: int) -> bytes:
+    """Nothing if it has ended."""
+    return read_small_file(f"/proc/self/task/{thread}/comm").removesuffix(b"\n")
+
+
 def children() -> set[int]:
     try:
         return _listed_children()
@@ -73,7 +82,7 @@ def children() -> set[int]:
 
 def _listed_children() -> set[int]:
     pids: set[int] = set()
-    for thread in os.listdir("/proc/self/task"):
+    for thread in thread_ids():
         listed = Path(f"/proc/self/task/{thread}/children").read_bytes()
         pids.update(map(int, listed.split()))
     return {pid for pid in pids if _is_process(pid)}

@@ -89,10 +89,8 @@ def cuda_started() -> bool:
 
 
 def _has_a_thread_of_the_driver() -> bool:
-    for name_file in Path("/proc/self/task").glob("*/comm"):
-        if name_file.read_bytes().startswith(b"cuda0"):
-            return True
-    return False
+    names = map(processes.name_of_thread, processes.thread_ids())
+    return any(name.startswith(b"cuda0") for name in names)
 
 
 class Inheritance:
@@ -136,11 +134,11 @@ class Fitness:
     """
 
     def __init__(self) -> None:
-        self._threads = _thread_ids()
+        self._threads = processes.thread_ids()
         self._descriptors = _open_descriptors()
 
     def has_new_threads(self) -> bool:
-        return bool(_thread_ids() - self._threads)
+        return bool(processes.thread_ids() - self._threads)
 
     def problem(self) -> ImportProblem | None:
         if cuda_started():
@@ -163,10 +161,6 @@ class Fitness:
                     what="leaves a file or socket open", remedy="open it in a fixture"
                 )
         return None
-
-
-def _thread_ids() -> set[str]:
-    return set(os.listdir("/proc/self/task"))
 
 
 def _open_descriptors() -> set[str]:
