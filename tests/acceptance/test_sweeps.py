@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import pytest
 
@@ -422,3 +423,31 @@ def test_an_unfinished_shrink_claims_no_boundary(project):
     test = project.run("-o", "cudarepro_shrink_timeout=0.01")["test_it"]
     assert (test.outcome, test.boundary) == ("failed", None)
     assert re.search(r"smallest failure so far: n=\d+; shrinking stopped at", test.text)
+
+
+POLICIES = """
+def policies():
+    found = set()
+    for thread in Path("/proc/self/task").iterdir():
+        is_gloos = (thread / "comm").read_text() == "gloo_tcp_loop\\n"
+        found.add((is_gloos, os.sched_getscheduler(int(thread.name))))
+    return found
+
+@pytest.fixture
+def later_groups(process_group):
+    yield []
+    assert policies() == {(True, os.SCHED_OTHER), (False, os.SCHED_OTHER)}
+
+@given(n=sizes(0, 9))
+def test_it(later_groups, n):
+    assert policies() == {(True, os.SCHED_BATCH), (False, os.SCHED_OTHER)}
+    later_groups.append(dist.new_group())
+    dist.barrier(later_groups[-1])
+"""
+
+
+def test_only_gloos_network_threads_are_made_patient_and_only_in_the_sweep(project):
+    if subprocess.run(["chrt", "--batch", "0", "true"]).returncode:
+        pytest.skip("this kernel has no policy SCHED_BATCH")
+    test = project.write(IMPORTS + POLICIES).run()["test_it"]
+    assert test.outcome == "passed", test.text

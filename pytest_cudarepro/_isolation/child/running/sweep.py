@@ -15,6 +15,7 @@ from hypothesis.errors import UnsatisfiedAssumption
 
 from pytest_cudarepro._compat.hypothesis_api import Given, observing
 from pytest_cudarepro._facts.refusal import Refusal
+from pytest_cudarepro._isolation.child.running.gloo_threads import GlooThreads
 from pytest_cudarepro._isolation.child.running.pytest_runner import PytestRunner
 from pytest_cudarepro._isolation.protocol.messages import Observations, Served
 from pytest_cudarepro._util.unpatched import pickle
@@ -24,6 +25,7 @@ from pytest_cudarepro._util.unpatched import pickle
 def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
     """While this lasts, calling the test serves examples, within all of its decorators."""
     rank = runner.rank
+    gloo_threads = GlooThreads()
 
     def record(notes: tuple[str, ...], events: dict[str, Any], targets: dict[str, float]) -> None:
         rank.log.observations = Observations(notes=notes, events=events, targets=targets)
@@ -33,6 +35,7 @@ def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
         served = Served()
         while order := runner.next_example(served):
             assert order.pickled is not None
+            gloo_threads.make_patient()
             example = pickle.loads(order.pickled)
             # What then remains of the example is for the test's `**kwargs`.
             for name in arguments.arguments:
@@ -56,8 +59,11 @@ def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
                 pytest.fail("a subtest failed", pytrace=False)
             served = replace(served, observations=rank.log.observations or Observations())
 
-    with given.body_replaced(serve):
-        yield
+    try:
+        with given.body_replaced(serve):
+            yield
+    finally:
+        gloo_threads.restore()
 
 
 def _can_survive(error: BaseException, runner: PytestRunner) -> bool:
