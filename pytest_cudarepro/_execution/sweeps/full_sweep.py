@@ -42,7 +42,7 @@ class FullSweep(Search):
     def __init__(self, terms: Terms, say: Callable[[str], None]) -> None:
         """`say` tells the user of each new group at once, so that no ending can lose it."""
         super().__init__(terms)
-        self.groups = Groups()
+        self._groups = Groups()
         self._say = say
         self._notes: list[str] = []
         self._fruitless: list[Trial] = []
@@ -51,20 +51,27 @@ class FullSweep(Search):
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.groups)
+        return bool(self._groups)
+
+    @property
+    def count_of_groups(self) -> int:
+        return len(self._groups)
+
+    def describe_groups(self) -> list[str]:
+        return list(self._groups.describe())
 
     def describe_progress(self) -> str:
-        return f"{self.groups.totals} so far"
+        return f"{self._groups.totals} so far"
 
     def run(self) -> Found | None:
         try:
             self._search()
-            if not self.groups:
+            if not self._groups:
                 return None
             return self._conclude(self._shrink_each())
         finally:
             # The next run begins with these. Hypothesis has dropped those it took for passes.
-            for group in self.groups.listed:
+            for group in self._groups.listed:
                 if group.choices is not None:
                     self._given.store(self._key, group.choices)
 
@@ -113,7 +120,7 @@ class FullSweep(Search):
     def _file(self, trial: Trial, choices: Choices | None) -> None:
         if trial.failure is None:
             return
-        if group := self.groups.of(trial):
+        if group := self._groups.of(trial):
             group.add(trial, choices)
             if not trial.was_survived:
                 self._fruitless.append(trial)
@@ -122,14 +129,14 @@ class FullSweep(Search):
 
     def _begin_a_group(self, trial: Trial, choices: Choices | None) -> None:
         # The earlier failure may have left the ranks out of step.
-        if trial.follows_a_failure and len(self.groups) < MOST_GROUPS:
+        if trial.follows_a_failure and len(self._groups) < MOST_GROUPS:
             trial = self._history.run_anew(trial.example)
             if trial.failure is None:
                 self._aftereffects += 1
             self._file(trial, choices)
             return
-        group = self.groups.begin(trial, choices)
-        if group in self.groups.listed:
+        group = self._groups.begin(trial, choices)
+        if group in self._groups.listed:
             self._fruitless.clear()
             self._say(f"{group.failure.summary}; at {as_code(trial.example)}")
         elif not trial.was_survived:
@@ -141,8 +148,8 @@ class FullSweep(Search):
         """For each group, the failure that shrinking has ended with, if it has finished."""
         deadline = time.monotonic() + self._shrink_seconds
         shrunk: dict[Group, Failed | None] = {}
-        for position, group in enumerate(self.groups.listed):  # shrinking may add to the list
-            share = (deadline - time.monotonic()) / (len(self.groups.listed) - position)
+        for position, group in enumerate(self._groups.listed):  # shrinking may add to the list
+            share = (deadline - time.monotonic()) / (len(self._groups.listed) - position)
             shrunk[group] = self._shrink(group, time.monotonic() + share)
         return shrunk
 
@@ -160,11 +167,11 @@ class FullSweep(Search):
         if time.monotonic() >= deadline:
             raise OutOfTime
         trial = self._history.recall_or_run(example)
-        if trial.failure and self.groups.of(trial) is group:
+        if trial.failure and self._groups.of(trial) is group:
             group.smallest, group.choices = trial, current_choices()
             simpler, further = neighbouring_choices()
             raise Failed(trial, simpler=simpler, further=further)
-        if trial.failure and self.groups.of(trial) is None:
+        if trial.failure and self._groups.of(trial) is None:
             self._begin_a_group(trial, current_choices())
         hypothesis.assume(trial.passed)
 
@@ -172,7 +179,7 @@ class FullSweep(Search):
 
     def _conclude(self, shrunk: dict[Group, Failed | None]) -> Found:
         expected = [group for group in shrunk if self._history.failed_as_expected(group.smallest)]
-        main = (expected or self.groups.listed)[0]
+        main = (expected or self._groups.listed)[0]
         for group in shrunk:
             if group is not main:
                 self._note_confirmation(group, self._run_again(group.smallest), shrunk[group])
@@ -183,11 +190,11 @@ class FullSweep(Search):
         self._note_confirmation(main, found, shrunk[main])
 
         # A repro's bug in one group must not cover the failure of another.
-        others = [*self.groups.listed, *self.groups.unlisted]
+        others = [*self._groups.listed, *self._groups.unlisted]
         others.remove(main)
         failure = main.failure
         failure = replace(failure, others=(*failure.others, *(group.failure for group in others)))
-        notes = [*found.notes, f"{self.groups.totals}:", *self.groups.describe(), *self._notes]
+        notes = [*found.notes, f"{self._groups.totals}:", *self._groups.describe(), *self._notes]
         if self._aftereffects:
             notes.append(
                 f"{counted(self._aftereffects, 'more example')} failed only in ranks that had"

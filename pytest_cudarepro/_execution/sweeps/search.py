@@ -78,6 +78,14 @@ class Search(ABC):
             return None
         return self._history.first_refusal
 
+    @property
+    def count_of_groups(self) -> int | None:
+        """`None` if this search does not group its failures."""
+        return None
+
+    def describe_groups(self) -> list[str]:
+        return []
+
     @abstractmethod
     def describe_progress(self) -> str: ...
 

@@ -95,14 +95,12 @@ class SweptTest:
             result = ended.outcome
         except KeyboardInterrupt:
             self._progress.say(f"interrupted. {self._describe_progress()}")
-            if isinstance(self._sweep, FullSweep):
-                for line in self._sweep.groups.describe():
-                    self._progress.stream(line)
+            for line in self._sweep.describe_groups():
+                self._progress.stream(line)
             raise
         finally:
             self._progress.show_progress(None)
-        if isinstance(self._sweep, FullSweep):
-            result.groups_of_failures = len(self._sweep.groups)
+        result.groups_of_failures = self._sweep.count_of_groups
         result.statistics = self._given.describe_statistics(self._request.target.nodeid)
         if deadline := self._given.chosen_deadline:
             # It is not enforced: after each restart, an example's time includes starting CUDA.
