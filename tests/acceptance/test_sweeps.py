@@ -451,3 +451,44 @@ def test_only_gloos_network_threads_are_made_patient_and_only_in_the_sweep(proje
         pytest.skip("this kernel has no policy SCHED_BATCH")
     test = project.write(IMPORTS + POLICIES).run()["test_it"]
     assert test.outcome == "passed", test.text
+
+
+SKIPPED_LATE = """
+@st.composite
+def skipping_after_a_failure(draw):
+    n = draw(sizes(0, 99))
+    if Path("strategy").exists():
+        pytest.skip("nothing to draw")
+    return n
+
+@given(n=skipping_after_a_failure())
+def test_strategy_skips(n):
+    if n > 4:
+        Path("strategy").touch()
+    assert n <= 4
+
+@pytest.fixture(params=[pytest.skip, pytest.xfail], ids=["skip", "xfail"])
+def device(request):
+    if Path(request.node.name).exists():
+        request.param("the device is gone")
+    return Path(request.node.name)
+
+@given(n=sizes(0, 99))
+def test_new_ranks(device, n):
+    if n > 4:
+        device.touch()
+        os.abort()
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--sweep-all"]])
+def test_no_later_skip_undoes_a_failure(project, options):
+    run = project.write(IMPORTS + SKIPPED_LATE).run(*options)
+    for name, reason, failure in [
+        ("test_strategy_skips", "nothing to draw", "wrong-result"),
+        ("test_new_ranks[skip]", "the device is gone", "SIGABRT"),
+        ("test_new_ranks[xfail]", "the device is gone", "SIGABRT"),
+    ]:
+        test = run[name]
+        assert test.outcome == "failed", name
+        assert reason in test.text and failure in test.text and "n=" in test.text, test.text

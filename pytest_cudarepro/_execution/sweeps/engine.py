@@ -49,10 +49,11 @@ class Sweep(Search):
         return bool(self._others or self.smallest)
 
     def describe_progress(self) -> str:
-        if self.smallest is None or self.smallest.failure is None:
+        if not self.has_failed:
             return "no failure so far"
-        example = as_code(self.smallest.example)
-        return f"smallest failure so far: {example} ({self.smallest.failure.headline})"
+        trial = self.smallest or self._others[0]
+        assert trial.failure is not None
+        return f"smallest failure so far: {as_code(trial.example)} ({trial.failure.headline})"
 
     def _run_pinned_only(self) -> Found | None:
         """Run a hazard: each `@example` at most once, or else a single generated example."""

@@ -92,7 +92,7 @@ class SweptTest:
         except _Ended as ended:
             if isinstance(ended.outcome, Exception):
                 raise ended.outcome from None
-            result = ended.outcome
+            result = self._with_failures_so_far(ended.outcome)
         except KeyboardInterrupt:
             self._progress.say(f"interrupted. {self._describe_progress()}")
             for line in self._sweep.describe_groups():
@@ -117,12 +117,8 @@ class SweptTest:
         began = self._ready().result.phases["call"].start
         try:
             found = self._sweep.run()
-        except (unittest.SkipTest, pytest.skip.Exception) as skip:
-            return self._without_verdict(PhaseResult(skip=str(skip), start=began))
-        except (BadInput, HypothesisException) as error:
-            return self._without_verdict(PhaseResult(error=str(error), start=began))
-        except (Exception, pytest.fail.Exception):  # from the test's own strategies
-            return self._without_verdict(PhaseResult(error=traceback.format_exc(), start=began))
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
+            raise _Ended(self._without_verdict(_as_call(error, began))) from None
         if found:
             self._retire()
             result = self._result_of(found)
@@ -236,6 +232,19 @@ class SweptTest:
         result.phases["call"] = call
         return result
 
+    def _with_failures_so_far(self, result: RunResult) -> RunResult:
+        """Whatever has ended the sweep early must neither undo nor hide what it had found."""
+        if not self._sweep.has_failed:
+            return result
+        so_far = [f"the sweep ended early; {self._sweep.describe_progress()}"]
+        so_far += self._sweep.describe_groups()
+        if result.failure:
+            result.amend(result.failure.noting(*so_far))
+        else:
+            call = PhaseResult(error="\n".join([_reason_for_end(result), *so_far]))
+            result.phases |= {"setup": PhaseResult(), "call": call}
+        return result
+
     def _result_of(self, found: Found) -> RunResult:
         trial = found.trial
         assert trial.failure is not None
@@ -273,6 +282,22 @@ def _ending_the_sweep_on_trouble() -> Iterator[None]:
         yield
     except (HarnessError, BadInput, OSError, pytest.exit.Exception) as error:
         raise _Ended(error) from None  # or Hypothesis would shrink it as the example's failure
+
+
+def _as_call(error: BaseException, began: float) -> PhaseResult:
+    """The end of a call whose strategies, or Hypothesis itself, have raised this."""
+    if isinstance(error, unittest.SkipTest | pytest.skip.Exception):
+        return PhaseResult(skip=str(error), start=began)
+    if isinstance(error, BadInput | HypothesisException):
+        return PhaseResult(error=str(error), start=began)
+    return PhaseResult(error="".join(traceback.format_exception(error)), start=began)
+
+
+def _reason_for_end(result: RunResult) -> str:
+    """Why a sweep has ended early, though its last ranks did not fail."""
+    reasons = [phase.error or phase.skip for phase in result.phases.values()]
+    reasons += [report.reason_for_skip for report in result.reports]
+    return next(filter(None, reasons), "the ranks took no more examples")
 
 
 def _only_waited(failure: Failure) -> bool:
