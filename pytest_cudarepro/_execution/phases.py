@@ -25,6 +25,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Call,
     Leave,
     NextExample,
+    NoMoreExamples,
     SetUp,
     TearDown,
     TestKey,
@@ -103,8 +104,13 @@ class PhaseRunner:
         began = time.time()
         return self._record("call", self._step(Call(), self._request.settings.call_timeout), began)
 
-    def example(self, pickled: bytes | None, seconds: float) -> None:
+    def example(self, pickled: bytes, seconds: float) -> None:
         self.order_example(NextExample(pickled))
+        self.await_example(seconds, searching=False)
+
+    def end_examples(self, seconds: float) -> None:
+        """Let the call of a sweep return."""
+        self.ranks.order(NoMoreExamples())
         self.await_example(seconds, searching=False)
 
     def order_example(self, order: NextExample) -> None:

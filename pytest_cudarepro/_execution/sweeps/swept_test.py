@@ -124,7 +124,7 @@ class SweptTest:
             result = self._result_of(found)
         else:
             runner = self._ready()
-            runner.example(None, self._request.settings.example_timeout)
+            runner.end_examples(self._request.settings.example_timeout)
             runner.finish(next_test)
             result = runner.result
             result.example = self._last_passing

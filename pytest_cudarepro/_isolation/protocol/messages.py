@@ -247,10 +247,14 @@ class Call:
 
 @dataclass(frozen=True)
 class NextExample:
-    pickled: bytes | None
-    """`None` when there are no more."""
+    pickled: bytes
     may_survive: bool = False
     """A rank in which it raises need not end the test, and may wait for the next example."""
+
+
+@dataclass(frozen=True)
+class NoMoreExamples:
+    pass
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from pytest_cudarepro._isolation.protocol.messages import (
     Call,
     Connecting,
     NextExample,
+    NoMoreExamples,
     Provisional,
     Refused,
     Report,
@@ -152,8 +153,9 @@ class PytestRunner:
         self.rank.send(served)
         order = self.rank.receive()
         if isinstance(order, NextExample):
-            return None if order.pickled is None else order
-        self.rank.put_back(order)  # the sweep was called off
+            return order
+        if not isinstance(order, NoMoreExamples):
+            self.rank.put_back(order)  # the sweep was called off
         return None
 
     def checks(self, *, of_body: bool = False) -> AbstractContextManager[None]:

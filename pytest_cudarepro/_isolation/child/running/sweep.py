@@ -34,7 +34,6 @@ def serving(given: Given, runner: PytestRunner) -> Iterator[None]:
         __tracebackhide__ = True
         served = Served()
         while order := runner.next_example(served):
-            assert order.pickled is not None
             gloo_threads.make_patient()
             example = pickle.loads(order.pickled)
             # What then remains of the example is for the test's `**kwargs`.
