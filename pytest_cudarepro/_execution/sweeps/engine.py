@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import hypothesis
 from hypothesis import Phase
 
-from pytest_cudarepro._compat.hypothesis_api import Choices, Example, neighbouring_choices
+from pytest_cudarepro._compat.hypothesis_api import Choices, Example
 from pytest_cudarepro._execution.sweeps.search import Failed, Found, OutOfTime, Search, Terms
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code
 from pytest_cudarepro._facts.kinds import Kind
@@ -58,7 +58,7 @@ class Sweep(Search):
     def _run_pinned_only(self) -> Found | None:
         """Run a hazard: each `@example` at most once, or else a single generated example."""
         if self._given.pinned:
-            failed = self._drive(self._try_pinned, phases=[Phase.explicit])
+            failed = self._run_pinned()
         else:
             failed = self._drive(self._try_pinned, phases=[Phase.generate], max_examples=1)
         if failed is None:
@@ -73,7 +73,7 @@ class Sweep(Search):
         pinned = None
         if Phase.explicit in wanted and self._given.has_examples and not self._given.replays:
             # Apart, as Hypothesis would stop at a failing @example and find no boundary.
-            pinned = self._drive(self._try_pinned, phases=[Phase.explicit])
+            pinned = self._run_pinned()
             if pinned and not self._counts(pinned.trial):
                 pinned = None
             if pinned and self._bug:
@@ -135,8 +135,7 @@ class Sweep(Search):
         if trial.failure and self._counts(trial):
             if self._deadline is None:
                 self._deadline = time.monotonic() + self._shrink_seconds
-            simpler, further = neighbouring_choices()
-            raise Failed(trial, simpler=simpler, further=further)
+            raise Failed.just_drawn(trial)
         self._relay(trial)
         hypothesis.assume(trial.failure is None)
 

@@ -10,12 +10,7 @@ from functools import partial
 import hypothesis
 from hypothesis import Phase
 
-from pytest_cudarepro._compat.hypothesis_api import (
-    Choices,
-    Example,
-    current_choices,
-    neighbouring_choices,
-)
+from pytest_cudarepro._compat.hypothesis_api import Choices, Example, current_choices
 from pytest_cudarepro._execution.sweeps.groups import MOST_GROUPS, Group, Groups
 from pytest_cudarepro._execution.sweeps.search import Failed, Found, OutOfTime, Search, Terms
 from pytest_cudarepro._execution.sweeps.trial import Trial, as_code
@@ -81,7 +76,7 @@ class FullSweep(Search):
         wanted = self._given.settings.phases
         if Phase.explicit in wanted and self._given.has_examples:
             # Hypothesis itself must see to `example(...).xfail()`, but it stops at a failure.
-            failed = self._drive(self._try_pinned, phases=[Phase.explicit])
+            failed = self._run_pinned()
             trials = list(map(self._history.recall_or_run, self._given.pinned))
             if failed and not any(trial is failed.trial for trial in trials):
                 trials.append(failed.trial)
@@ -169,8 +164,7 @@ class FullSweep(Search):
         trial = self._history.recall_or_run(example)
         if trial.failure and self._groups.of(trial) is group:
             group.smallest, group.choices = trial, current_choices()
-            simpler, further = neighbouring_choices()
-            raise Failed(trial, simpler=simpler, further=further)
+            raise Failed.just_drawn(trial)
         if trial.failure and self._groups.of(trial) is None:
             self._begin_a_group(trial, current_choices())
         hypothesis.assume(trial.passed)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import hypothesis
+from hypothesis import Phase
 
-from pytest_cudarepro._compat.hypothesis_api import Choices, Example, Given
+from pytest_cudarepro._compat.hypothesis_api import Choices, Example, Given, neighbouring_choices
 from pytest_cudarepro._execution.sweeps import boundary
 from pytest_cudarepro._execution.sweeps.history import History, Ranks
 from pytest_cudarepro._execution.sweeps.overlap import Overlap
@@ -36,6 +37,12 @@ class Failed(Exception):
     """The choices that make the examples one step simpler than this one."""
     further: list[Choices] = field(default_factory=list)
     """The choices that make the examples one step in the other direction."""
+
+    @classmethod
+    def just_drawn(cls, trial: Trial) -> Failed:
+        """The failure of the example that Hypothesis is running, with its neighbours."""
+        simpler, further = neighbouring_choices()
+        return cls(trial, simpler=simpler, further=further)
 
 
 class OutOfTime(BaseException):
@@ -102,6 +109,10 @@ class Search(ABC):
             if not self.has_failed:  # else the rejections were ours
                 raise
         return None
+
+    def _run_pinned(self) -> Failed | None:
+        """Let Hypothesis run the examples of `@example`, up to the first that fails."""
+        return self._drive(self._try_pinned, phases=[Phase.explicit])
 
     def _try_pinned(self, example: Example) -> None:
         trial = self._history.recall_or_run(example)
