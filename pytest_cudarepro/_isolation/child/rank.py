@@ -12,6 +12,7 @@ from typing import NoReturn, Protocol
 
 import pytest
 
+from pytest_cudarepro._facts.refusal import Refusal
 from pytest_cudarepro._inprocess import names, native_stack, start
 from pytest_cudarepro._inprocess.checks import cuda_checks
 from pytest_cudarepro._isolation.child import debugger, fork_safety, rendezvous, snapshot
@@ -131,7 +132,9 @@ class Rank:
             try:
                 yield
             except BaseException as error:
-                if type(error).__name__ not in ("UnsatisfiedAssumption", "Refusal"):
+                # By its name, as only a sweep pays for the import of Hypothesis.
+                is_rejection = type(error).__name__ == "UnsatisfiedAssumption"
+                if not (is_rejection or isinstance(error, Refusal)):
                     self.log.date_trouble(self.test.pids)
                     self.process.note_unreaped_children()
                 raise
