@@ -30,16 +30,16 @@ class Evaluation:
     ) -> None:
         """`changed` are the inputs that the function writes to, which therefore are no leaves."""
         __tracebackhide__ = True
-        self.arguments = {name: operands.copy_of(value) for name, value in inputs.items()}
-        self._leaves = {name: self.arguments[name].requires_grad_() for name in differentiated}
+        self._arguments = {name: operands.copy_of(value) for name, value in inputs.items()}
+        self._leaves = {name: self._arguments[name].requires_grad_() for name in differentiated}
         with torch.enable_grad():
             for name in self._leaves.keys() & changed:
-                self.arguments[name] = self._leaves[name].clone()
+                self._arguments[name] = self._leaves[name].clone()
             versions = self._versions()
-            self.outputs, _ = dtensor_api.named_leaves(call(dict(self.arguments)), "output")
+            self.outputs, _ = dtensor_api.named_leaves(call(dict(self._arguments)), "output")
         self.changed = [name for name, now in self._versions().items() if now != versions[name]]
         for name in changed:
-            self.outputs[f"{name} after the call"] = self.arguments[name]
+            self.outputs[f"{name} after the call"] = self._arguments[name]
 
     def gather(self) -> Named:
         """The whole of each output."""
@@ -61,7 +61,7 @@ class Evaluation:
         return dict(zip(names, gradients, strict=True))
 
     def _versions(self) -> dict[str, int]:
-        tensors = {n: one for n, one in self.arguments.items() if isinstance(one, torch.Tensor)}
+        tensors = {n: one for n, one in self._arguments.items() if isinstance(one, torch.Tensor)}
         return {name: dtensor_api.count_of_writes(tensor) for name, tensor in tensors.items()}
 
 

@@ -31,13 +31,17 @@ class Reference:
         self._differentiated = differentiated
         trouble = "the function raises in one process too, so the ranks are not to blame"
         try:
-            self.changed = Evaluation(call, inputs).changed
+            first = Evaluation(call, inputs)
+            self.changed = first.changed
             if differentiated:
                 trouble = (
                     "the function cannot be differentiated in one process either. Give"
                     " backward=False, or call requires_grad_() on the inputs that have a gradient"
                 )
-            self.outputs, self.gradients = self._results_for(inputs)
+            if differentiated or self.changed:
+                self.outputs, self.gradients = self._results_for(inputs)
+            else:
+                self.outputs, self.gradients = first.outputs, {}
         except Refusal:
             raise
         except Exception as error:
