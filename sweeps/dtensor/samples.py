@@ -17,6 +17,8 @@ from torch.testing._internal.common_methods_invocations import op_db  # noqa: E4
 
 settings.load_profile(_profile)
 
+_INDICES = {id(entry): index for index, entry in enumerate(op_db)}
+"""An entry of the table cannot be hashed, as a cache needs."""
 _MOST_SAMPLES = 200
 _MOST_ELEMENTS = 10_000
 _LARGEST_VALUE = 1_000
@@ -70,7 +72,7 @@ class Sample:
 
 
 def samples_of(entry):
-    return _samples(next(index for index, other in enumerate(op_db) if other is entry))
+    return _samples(_INDICES[id(entry)])
 
 
 @functools.lru_cache(maxsize=2)
