@@ -1,5 +1,7 @@
 """What one example of a sweep costs, when it passes and when it fails.
 
+The patient loop is the bare one with gloo's network thread scheduled as in a sweep.
+
 Usage: python benchmarks/sweeps.py [ROUNDS]
 """
 
@@ -30,6 +32,9 @@ def reduce(n):
 BARE_LOOP = f"""
 def loop(rank, folder):
     dist.init_process_group("gloo", f"file://{{folder}}/store", rank=rank, world_size=2)
+    if "PATIENT" in os.environ:
+        from pytest_cudarepro._isolation.child.running.gloo_threads import GlooThreads
+        GlooThreads().make_patient()
     for step in range({EXAMPLES}):
         assert reduce(1 + step * 37 % 4096) == 2
     dist.destroy_process_group()
@@ -63,6 +68,7 @@ if __name__ == "__main__":
     plain, going_on = [*WITH_PLUGIN, "-s"], [*WITH_PLUGIN, "-s", "--sweep-all"]
     measures = {
         "bare": partial(each, [sys.executable], BARE_LOOP),
+        "patient": partial(each, [sys.executable], BARE_LOOP, PATIENT=1),
         "passing": partial(each, plain, SWEEP, WANTED=2),
         "failing": partial(each, going_on, SWEEP, 1, WANTED=3),
     }
@@ -70,4 +76,5 @@ if __name__ == "__main__":
     for name, times in samples.items():
         print(f"{name}: {1000 * statistics.median(times):.2f} ms")
     print(f"passing / bare: {ratio(samples, 'passing', 'bare')}")
+    print(f"passing / patient: {ratio(samples, 'passing', 'patient')}")
     print(f"failing / passing: {ratio(samples, 'failing', 'passing')}")
