@@ -46,6 +46,8 @@ def group(which: Group, roster: Roster) -> str:
     name = one_line(which.name) or f"group {one_line(which.id)}"
     if which.is_default:
         name = "the default group"
+    elif not (which.name or which.id):  # a backend that was made without `new_group`
+        name = "an unnamed group"
     if not which.members:
         return name
     return f"{name} [{one_line(roster.members(which.members), 60)}]"

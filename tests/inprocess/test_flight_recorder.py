@@ -44,6 +44,7 @@ def test_a_call_that_has_timed_out_is_pending_and_one_that_gloo_has_retired_is_n
         (["0", "default_pg"], {"0": (0, 1)}, "the default group [0, 1]"),
         (["4", "mesh_tp"], {"4": (2, 3)}, "mesh_tp [2, 3]"),
         (["4", "undefined"], {}, "group 4 [5, 7]"),
+        (["", ""], {"": (0, 1)}, "an unnamed group [0, 1]"),
     ],
 )
 def test_a_group_has_its_name_and_members(recorded, members, group):
