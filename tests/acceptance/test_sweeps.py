@@ -2,6 +2,7 @@ import re
 import subprocess
 
 import pytest
+from harness import torch_is
 
 pytestmark = pytest.mark.slow
 
@@ -446,6 +447,7 @@ def test_it(later_groups, n):
 """
 
 
+@pytest.mark.skipif(not torch_is(">=2.13"), reason="an older gloo may not name its threads")
 def test_only_gloos_network_threads_are_made_patient_and_only_in_the_sweep(project):
     if subprocess.run(["chrt", "--batch", "0", "true"]).returncode:
         pytest.skip("this kernel has no policy SCHED_BATCH")
