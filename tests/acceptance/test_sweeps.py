@@ -7,7 +7,7 @@ from harness import torch_is
 pytestmark = pytest.mark.slow
 
 IMPORTS = """
-import unittest
+import resource, unittest
 from hypothesis import Phase, assume, event, example, given, note, seed, settings, target
 from hypothesis import strategies as st
 from pytest_cudarepro.strategies import shapes, sizes, tensor_specs
@@ -315,6 +315,19 @@ def test_wrongly_expected_to_fail(n): pass
 def test_returns(n):
     return n < 0
 
+@pytest.fixture
+def descriptors():
+    yield (opened := [])
+    for descriptor in opened:
+        os.close(descriptor)
+
+@given(n=sizes(0, 3))
+def test_no_descriptor_is_left(descriptors, n):
+    with pytest.raises(OSError, match="Too many open files"):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (600, 600))
+        while True:
+            descriptors.append(os.dup(1))
+
 @given(data=st.data())
 def test_data(data): pass
 
@@ -361,6 +374,7 @@ def test_a_passing_sweep_starts_its_ranks_once(features):
         ("test_expected_to_fail", "passed", ""),
         ("test_wrongly_expected_to_fail", "failed", "Expected"),
         ("test_returns", "failed", "must return None"),
+        ("test_no_descriptor_is_left", "passed", ""),
         ("test_data", "failed", "draw the values with @st.composite"),
         ("test_unpicklable", "failed", "cannot be pickled"),
         ("test_too_large", "failed", "the limit is 16 MiB"),

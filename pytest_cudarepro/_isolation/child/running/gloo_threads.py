@@ -23,8 +23,7 @@ class GlooThreads:
 
     def make_patient(self) -> None:
         """Call this again whenever a group may have been made."""
-        threads = processes.thread_ids()
-        self._changed &= threads
+        threads = _threads()
         for thread in threads - self._seen:
             is_gloos = processes.name_of_thread(thread) == _NAME
             if is_gloos and _change_policy(thread, os.SCHED_OTHER, os.SCHED_BATCH):
@@ -32,8 +31,14 @@ class GlooThreads:
         self._seen = threads
 
     def restore(self) -> None:
-        for thread in self._changed & processes.thread_ids():
+        for thread in self._changed & _threads():
             _change_policy(thread, os.SCHED_BATCH, os.SCHED_OTHER)
+
+
+def _threads() -> set[int]:
+    with processes.ignoring_os_errors():  # the test may have used up its descriptors
+        return processes.thread_ids()
+    return set()
 
 
 def _change_policy(thread: int, old: int, new: int) -> bool:
