@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.distributed.tensor import DTensor
 
 from pytest_cudarepro._compat import dtensor_api
@@ -50,8 +49,7 @@ def compare(
     if not differentiated:
         return
     with agreement.step("the backward pass"):
-        gradients = _with_zeros(ranks.differentiate(), reference.gradients)
-        reference.gradients = _with_zeros(reference.gradients, gradients)
+        gradients = ranks.differentiate()
         _check_forms(gradients, reference.gradients)
     with agreement.step("gathering the gradients"):
         whole_gradients = {name: operands.gathered(one) for name, one in gradients.items()}
@@ -71,15 +69,6 @@ def _whole_inputs(inputs: Named, agreement: Agreement) -> Named:
             " a plain tensor, and each replica of a DTensor, must be the same on all ranks"
         )
     return wholes
-
-
-def _with_zeros(gradients: Named, of_the_other_side: Named) -> Named:
-    """A gradient of `None` says the same as one of zeros."""
-    filled = dict(gradients)
-    for name, other in of_the_other_side.items():
-        if gradients[name] is None and other is not None:
-            filled[name] = torch.zeros(other.shape, dtype=other.dtype)
-    return filled
 
 
 def _check_forms(got: Named, wanted: Named) -> None:

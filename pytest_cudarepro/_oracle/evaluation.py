@@ -49,7 +49,7 @@ class Evaluation:
         return self.outputs
 
     def differentiate(self) -> Named:
-        """The gradient of each input. It is `None` where the outputs do not depend on that."""
+        """The gradient of each input. It is zero where the outputs do not depend on that."""
         __tracebackhide__ = True
         outputs = [one for one in self.outputs.values() if getattr(one, "requires_grad", False)]
         gradients: Collection[Any] = [None] * len(self._leaves)
@@ -57,8 +57,12 @@ class Evaluation:
             weights = list(map(_weights, outputs))
             leaves = list(self._leaves.values())
             gradients = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
-        names = [f"the gradient of {name}" for name in self._leaves]
-        return dict(zip(names, gradients, strict=True))
+        named = {}
+        for (name, leaf), gradient in zip(self._leaves.items(), gradients, strict=True):
+            if gradient is None:  # not `zeros_like`, which would be one more op on a DTensor
+                gradient = torch.zeros(leaf.shape, dtype=leaf.dtype)
+            named[f"the gradient of {name}"] = gradient
+        return named
 
     def _versions(self) -> dict[str, int]:
         tensors = {n: one for n, one in self._arguments.items() if isinstance(one, torch.Tensor)}

@@ -77,6 +77,9 @@ def test_gradient_unchecked(x):
 def test_lost_gradient(x):
     same(on_shards(lambda shard: shard.detach()), x)
 
+def test_stray_gradient(x):
+    same(lambda x: x * 1 if isinstance(x, DTensor) else x.detach(), x)
+
 def test_wrong_shard(x):
     same(on_shards(lambda shard: shard[:1]), x)
 
@@ -238,6 +241,7 @@ def test_what_is_right_passes(compared, name):
         ),
         ("wrong_gradient", "the gradient of inputs[0] differs in 6 of 6 elements, by up to 6"),
         ("lost_gradient", "the gradient of inputs[0] differs in 6 of 6 elements"),
+        ("stray_gradient", "the gradient of inputs[0] differs in 6 of 6 elements"),
         ("wrong_shard", "but a shard of shape (1, 2), not (2, 2) (on rank 0)"),
         ("wrong_dtype", "output has dtype torch.float64, but in one process torch.float32"),
         ("wrong_replica", "it is 2, but in one process 1"),
