@@ -178,9 +178,8 @@ class Adoption:
                 if result.failure:
                     raise RanksFailed(result.failure.summary, _first_to_fail(result, phase))
                 raise RanksFailed(report.longreprtext)
-            if skip is None and isinstance(report.longrepr, tuple):
-                _path, _line, reason = report.longrepr
-                skip = reason.removeprefix("Skipped: ")
+            if skip is None:
+                skip = pytest_api.reason_in(report.longrepr)
         return Ended(skip=skip, exit_codes=result.departed)
 
     def pass_on(self, error: BaseException) -> None:

@@ -453,3 +453,11 @@ def keep_sections(item: pytest.Item, sections: Sequence[tuple[str, str]]) -> Non
     for title, text in sections:
         key, _, when = title.removeprefix("Captured ").partition(" ")
         item._report_sections.append((when, key, text))
+
+
+def reason_in(longrepr: object) -> str | None:
+    """That of a skip, whose `longrepr` alone is a tuple (see `_pytest.reports`)."""
+    if not isinstance(longrepr, tuple):
+        return None
+    _path, _line, reason = longrepr
+    return str(reason).removeprefix("Skipped: ")

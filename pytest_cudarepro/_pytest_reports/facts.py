@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 import pytest
 
+from pytest_cudarepro._compat import pytest_api
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._plan.names import REPORT_ATTRIBUTE
@@ -100,9 +101,8 @@ def has_code_failed(report: pytest.TestReport) -> bool:
 
 
 def reason_for_skip(report: pytest.TestReport) -> str:
-    if isinstance(report.longrepr, tuple):
-        _path, _line, reason = report.longrepr
-        return reason.removeprefix("Skipped: ")
+    if (reason := pytest_api.reason_in(report.longrepr)) is not None:
+        return reason
     if not hasattr(report, "wasxfail"):
         return report.longreprtext
     return f"xfail: {report.wasxfail}"

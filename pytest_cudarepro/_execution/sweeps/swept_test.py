@@ -12,6 +12,7 @@ import pytest
 from hypothesis.errors import HypothesisException
 
 from pytest_cudarepro._compat.hypothesis_api import Example, Given
+from pytest_cudarepro._compat.pytest_api import reason_in
 from pytest_cudarepro._execution.phases import PhaseRunner
 from pytest_cudarepro._execution.progress import Progress
 from pytest_cudarepro._execution.result import PhaseResult, RunResult, Section
@@ -296,7 +297,10 @@ def _as_call(error: BaseException, began: float) -> PhaseResult:
 def _reason_for_end(result: RunResult) -> str:
     """Why a sweep has ended early, though its last ranks did not fail."""
     reasons = [phase.error or phase.skip for phase in result.phases.values()]
-    reasons += [report.reason_for_skip for report in result.reports]
+    for report in result.reports:
+        reasons.append(
+            report.data["wasxfail"] if report.xfailed else reason_in(report.data["longrepr"])
+        )
     return next(filter(None, reasons), "the ranks took no more examples")
 
 

@@ -347,14 +347,6 @@ class Report:
     def skipped(self) -> bool:
         return self.data["outcome"] == "skipped" and "wasxfail" not in self.data
 
-    @property
-    def reason_for_skip(self) -> str | None:
-        """That for an xfail too."""
-        match self.data:
-            case {"outcome": "skipped", "wasxfail": reason} | {"longrepr": (_, _, reason)}:
-                return str(reason)
-        return None
-
 
 @dataclass(frozen=True)
 class Provisional:

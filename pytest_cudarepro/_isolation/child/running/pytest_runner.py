@@ -239,10 +239,8 @@ class PytestRunner:
 
     def _sit_out_sweep(self, skipped: pytest.TestReport) -> None:
         """Answer each example with a skip, while the peers run it."""
-        if isinstance(skipped.longrepr, tuple):
-            _, _, message = skipped.longrepr
-            reason = message.removeprefix("Skipped: ")
-        else:
+        reason = pytest_api.reason_in(skipped.longrepr)
+        if reason is None:
             reason = "xfail in set-up"
         while self.next_example(Served(skip=reason)) is not None:
             pass
