@@ -78,10 +78,8 @@ class SweptTest:
             # Hypothesis would report as passed each example that it has not waited for.
             may_overlap=not (request.settings.shows_statistics or self._given.reports_each_example),
         )
-        self._sweep: Search = Sweep(terms)
         self._goes_on = request.settings.sweeps_all and not (self._is_hazard or self._given.replays)
-        if self._goes_on:
-            self._sweep = FullSweep(terms, self._announce)
+        self._sweep: Search = FullSweep(terms, self._announce) if self._goes_on else Sweep(terms)
         # The findings of a sanitizer stay with the process.
         is_sanitized = request.spec.sanitize or request.spec.own_tools
         self._may_survive = self._goes_on and not is_sanitized
