@@ -170,8 +170,8 @@ class Runner:
         bug = admitted.plan.bug
         if self._repeats and bug and bug.hazard and not admitted.obstacle:
             current.add_notices([_ONLY_ONCE.format(item.nodeid)])
-        is_no_sweep = planning.is_given(item) and not planning.is_swept(item, admitted.plan)
-        if is_no_sweep and options.flag(self._config, "--sweep-all"):
+        sweeps_all = options.flag(self._config, "--sweep-all")
+        if sweeps_all and planning.is_given(item) and not planning.is_swept(item, admitted.plan):
             current.add_notices([_NO_SWEEP])
         if options.flag(self._config, "--adopt-ranks"):
             current.judge.facts = replace(current.judge.facts, adoption=_adoption_of(adopted))
