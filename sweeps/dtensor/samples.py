@@ -1,14 +1,13 @@
 """torch's own table of ops, and the sample inputs that it has for each."""
 
 import functools
-import random
 import re
 import warnings
 from contextlib import contextmanager
 
-import numpy
 import torch
 from hypothesis import settings
+from hypothesis.internal.entropy import deterministic_PRNG
 from torch.utils._pytree import tree_flatten
 
 # Importing torch's test suite loads a Hypothesis profile of its own.
@@ -92,13 +91,9 @@ def _samples(index):
 @contextmanager
 def _seeded():
     """Hypothesis objects to a strategy that leaves a global generator changed."""
-    of_python, of_numpy = random.getstate(), numpy.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):
-            seed(0)
+    with deterministic_PRNG(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         yield
-    random.setstate(of_python)
-    numpy.random.set_state(of_numpy)
 
 
 def _suits(sample):
