@@ -42,7 +42,8 @@ THE_REST = {
 def test_a_sample_is_green(project):
     run = project.run(ROOT / "sweeps", "-mgloo", "--hypothesis-profile=sample", UNSHRUNK)
     assert run.status == 0, run
-    passed = [report["nodeid"] for report in run.reports if report["outcome"] == "passed"]
+    calls = [report for report in run.reports if report["when"] == "call"]
+    passed = [report["nodeid"] for report in calls if report["outcome"] == "passed"]
     for file in ("test_collectives.py", "test_expressions.py", "test_table_of_ops.py"):
         assert any(file in nodeid for nodeid in passed), run
     assert list(run.outcomes.values()).count("passed") > 0.7 * len(run.tests)
