@@ -142,6 +142,8 @@ def two_receive_from_each_other():
 
 def gathers_another_size():
     rows = torch.ones(9 if rank_in(1) else 8)
+    if rank_in(1):
+        time.sleep(0.5)  # its data end the job, and both peers must have called to outvote it
     dist.all_gather([torch.empty_like(rows) for _ in range(3)], rows)  # blamed
     dist.barrier()
 
