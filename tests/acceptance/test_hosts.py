@@ -173,8 +173,11 @@ def test_without_torchrun_it_is_a_lack_of_hardware(project):
 def test_only_the_first_pytest_of_a_host_runs_marked_tests(project):
     project.write(
         """
+        import atexit
+
         def test_unmarked():
             dist.init_process_group("gloo")
+            atexit.register(dist.destroy_process_group)  # or a thread of gloo may abort the exit
             dist.all_reduce(total := torch.ones(1))
             assert total == 2
 
