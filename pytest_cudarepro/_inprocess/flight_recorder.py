@@ -6,17 +6,8 @@ directly, which do not pass the dispatcher.
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 from pytest_cudarepro._compat import torch_api
-from pytest_cudarepro._util import places
-
-Record = dict[str, Any]
-
-_BETWEEN_TWO = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
-_GROUP_NAMES = {"default_pg": "default", "undefined": ""}
+from pytest_cudarepro._facts.flight_entries import Record, pending_in
 
 
 def pending_calls(*, with_frames: bool) -> tuple[Record, ...]:
@@ -27,56 +18,3 @@ def pending_calls(*, with_frames: bool) -> tuple[Record, ...]:
         return tuple(call for dump in dumps for call in pending_in(dump, members))
     except Exception:  # the format is private, and the watcher's own records still tell
         return ()
-
-
-def pending_in(dump: Record, members: Mapping[str, tuple[int, ...]]) -> Iterator[Record]:
-    """`members` are those of each group by its id, which gloo's recorder does not note."""
-    entries = dump.get("entries", [])
-    last_finished_batch = {}
-    for position, entry in enumerate(entries):
-        if (entry["profiling_name"], entry["state"]) == ("nccl:coalesced", "completed"):
-            last_finished_batch[entry["process_group"][0]] = position
-    for position, entry in enumerate(entries):
-        group_id = entry["process_group"][0]
-        if not entry["profiling_name"].startswith("nccl:"):
-            is_pending = not entry["retired"]  # gloo's entries stay "scheduled"
-        elif entry["state"] == "scheduled":
-            # So do the parts of an NCCL batch, which ends with an entry of its own.
-            is_pending = position > last_finished_batch.get(group_id, -1)
-        else:
-            is_pending = entry["state"] != "completed"  # NCCL also retires one that has timed out
-        if is_pending:
-            recorded = str(dump.get("pg_config", {}).get(group_id, {}).get("ranks", ""))
-            ranks = members.get(group_id) or tuple(map(int, re.findall(r"\d+", recorded)))
-            yield _as_call(entry, ranks)
-
-
-def _as_call(entry: Record, members: tuple[int, ...]) -> Record:
-    group_id, description = entry["process_group"]
-    backend, _, name = entry["profiling_name"].partition(":")
-    frames = [(frame["filename"], frame["line"]) for frame in entry.get("frames", ())]
-    inputs = []
-    for dtype, shape in zip(entry.get("input_dtypes", ()), entry["input_sizes"], strict=False):
-        layout = {"is": "tensor", "dtype": dtype, "shape": list(shape)}
-        if backend == "nccl":
-            layout["device"] = "cuda"
-        inputs.append([layout, 1])
-    call = {
-        "index": 0,
-        "at": 0.0,
-        "name": re.sub(r"\W", "_", name or backend),
-        "number": entry["collective_seq_id"],
-        "group": {
-            "id": group_id,
-            "name": _GROUP_NAMES.get(description, description),
-            "listed": list(members),
-        },
-        "where": places.location(frames),
-        "inputs": inputs,
-    }
-    if between_two := _BETWEEN_TWO.fullmatch(name):
-        call |= {"name": between_two[1], "number": entry.get("p2p_seq_id", 0)}
-        place = int(between_two[2])  # NCCL names a peer by its place in the group
-        if place < len(members):
-            call["peer"] = members[place]
-    return call

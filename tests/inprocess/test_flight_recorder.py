@@ -2,8 +2,8 @@ import pytest
 
 from pytest_cudarepro._diagnosis.journal import as_calls
 from pytest_cudarepro._facts import call_text
+from pytest_cudarepro._facts.flight_entries import pending_in
 from pytest_cudarepro._facts.roster import Roster
-from pytest_cudarepro._inprocess.flight_recorder import pending_in
 
 ENTRY = {
     "process_group": ["0", "default_pg"],
