@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-MOST_RANKS = 1 << 17
-
+from pytest_cudarepro._facts.members import MOST_RANKS
 
 RankNumber = Annotated[int, Meta(ge=0, le=MOST_RANKS)]
 

@@ -9,13 +9,14 @@ from dataclasses import replace
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import CUES, PATTERNS, Reading
 from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.members import MOST_RANKS
 from pytest_cudarepro._logs import actors, labels, lines, runs, seen_ranks, seen_setup, tracebacks
 from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
 from pytest_cudarepro._logs.runs import JobRun, RunSplitter, shape_of
 from pytest_cudarepro._logs.scan import Keywords, LogScanner
-from pytest_cudarepro._logs.seen_ranks import MOST_RANKS, SeenRanks
+from pytest_cudarepro._logs.seen_ranks import SeenRanks
 from pytest_cudarepro._logs.seen_setup import SeenSetup
 from pytest_cudarepro._logs.titles import title_lines
 from pytest_cudarepro._logs.tracebacks import Traceback, Tracebacks

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from pytest_cudarepro._facts.members import MOST_RANKS
 from pytest_cudarepro._logs.actors import Actor, pids_and_ranks_in
 from pytest_cudarepro._logs.labels import RankLabel, Scope, labels_in, pairs_in, ranks_in
 
-MOST_RANKS = 1 << 17
-"""A larger number is taken for something other than a rank or a size."""
 KEYWORDS = (
     "nranks",
     "world",

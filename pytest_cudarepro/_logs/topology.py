@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from pytest_cudarepro._facts.members import MOST_RANKS
 from pytest_cudarepro._logs.labels import RankLabel, Scope
-from pytest_cudarepro._logs.seen_ranks import MOST_RANKS, SeenRanks
+from pytest_cudarepro._logs.seen_ranks import SeenRanks
 
 _USUAL_RANKS_OF_A_NODE = 8
 

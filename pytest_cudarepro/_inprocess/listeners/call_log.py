@@ -13,6 +13,7 @@ from sys import exc_info
 from typing import Any, NamedTuple
 
 from pytest_cudarepro._compat import dispatch_api
+from pytest_cudarepro._facts.members import as_members
 from pytest_cudarepro._inprocess import describing, names, raised, ring
 from pytest_cudarepro._inprocess.listeners.base import CollectiveCall, Listener, SharedGroup, World
 from pytest_cudarepro._inprocess.listeners.c10d_ops import OPS, flattened
@@ -153,7 +154,7 @@ class CallLog(Listener):
         if known is not None and known.table is table:
             return known
         members = list(table or ())
-        record = {"id": identity, "name": label, **_members(members)}
+        record = {"id": identity, "name": label, **as_members(members)}
         if self._worlds_joined > 1:
             record["world"] = self._worlds_joined - 1
         if len(self._groups) >= _MOST_CHANNELS:
@@ -176,15 +177,6 @@ class CallLog(Listener):
         """The newest come first, as there may not be room for all."""
         calls = list(self._last.values())
         return [*self._worlds, *self._shared_groups, *(call.json for call in reversed(calls))]
-
-
-def _members(ranks: list[int]) -> ring.Record:
-    """Evenly spaced ranks are given as a range, which keeps the records of a large job short."""
-    if len(ranks) > 2 and ranks[1] > ranks[0]:
-        span = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
-        if list(span) == ranks:
-            return {"span": (span.start, span.stop, span.step)}
-    return {"listed": ranks}
 
 
 def _details(arguments: dict[str, Any], members: Sequence[int]) -> ring.Record:
