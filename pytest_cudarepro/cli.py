@@ -39,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             text = f"{error.filename}: {error.strerror}"
         warn(f"cudarepro {options.command}: {text}")
         return _BAD_INPUT
+    except MemoryError:  # Python would exit with 1, which says that there is nothing to find
+        warn(f"cudarepro {options.command}: ran out of memory")
+        return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
     return status
@@ -108,12 +111,12 @@ def _add_capture(commands: _Commands) -> None:
 
 
 def _add_triage(commands: _Commands) -> None:
-    triage = _add_command(commands, "triage", "find the cause in logs, a pasted issue or a capture")
+    triage = _add_command(commands, "triage", "find the cause in logs, stacks, dumps or a capture")
     triage.add_argument(
         "files", nargs="*", metavar="FILE", help="or a folder; default: standard input"
     )
     triage.add_argument("--json", action="store_true", help="print JSON")
-    triage.add_argument("--html", type=Path, metavar="FILE", help="draw a capture's last calls")
+    triage.add_argument("--html", type=Path, metavar="FILE", help="draw each rank's last calls")
     _add_catalogue_option(triage, "./repros and the package's own")
 
 

@@ -11,7 +11,7 @@ from pytest_cudarepro._capture.analysis import QUIET_SECONDS, CaptureAnalysis, a
 from pytest_cudarepro._capture.sanitized import with_findings
 from pytest_cudarepro._capture.world import check_that_it_is_one_job
 from pytest_cudarepro._explain.triage import Triage
-from pytest_cudarepro._logs.files import LogFiles, read_logs
+from pytest_cudarepro._logs.files import LogFiles, read_logs, report_left_out
 
 
 def examine_capture(
@@ -22,6 +22,8 @@ def examine_capture(
     check_that_it_is_one_job(capture)
     errors = LogFiles().read([str(path) for host in capture.hosts for path in host.logs])
     errors.merge(read_logs(logs))
+    unread = [f"{dump} is a dump, and a capture has the calls itself" for dump in errors.dumps]
+    report_left_out(unread, is_anything_left=True)
     analysis, sanitizers = with_findings(analyse(capture, errors))
     triage = report.triage(analysis, errors, catalogue)
     triage.sanitizers = sanitizers

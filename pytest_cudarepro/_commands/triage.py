@@ -1,4 +1,4 @@
-"""`cudarepro triage`: name the cause in logs, or in a capture."""
+"""`cudarepro triage`: name the cause in logs, in the flight recorder's dumps, or in a capture."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_cudarepro._capture import folder
 from pytest_cudarepro._capture.examination import await_a_sign_of_life, examine_capture
 from pytest_cudarepro._explain import page
+from pytest_cudarepro._explain.triage import Triage
 from pytest_cudarepro._logs import triaging
 from pytest_cudarepro._logs.cause import find_cause
 from pytest_cudarepro._logs.files import read_logs
@@ -24,12 +25,13 @@ def run(options: Namespace) -> int:
     if captures:
         await_a_sign_of_life(captures)
         _, triage = examine_capture(captures, logs, options.catalogue)
-    elif options.html:
-        raise BadInput("--html draws a capture, and none was given; see cudarepro capture --help")
     else:
-        errors = read_logs(logs or ["-"])
-        errors.is_of_many_files = len(logs) > 1
-        triage = triaging.triage(find_cause(errors), errors, options.catalogue)
+        triage = _of_logs(logs, options.catalogue)
+    if options.html and triage.capture is None:
+        raise BadInput(
+            "--html draws a capture or the flight recorder's dumps, and neither was given; see"
+            " cudarepro capture --help"
+        )
     if options.html:
         PAGE.write(options.html, page.as_html(triage))
     if options.json:
@@ -39,3 +41,13 @@ def run(options: Namespace) -> int:
     if triage.failure is None:
         return _NO_CAUSE_FOUND
     return 0
+
+
+def _of_logs(names: list[str], catalogue: Path | None) -> Triage:
+    errors = read_logs(names or ["-"])
+    errors.is_of_many_files = len(names) > 1
+    if errors.dumps:
+        from pytest_cudarepro._dumps import report
+
+        return report.triage(errors, catalogue)
+    return triaging.triage(find_cause(errors), errors, catalogue)

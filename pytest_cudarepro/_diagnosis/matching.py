@@ -40,7 +40,8 @@ def first_mismatch(ranks: Mapping[int, RankState]) -> Mismatch | None:
 
 def is_recent(call: Call, state: RankState) -> bool:
     """Whether it can be why the rank stands. On NCCL a rank goes on for a few more calls."""
-    return state.calls[-1].index - call.index < _RECENT_CALLS
+    is_among_the_last = state.calls[-1].index - call.index < _RECENT_CALLS
+    return is_among_the_last or call in (state.pending_calls or ())
 
 
 def odd_rank(values: Mapping[int, Hashable]) -> int | None:

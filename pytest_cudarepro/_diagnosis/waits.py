@@ -17,7 +17,6 @@ from pytest_cudarepro._facts.rank_state import RankState
 from pytest_cudarepro._facts.situation import Wait
 
 _NEEDS_EVERY_MEMBER = re.compile(r"all|barrier|reduce_scatter")
-"""A broadcast or a gather can end on one rank before another has called it."""
 
 
 def find(ranks: Mapping[int, RankState], failures: Mapping[int, Failure]) -> dict[int, Wait]:
@@ -67,11 +66,16 @@ def needed_by(wait: Wait) -> frozenset[int]:
     call = wait.call
     if call is None:
         return frozenset()
-    if len(call.group.members) == 2 or call.is_between_two or _NEEDS_EVERY_MEMBER.search(call.name):
+    if len(call.group.members) == 2 or call.is_between_two or needs_every_member(call):
         return wait.absent
     if call.name in ("broadcast", "scatter"):
         return wait.absent & {call.peer}
     return frozenset()
+
+
+def needs_every_member(call: Call) -> bool:
+    """A broadcast or a gather can end on one rank before another has called it."""
+    return bool(_NEEDS_EVERY_MEMBER.search(call.name))
 
 
 class CallCounts:

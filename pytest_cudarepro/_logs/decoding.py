@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import webencodings
 
@@ -17,16 +17,25 @@ _GZIP = b"\x1f\x8b"
 
 
 def text_blocks(stream: io.BufferedReader) -> Iterator[str]:
-    """The text in blocks, none of them empty. It is UTF-8 unless a byte-order mark says UTF-16."""
+    return as_text(unpacked(stream))
+
+
+def unpacked(stream: io.BufferedReader) -> Iterator[bytes]:
+    """The bytes in blocks, whether or not they are gzipped."""
     read = stream.read
     if stream.peek(len(_GZIP)).startswith(_GZIP):
         read = gzip.GzipFile(fileobj=stream).read
     try:
-        blocks, _ = webencodings.iter_decode(iter(lambda: read(BLOCK), b""), "utf-8")
-        for block in blocks:
-            # A log that was truncated while open has runs of NUL, and so has UTF-16 without a mark.
-            text = block.replace("\0", "")
-            if text:
-                yield text
+        yield from iter(lambda: read(BLOCK), b"")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadInput(f"is a damaged gzip file ({error})") from None
+
+
+def as_text(blocks: Iterable[bytes]) -> Iterator[str]:
+    """The text in blocks, none of them empty. It is UTF-8 unless a byte-order mark says UTF-16."""
+    decoded, _ = webencodings.iter_decode(blocks, "utf-8")
+    for block in decoded:
+        # A log that was truncated while open has runs of NUL, and so has UTF-16 without a mark.
+        text = block.replace("\0", "")
+        if text:
+            yield text

@@ -32,6 +32,10 @@ class LogErrors:
     is_a_folder: bool = False
     """The logs come from a folder, so the launcher's own output may well be missing."""
     is_of_many_files: bool = False
+    has_text: bool = False
+    """Some log was not empty."""
+    dumps: list[str] = field(default_factory=list)
+    """The files of torch's flight recorder that were found among the logs. They are not read."""
 
     def add(self, log: LogScanner, name: str) -> None:
         setup = SeenSetup()
@@ -39,6 +43,7 @@ class LogErrors:
         of_log = LogErrors(
             events=list(run.events.values()),
             facts=setup,
+            has_text=bool(log.head.strip()),
             seen_ranks=run.seen_ranks,
             hides_ranks=run.hides_ranks,
             earlier_failures=max(runs.failures - 1, 0),
@@ -53,6 +58,8 @@ class LogErrors:
 
     def merge(self, other: LogErrors) -> None:
         self.events += other.events
+        self.dumps += other.dumps
+        self.has_text |= other.has_text
         self.facts.merge(other.facts)
         self.seen_ranks.merge(other.seen_ranks)
         self.hides_ranks |= other.hides_ranks

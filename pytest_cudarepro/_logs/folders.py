@@ -13,11 +13,11 @@ from pytest_cudarepro._util.text import in_natural_order
 
 NO_RUN = ""
 BINARY_NAME = re.compile(
-    r"(?i)\.(?:pt|pth|bin|ckpt|safetensors|distcp|npy|npz|pkl|pickle|gguf|onnx|h5|arrow|parquet"
+    r"(?i)\.(?:pt|pth|bin|ckpt|safetensors|distcp|npy|npz|gguf|onnx|h5|arrow|parquet"
     r"|so|o|a|zip|whl|pyc|png|wandb)$"
 )
 _NO_LOG = re.compile(
-    r"(?i)\.(?:notes|calls|ops|stopped|idx|tar|tgz|core|dump"
+    r"(?i)\.(?:notes|calls|ops|stopped|idx|tar|tgz|core"
     r"|py|sh|sbatch|ipynb|md|rst|html|diff|patch|c|cc|cpp|cu|cuh|h)$"
     r"|/(?:core(?:[.-][^/]*\d)?|events\.out\.[^/]*|tokenizer\.json|vocab\.\w+|merges\.txt)$"
     # Ray's own services log errors that they recover from.

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import msgspec
 
@@ -124,3 +125,11 @@ def made_up(folder, ranks, *, size=None, notes=None, state=STALLED, output="", h
                 ring.write(record)
             ring.close()
     return folder
+
+
+def blamed_by_capture_and_dumps(project, program, size, backend, env=None):
+    """The kind and the rank by a capture of a program of `dumping.py`, and by each form of dump."""
+    job = [sys.executable, Path(__file__).with_name("dumping.py"), program, size, backend]
+    env = {"TORCH_FR_BUFFER_SIZE": 100, **(env or {})}
+    assert capture(project, "-o", "run", "--stall=5", "--", *job, env=env).returncode == 124
+    return [answer(triage(project, folder))[:2] for folder in ("run", "pickles", "json")]
