@@ -101,6 +101,9 @@ def _is_an_unlabelled_fault(cause: Event, events: Sequence[Event]) -> bool:
 def _reporting(cause: Event, events: Sequence[Event]) -> _Blame:
     """The rank that reports the cause, or the first of those that do."""
     alike = [event for event in events if _is_alike(event, cause)]
+    if cause.kind is Kind.CRASH:  # a rank that has waited in vain dies of that
+        waiting = {event.rank for event in events if event.is_waiting} - {None, cause.rank}
+        alike = [event for event in alike if event.rank not in waiting]
     ranks = {event.rank for event in alike if event.rank is not None}
     if len(ranks) == 1:
         return ranks.pop(), None
@@ -173,16 +176,16 @@ def _absent(
 
     who = f"{_few(waiting)} waited"
     silent = set(range(topology.least_size)) - waiting
-    culprit = min(silent) if len(silent) == 1 else None
-    is_enough = topology.size is not None or len(waiting) > 1 or culprit in topology.seen
-    may_miss_ranks = hides_ranks or topology.may_be_larger
-    if culprit is not None and is_enough and not may_miss_ranks:
+    if len(silent) == 1 and topology.size and not hides_ranks:
+        [culprit] = silent
         return culprit, f"{who}; rank {culprit} is the only one that did not report it"
 
     if topology.size and not silent:
         return None, ALL_WAITED
-    if len(silent) > 1:
+    if silent:
         who += f", and {_few(silent)} did not report it"
+    if topology.size is None:
+        return None, f"{who}; the log does not say how many ranks there are"
     return None, f"{who}; the log does not settle for which rank"
 
 

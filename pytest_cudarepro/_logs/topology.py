@@ -68,11 +68,6 @@ class Topology:
             bounds.append(self.size)
         return min(max(bounds), MOST_RANKS)
 
-    @property
-    def may_be_larger(self) -> bool:
-        """Whether it has nodes of which the log does not say how many."""
-        return self._has_unknown_nodes and self.size is None
-
     def rank_of(self, label: RankLabel | None) -> int | None:
         if label is None:
             return None

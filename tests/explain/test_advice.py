@@ -16,10 +16,10 @@ from pytest_cudarepro._explain.advice import next_step
         ("The client socket has timed out after 9s while", "MASTER_ADDR", "did not time out"),
         ("NCCL error in: a.cpp\nCall to ibv_reg_mr failed", "ulimit -l", "NCCL_DEBUG"),
         ("CUDA error: invalid device ordinal", "visible GPUs", "compute mode"),
-        (f"[rank0]: {PEER}\n[rank2]: {PEER}", "only echoes of another process's end. Fetch the log of rank 1", "all ranks"),
+        (f"world_size=3\n[rank0]: {PEER}\n[rank2]: {PEER}", "only echoes of another process's end. Fetch the log of rank 1", "all ranks"),
         (f"[rank0]: {PEER}", "finished without an error", "OOM"),
         ("ActorDiedError: The actor died unexpectedly before finishing this task.", "raylet.out", "all ranks"),
-        (timeouts(0, 2), "the log of rank 1", "logs"),
+        (timeouts(0, 2, of=3), "the log of rank 1", "logs"),
     ],
 )  # fmt: skip
 def test_advice_follows_the_evidence(log, right, wrong):

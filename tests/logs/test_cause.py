@@ -70,7 +70,7 @@ CASES = {
     ),
     "a device index is no rank": ("n:1:2 [5] NCCL WARN Cuda failure 'out of memory'", "out-of-memory", None, 1),
     "the rank that did not time out": (
-        "\n".join(f"[rank{rank}]:[E1 x.cpp:6] [Rank {rank}] {TIMEOUT}" for rank in (0, 1, 3)),
+        "\n".join(f"[rank{rank}]:[E1 x.cpp:6] [Rank {rank}] {TIMEOUT}" for rank in (0, 1, 3)) + "\nnranks 4",
         "collective-timeout", 2, 1,
     ),
     "all ranks time out": (f"[Rank 0] {TIMEOUT}\n[Rank 1] {TIMEOUT}", "collective-timeout", None, 1),
@@ -147,7 +147,7 @@ def test_repetitive_text_ends_without_an_error(unit):
 
 def test_one_file_for_each_rank():
     waiting = {f"logs/rank{rank}.log": TIMEOUT for rank in (0, 1)}
-    assert answer(**waiting, **{"logs/rank2.log": ""}) == ("collective-timeout", 2, 1)
+    assert answer(**waiting, **{"logs/rank2.log": "world_size=3"}) == ("collective-timeout", 2, 1)
     assert answer(**waiting, **{"attempt_0/2/stderr.log": ILLEGAL}) == (
         "illegal-memory-access",
         2,

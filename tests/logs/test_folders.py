@@ -25,7 +25,7 @@ CASES = {
     "two nodes": (
         {
             "a/attempt_0/0/stderr.log": timeouts(0), "a/attempt_0/1/stderr.log": timeouts(1),
-            "b/attempt_0/0/stderr.log": timeouts(2), "b/attempt_0/1/stderr.log": "",
+            "b/attempt_0/0/stderr.log": timeouts(2, of=4), "b/attempt_0/1/stderr.log": "",
         },
         "collective-timeout", 3,
     ),
@@ -33,7 +33,7 @@ CASES = {
         {"z/attempt_0/0/stderr.log": f"[rank0]: {OOM}", "a/attempt_0/0/stderr.log": f"[rank0]: {ILLEGAL}"}, "illegal-memory-access", 0,
     ),
     "Slurm's nodes": ({"slurm-7-n0.out": f"[rank0]: {PEER}", "slurm-7-n1.out": f"[rank9]: {OOM}"}, "out-of-memory", 9),
-    "Slurm's jobs": ({"slurm-10.err": timeouts(0, 2), "slurm-9.out": OOM, "slurm-10.out": "step"}, "collective-timeout", 1),
+    "Slurm's jobs": ({"slurm-10.err": timeouts(0, 2, of=3), "slurm-9.out": OOM, "slurm-10.out": "step"}, "collective-timeout", 1),
     "one node is ended for the other's failure": (
         {"n0.out": "SignalException: Process 7 got signal: 15", "n1.out": traceback("KeyError: 1")}, "exception", None,
     ),

@@ -50,6 +50,8 @@ def test_prefixes(before, rank):
         ("torchrun --nnodes 2 \\\n  --nproc_per_node 2 a.py\n" + timeouts(0, 1, 2), 3),
         ("torchrun --nnodes $N --nproc_per_node 2 a.py\n" + timeouts(0), None),
         (timeouts(0, 1, 2), None),
+        (timeouts(0, 2), None),
+        ("[rank1]: step 4\n" + timeouts(0, 2, 3), None),
         ("mpirun -n 8 a\n" + timeouts(0, 1, 3), None),
         ("SLURM_NTASKS=8\n" + timeouts(0, 1, 3), None),
         ("--nnodes 29500 --nproc_per_node 8000\n" + timeouts(0, 2), None),
@@ -58,7 +60,7 @@ def test_prefixes(before, rank):
         ("step 1\n" * 200_000 + "[rank5]: step 2\n" + timeouts(0, 1, 3), None),
         (timeouts(0, 2).replace("\n", " [repeated 2x across cluster]\n"), None),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_silent_rank_is_named_only_if_it_alone_is_missing(log, rank):
     assert answer(log)[:2] == ("collective-timeout", rank)
@@ -72,6 +74,6 @@ def test_a_local_rank_is_no_rank_on_a_later_node():
 def test_thousands_of_ranks():
     lines = [TIMEOUT, PEER, "what():  gone", "Fatal Python error: Aborted"]
     log = [f"[rank{rank}]: {line}\n" for rank in range(6000) if rank != 5990 for line in lines]
-    assert answer("".join(log))[:2] == ("collective-timeout", 5990)
+    assert answer("world_size=6000\n" + "".join(log))[:2] == ("collective-timeout", 5990)
     scattered = read(timeouts(*(n for n in range(3000) if n % 7)))
     assert scattered.rank is None and len(scattered.rank_note) < 250

@@ -36,9 +36,12 @@ CASES = {
     "a summary alone": (summary((0, 0, -6), (1, 1, -15), (2, 2, 3)), "crash", 2),
     "a signal on the second node": (summary((8, 0, -15), (11, 3, -7)), "crash", 11),
     "killed by its launcher": (
-        f"Sending process 900 closing signal SIGTERM\n{timeouts(1)}{summary((0, 0, -9), (1, 1, -6))}", "collective-timeout", 0,
+        f"Sending process 900 closing signal SIGTERM\n{timeouts(1, of=2)}{summary((0, 0, -9), (1, 1, -6))}", "collective-timeout", 0,
     ),
     "an exit that the others notice": (f"[rank0]: {PEER}\n{summary((0, 0, 1), (1, 1, 4))}", "crash", 1),
+    "a rank that has lost its peer exits first": (
+        f"[rank0]: {PEER}\n[rank2]: {PEER}\n{summary((0, 0, -15), (1, 1, 3), (2, 2, 1))}", "crash", 1,
+    ),
     "an exit after an echo without a rank": (f"{PEER}\n{summary((0, 0, 1))}", "peer-lost", None),
     "the launcher names the rank": (traceback("ValueError: odd") + summary((0, 0, -15), (1, 1, 1)), "exception", 1),
     "two have died": (traceback("ValueError: odd") + summary((0, 0, 1), (1, 1, 1)), "exception", None),
@@ -58,9 +61,9 @@ CASES = {
     ),
     "spawn's signal": ("ProcessExitedException: process 1 terminated with signal SIGFPE", "crash", 1),
     "one watchdog is stuck": (timeouts(0, 1) + STUCK.format(3), "hang", 3),
-    "stuck after a timeout": (timeouts(0, 2) + STUCK.format(0), "collective-timeout", 1),
+    "stuck after a timeout": (timeouts(0, 2, of=3) + STUCK.format(0), "collective-timeout", 1),
     "told of a timeout": (
-        timeouts(0, 2) + "[rank1]:[E1 x.cpp:6] Received a dump signal due to a collective timeout from  rank 0", "collective-timeout", 1,
+        timeouts(0, 2, of=3) + "[rank1]:[E1 x.cpp:6] Received a dump signal due to a collective timeout from  rank 0", "collective-timeout", 1,
     ),
     "a kernel's Xid": (
         XID.format(13, "Graphics Exception: ESR 0x5") + XID.format(13, "Warp Exception on (GPC 0): Out Of Range Address") + XID.format(43, "Ch 8"),
@@ -97,7 +100,7 @@ CASES = {
     "one never came": ("[rank0]: RuntimeError: [Rank 0]: Rank 3 failed to pass monitoredBarrier in 9 ms", "collective-timeout", 3),
     "two ranks on one GPU": (f"[rank0]: {PEER}\n[rank1]: Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 7", "nccl-error", 1),
     "an ignored exception": (
-        "[rank0]: Exception ignored in: <function __del__>\n" + traceback("OSError: busy", prefix="[rank0]: ") + timeouts(0, 2), "collective-timeout", 1,
+        "[rank0]: Exception ignored in: <function __del__>\n" + traceback("OSError: busy", prefix="[rank0]: ") + timeouts(0, 2, of=3), "collective-timeout", 1,
     ),
     "an uncaught exception in a job": ("[rank0]: step 1\n" + traceback("KeyError: 'a'", prefix="[rank1]: "), "exception", 1),
     "NCCL's own reason, before its echoes": (
@@ -111,7 +114,7 @@ CASES = {
     ),
     "another MPI's launcher": ("n1: rank 4 died from signal 15\nn1: rank 6 died from signal 11 and dumped core", "crash", 6),
     "SIGTERM, and not from the launcher": (summary((0, 0, -15), (3, 3, -15)), "crash", 3),
-    "another job's port": ("RuntimeError: Address already in use\n" + timeouts(0, 2), "collective-timeout", 1),
+    "another job's port": ("RuntimeError: Address already in use\n" + timeouts(0, 2, of=3), "collective-timeout", 1),
     "an actor is away": (traceback("ray.exceptions.ActorUnavailableError: The actor a1 is unavailable"), "peer-lost", None),
     "a job's last words": ("world_size=4\n" + traceback("OSError: disk full", ("a.py", 1, "<module>")), "exception", None),
     "a rank has handled its error": (traceback("OSError: later", prefix="[rank0]: ") + STEPS + summary((2, 2, -9)), "crash", 2),

@@ -97,5 +97,7 @@ def summary(*failures):
     return f"{NOTICES[1]}\nFailures:\n{others}Root Cause (first observed failure):\n{entries[-1]}"
 
 
-def timeouts(*ranks):
-    return "".join(f"[rank{rank}]:[E1 x.cpp:6] [Rank {rank}] {TIMEOUT}\n" for rank in ranks)
+def timeouts(*ranks, of=None):
+    """`of` is the size of the world, which the log then states at its end."""
+    lines = [f"[rank{rank}]:[E1 x.cpp:6] [Rank {rank}] {TIMEOUT}\n" for rank in ranks]
+    return "".join(lines) + f"world_size={of}\n" * bool(of)
