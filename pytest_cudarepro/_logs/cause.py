@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from pytest_cudarepro._diagnosis.patterns.row import Source
@@ -15,10 +16,15 @@ from pytest_cudarepro._logs.topology import Topology
 from pytest_cudarepro._util.text import one_line
 
 _NEARBY_LINES = 20
+_OF_A_BARE_STOP = re.compile(
+    r"(?i)cancelled at \S+(?: due to (?:task failure|signal.*))? \*\*\*|sigterm"
+    r"|(?:signal:|received) 15|^KeyboardInterrupt"
+)
+_OF_AN_ENGINES_PARENT = re.compile(r"(?i)engine|scheduler|sigquit")
 
 
 def find_cause(errors: LogErrors, *, any_exception: bool = False) -> Failure | None:
-    """A Python exception counts only where it has ended a job's rank, or if `any_exception`."""
+    """A Python exception counts only where it has ended a process, or if `any_exception`."""
     job = errors.settle()
     # An agent of torchrun logs that its port is taken, and may well go on.
     every = [
@@ -26,13 +32,17 @@ def find_cause(errors: LogErrors, *, any_exception: bool = False) -> Failure | N
         for event in errors.events
         if not (event.is_stale and event.kind is Kind.RENDEZVOUS_ERROR)
     ]
-    unquoted = [event for event in every if not event.is_quoted]
-    for events in (unquoted, every):
+    recent = [event for event in every if not event.is_survived]
+    unquoted = [event for event in recent if not event.is_quoted]
+    # The steps after a fatal error may be those of another process in the same log.
+    with_fatal = [event for event in every if event.is_fatal or not event.is_survived]
+    for events in (unquoted, recent, with_fatal):
         suspects = [event for event in events if event.kind]
         if not any_exception and all(event.is_plain for event in events):
-            suspects = [event for event in suspects if _has_ended_a_rank(event, errors, job)]
+            suspects = _fatal_exceptions(suspects, errors, job)
         if suspects:
-            return _as_failure(_likeliest(suspects), events, errors, job)
+            failure = _as_failure(_likeliest(suspects), events, errors, job)
+            return _noting_the_survived(failure, set(every) - set(events), errors)
     return None
 
 
@@ -79,6 +89,20 @@ def _as_failure(cause: Event, events: list[Event], errors: LogErrors, job: Topol
     )
 
 
+def _noting_the_survived(failure: Failure, left_out: set[Event], errors: LogErrors) -> Failure:
+    survived = [event for event in errors.events if event in left_out and event.is_survived]
+    for line in log_lines([event for event in survived if event.kind][:1], errors):
+        return failure.noting(
+            f"the job had gone on after an error at {line.place}: {one_line(line.text, 120)}"
+        )
+    return failure
+
+
+def _fatal_exceptions(exceptions: list[Event], errors: LogErrors, job: Topology) -> list[Event]:
+    of_ranks = [event for event in exceptions if _has_ended_a_rank(event, errors, job)]
+    return of_ranks or [event for event in exceptions if event.ends_its_log]
+
+
 def _has_ended_a_rank(event: Event, errors: LogErrors, job: Topology) -> bool:
     if not (event.is_last_words and (errors.is_a_folder or job.least_size > 1)):
         return False
@@ -90,7 +114,7 @@ def _likeliest(suspects: list[Event]) -> Event:
     first_hand = [event for event in suspects if event.source is not Source.INDIRECT]
     roots = [event for event in first_hand if event.is_root]
     if roots and all(event.is_a_death for event in first_hand):
-        suspects = roots
+        suspects = [event for event in suspects if event.is_root or event.source is Source.INDIRECT]
     # A job that has got as far as a collective has had its store, so the clash was another's.
     if any(event.is_waiting and "Watchdog caught" in event.text for event in suspects):
         suspects = [event for event in suspects if event.kind is not Kind.RENDEZVOUS_ERROR]
@@ -125,7 +149,10 @@ def _as_printed_error(event: Event, position: int, *, follows_a_peer: bool) -> r
         is_stale=event.is_stale,
         is_last_words=event.is_last_words,
         is_exit=event.is_a_death and not event.signal,
-        gives_a_reason=event.kind is Kind.NCCL_ERROR and "NCCL WARN" in event.text,
+        is_own=event.source is Source.OWN,
+        is_a_bare_stop=kind is Kind.STOPPED and bool(_OF_A_BARE_STOP.search(event.text)),
+        aborts=kind is Kind.COLLECTIVE_TIMEOUT or "what():" in event.text,
+        gives_a_reason=event.gives_a_reason,
     )
 
 
@@ -148,7 +175,17 @@ def _place(cause: Event, rank: int | None, actor: Actor | None, events: Sequence
         if rank is not None and event.rank == rank and not event.is_plain:
             of_the_rank.append(place)
     places = of_alike_errors + of_the_rank
-    if not places:
-        return cause.place or Place()
     where = next((place.where for place in places if place.where), None)
-    return Place(where, places[0].call)
+    call = places[0].call if places else None
+    return Place(where or _line_that_started_the_engine(events), call)
+
+
+def _line_that_started_the_engine(events: Sequence[Event]) -> str | None:
+    """An engine's own process runs none of the user's code, but its parent's traceback has it."""
+    for event in events:
+        is_of_the_parent = event.source is not Source.OWN and _OF_AN_ENGINES_PARENT.search(
+            event.text
+        )
+        if is_of_the_parent and event.place and event.place.where:
+            return event.place.where
+    return None

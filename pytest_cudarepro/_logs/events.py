@@ -58,6 +58,12 @@ class Event:
     """The log goes on for long after it, with no other error."""
     is_uncaught: bool = False
     """Its traceback begins at the top of the program."""
+    ends_its_log: bool = False
+    """It is an exception after which the log shows no more work."""
+    is_survived: bool = False
+    """The job has long gone on with its work after it."""
+    gives_a_reason: bool = False
+    """It is NCCL's own warning, and not the error that wraps whatever NCCL has met."""
     is_root: bool = False
     """torchrun calls it the first failure on its node."""
     agent: str = ""
@@ -76,3 +82,10 @@ class Event:
     def is_a_death(self) -> bool:
         """Whether it is a launcher's word on the end of a process."""
         return self.source is Source.SUPERVISOR and self.kind is Kind.CRASH
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether no process can go on after it."""
+        if self.is_uncaught or self.source is Source.SUPERVISOR:
+            return True
+        return self.kind is not None and (self.kind is Kind.CRASH or self.kind.loses_context)

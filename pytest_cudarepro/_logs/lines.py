@@ -24,6 +24,7 @@ _PREFIX = re.compile(
     r"\s+|>|E\s+|\([^()]{0,120}\bpid=\d{1,9}[^()]{0,80}\)|\[[^\[\]]{0,160}\](?:<std\w{3}>)?:?"
     r"|(?:ERROR|WARNING|INFO|CRITICAL|DEBUG)\b(?! SUMMARY):?|[IWEF]\d{4} [\d:. ]{8,40}\S{1,120}\]"
     r"|\d{2,4}[-/:]\d\d[-/:\dT.,Z+]{0,30}|\d{1,3}%\|[^|]{0,400}\|[^\[]{0,40}|[|│] "
+    r"|[\w.-]{1,60}[-_]\d{1,3} {1,40}\| "  # a container of docker compose
 )
 _PID = re.compile(r"\bpid=(\d{1,9})")
 _FRAME = re.compile(r'File "[^"]{1,400}", line \d')
@@ -42,7 +43,7 @@ _ANY_STRING = re.compile(r"\"[^\"]*\"?|'[^']*'?")
 _DOUBLE_QUOTED = re.compile('"[^"]*"')
 _EXCEPTION = re.compile(
     r"(?:\w{1,60}\.){0,9}\w{0,60}(?:Error|Exception)(?:\(\w{1,60}\))?(?::|$)"
-    r"|(?:[a-z_]\w{0,60}\.){1,9}[A-Z]\w{0,60}: "
+    r"|(?:[a-z_]\w{0,60}\.){1,9}[A-Z]\w{0,60}: |KeyboardInterrupt$"
 )
 
 
@@ -140,6 +141,8 @@ def error_in(message: LogMessage) -> Reading | None:
     reading = read_line(message.whole)
     if reading is not None or not message.is_exception:
         return reading
+    if message.body == "KeyboardInterrupt":
+        return Reading(kind=Kind.STOPPED, signal="SIGINT")
     if message.body.startswith("AssertionError"):
         return Reading(kind=Kind.WRONG_RESULT)
     return Reading(kind=Kind.EXCEPTION)

@@ -37,6 +37,12 @@ class PrintedError:
     """An exception after which the job has gone on for long."""
     is_exit: bool = False
     """A launcher says that the process has failed, and does not say how."""
+    is_own: bool = False
+    """The process has printed it, and not its launcher."""
+    is_a_bare_stop: bool = False
+    """It names no reason, and a launcher or a scheduler also ends a job so after a failure."""
+    aborts: bool = False
+    """If it reports a wait, its process then aborts."""
     gives_a_reason: bool = False
     """It is NCCL's own warning, and not the error that wraps whatever NCCL has met."""
 
@@ -64,6 +70,7 @@ class _Level(IntEnum):
     LOST_PEER = auto()
     END_OF_A_WAIT = auto()
     INDIRECT = auto()
+    AFTER_AN_ECHO = auto()
 
 
 _OF_A_WAIT = {
@@ -96,6 +103,17 @@ class _Ranking:
         self._echoes_begin = _first_in_each_log(echoes)
         stops = [error for error in first_hand if error.kind is Kind.STOPPED]
         self._stopped_at = _first_in_each_log(stops)
+        failures = [
+            error
+            for error in errors
+            if not (error.kind.is_of_python or error.kind is Kind.STOPPED or error.is_stale)
+        ]
+        self._failed_at = _first_in_each_log(failures)
+        self._waits_begin = _first_in_each_log(one for one in failures if one.kind in _OF_A_WAIT)
+        self._aborts_at: dict[int | None, int] = {}
+        for error in failures:
+            if error.kind.is_collateral and error.aborts:
+                self._aborts_at.setdefault(error.rank, error.order)
         self._has_exited_before_a_stop = any(
             error.is_exit and not self._is_after_a_stop(error) for error in first_hand
         )
@@ -117,8 +135,12 @@ class _Ranking:
             return on_the_gpu
         if error.kind is Kind.HOST_OUT_OF_MEMORY and not error.signal:
             return _Level.HOST_MEMORY
+        if error.is_a_bare_stop and error.order > self._failed_at.get(error.log, math.inf):
+            return _Level.AFTER_AN_ECHO
         if error.kind is Kind.STOPPED:
             return _Level.STOPPED
+        if error.kind is Kind.CRASH and self._is_the_abort_of_a_wait(error):
+            return _Level.AFTER_AN_ECHO
         if self._is_after_a_stop(error):
             return _Level.END_OF_A_WAIT
         if error is self._telling_wait.get(error.rank):
@@ -155,7 +177,8 @@ class _Ranking:
         if error.kind is Kind.HANG or error.signal == "SIGKILL":
             return _Level.KILLED_OR_STUCK
         if error.signal == "SIGABRT":
-            return _Level.ABORT
+            is_before_any_wait = error.order < self._waits_begin.get(error.log, -math.inf)
+            return _Level.KILLED_OR_STUCK if error.is_own and is_before_any_wait else _Level.ABORT
         return _Level.OWN_FAULT
 
     def _of_an_exception(self, error: PrintedError) -> _Level:
@@ -167,6 +190,12 @@ class _Ranking:
             return _Level.EXCEPTION_BEFORE_A_STOP
         return _Level.EXCEPTION_OF_NO_RANK
 
+    def _is_the_abort_of_a_wait(self, error: PrintedError) -> bool:
+        if error.signal != "SIGABRT":
+            return False
+        ranks = list(self._aborts_at) if error.rank is None else [error.rank, None]
+        return any(self._aborts_at.get(rank, math.inf) < error.order for rank in ranks)
+
     def _is_after_a_stop(self, error: PrintedError) -> bool:
         return error.order >= self._stopped_at.get(error.log, math.inf)
 
@@ -175,7 +204,10 @@ def _most_telling(waits: list[PrintedError]) -> PrintedError:
     """Of the errors with which one rank has reported its wait."""
     if waits[0].gives_a_reason:
         return waits[0]
-    return waits[cause_among([error.kind for error in waits])]
+    telling = waits[cause_among([error.kind for error in waits])]
+    # torch quotes NCCL's warning below its own words.
+    reasons = (error for error in waits if error.gives_a_reason and error.kind is telling.kind)
+    return next(reasons, telling)
 
 
 def _first_in_each_log(errors: Iterable[PrintedError]) -> dict[str, int]:

@@ -11,6 +11,7 @@ from pytest_cudarepro._diagnosis.signatures import CUES, PATTERNS, Reading
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.members import MOST_RANKS
 from pytest_cudarepro._logs import actors, labels, lines, runs, seen_ranks, seen_setup, tracebacks
+from pytest_cudarepro._logs.ending import LatestException
 from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
@@ -33,6 +34,7 @@ _KEYWORDS = Keywords(
         *runs.KEYWORDS,
         *tracebacks.KEYWORDS,
         "cause",
+        "keyboardinterrupt",
     },
     of_overlong_lines=_OF_ERRORS,
 )
@@ -62,7 +64,7 @@ def read(log: LogScanner, name: str, setup: SeenSetup) -> tuple[JobRun, RunSplit
     """
     reader = _Reader(name, log.head, setup)
     log.scan(_KEYWORDS, reader)
-    reader.went_on_to(log.lines)
+    reader.finish(log.lines)
     run = reader.runs.last_failed()
     run.seen_ranks.add(reader.of_file)
     # Looking for prefixes in every line would take longer than all the rest. With several runs,
@@ -91,8 +93,8 @@ class _Reader:
     """The visitor that turns the lines of one log into events.
 
     The scanner gives it the lines that may matter, in their order. It follows their tracebacks and
-    torchrun's summary, and hands each error to `runs`. After the last line, `went_on_to` must be
-    called, since only the lines after an exception show whether it was handled.
+    torchrun's summary, and hands each error to `runs`. After the last line, `finish` must be
+    called.
     """
 
     def __init__(self, name: str, head: str, setup: SeenSetup) -> None:
@@ -107,6 +109,7 @@ class _Reader:
         self._tracebacks = Tracebacks()
         self._last: Event | None = None
         """The last error, if the job may have gone on after it."""
+        self._latest: LatestException | None = None
         self._sizes_seen: Counter[str] = Counter()
         """How often a line of each shape has stated a size."""
         self._terminated: set[str] = set()
@@ -129,7 +132,22 @@ class _Reader:
                 matters = True
         return matters
 
-    def went_on_to(self, line: int) -> None:
+    @property
+    def wants_the_rest(self) -> bool:
+        return self.runs.open.survival.is_counting
+
+    def skim(self, text: str) -> None:
+        self.runs.open.survival.count_in(text)
+
+    def finish(self, lines: int) -> None:
+        """Only the lines after an exception show whether it was handled."""
+        self._went_on_to(lines)
+        run = self.runs.open
+        if self._latest and self._latest.ends_a_log_of(lines, run):
+            self._latest.event.ends_its_log = True
+            run.has_failed = True
+
+    def _went_on_to(self, line: int) -> None:
         """Note that the last error was followed by no other up to this line."""
         event = self._last
         if event is None:
@@ -160,7 +178,7 @@ class _Reader:
         if reading is None or reading.source is Source.HARMLESS:
             return matters
         if not lines.quotes_source(message, line_before):
-            self._keep(number, message, reading)
+            self._keep(number, message, reading, line_before)
         return matters
 
     def _learn(self, message: LogMessage) -> bool:
@@ -191,12 +209,14 @@ class _Reader:
             return True
         return False
 
-    def _keep(self, number: int, message: LogMessage, reading: Reading) -> None:
+    def _keep(self, number: int, message: LogMessage, reading: Reading, line_before: str) -> None:
         reading = self._unless_terminated(reading)
         event = _event_of(message, reading, self._name, number)
         event.actor = message.actor or self.actor_of_file
         if number in self._titles:
             event.is_quoted = True
+        if event.kind is Kind.NCCL_ERROR:
+            event.gives_a_reason = "NCCL WARN" in event.text or "Last error:" in line_before
 
         traceback = None
         if message.is_exception:
@@ -216,8 +236,10 @@ class _Reader:
             event.kind = Kind.CRASH
             event.source = Source.INDIRECT
 
-        self.went_on_to(number)
+        self._went_on_to(number)
         kept = self.runs.keep(event, ends_run=reading.ends_run)
+        if event.is_plain and message.is_exception:
+            self._latest = LatestException.at(number, kept, traceback, self.runs.open)
         if kept is event and (event.is_plain or event.source is Source.INDIRECT):
             self._last = event
         if event.kind and not event.is_plain:
@@ -230,7 +252,8 @@ class _Reader:
             event.is_in_summary = traceback.label == self._summary_rank
         event.actor = traceback.actor or event.actor
         event.place = replace(traceback.place)
-        event.is_uncaught = bool(traceback.is_uncaught)
+        # If a chain has ended the process, its first traceback may have said so already.
+        event.is_uncaught = bool(traceback.begins_at_the_top) and not traceback.is_chained
         if traceback.ends_in_a_pipe and event.text.startswith(_OF_A_CLOSED_PIPE):
             event.kind = Kind.PEER_LOST
             event.source = Source.INDIRECT

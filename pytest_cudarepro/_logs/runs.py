@@ -10,6 +10,7 @@ from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.seen_ranks import SeenRanks
+from pytest_cudarepro._logs.survival import Survival
 from pytest_cudarepro._logs.topology import Topology
 
 KEYWORDS = (
@@ -71,6 +72,7 @@ class JobRun:
     """Ray has folded the errors of several processes into one line, or there were too many."""
     deaths: dict[RankLabel, str] = field(default_factory=dict)
     """The exception that has ended each rank, without its numbers."""
+    survival: Survival = field(default_factory=Survival)
     _texts: dict[object, dict[str, str]] = field(default_factory=dict)
     """For each sort of event, the first text of each shape."""
 
@@ -98,10 +100,16 @@ class JobRun:
         if len(self.events) >= _MOST_EVENTS:
             self.hides_ranks = True
             process = None, None
-        first = self.events.setdefault((sort, process, first_text), event)
-        if first is not event:
+        key = sort, process, first_text
+        first = self.events.get(key)
+        if first and not first.is_survived:
             first.count += event.count
-        return first
+            return first
+        if first:  # this time the job may not go on
+            event.count += self.events.pop(key).count
+        self.events[key] = event
+        self.survival.watch(event, is_a_repeat=first is not None)
+        return event
 
     def absorb(self, later: JobRun) -> None:
         """Add what has turned out to be the rest of this run."""
@@ -206,6 +214,8 @@ class RunSplitter:
         kept = self._kept
         later = self.open
         self.open = JobRun()
+        if all(event.is_survived and not event.is_fatal for event in later.events.values()):
+            later.has_failed = False
         if kept.has_failed and (later.is_announced or _is_another_run(kept, later)):
             self.are_several = True
             if later.has_failed:

@@ -42,8 +42,15 @@ class Visitor(Protocol):
     wants_until: int
     """It gets every line up to this one, whatever they hold."""
 
+    @property
+    def wants_the_rest(self) -> bool:
+        """Whether it is to skim the text between its visits."""
+
     def visit(self, number: int, line: str, line_before: str) -> bool:
         """Read a line, and return False if no line of its shape matters."""
+
+    def skim(self, text: str) -> None:
+        """Take in the lines from its last visit up to the next."""
 
 
 class Keywords(NamedTuple):
@@ -125,14 +132,19 @@ class _LineSearch:
         fresh = set(shapes).difference(self._dull_shapes.known)
         wanted = self._finder.lines_with_keywords(fresh)
         self._dull_shapes.add(fresh - wanted)
-        if wanted:
+        if wanted or self._visitor.wants_until >= self.next_number:
             self._visit_wanted(text.split("\n"), shapes, wanted)
+        elif self._visitor.wants_the_rest:
+            self._visitor.skim(text[: text.rfind("\n")])
         self.next_number += len(shapes)
 
     def _visit_wanted(self, lines: list[str], shapes: list[bytes], wanted: set[bytes]) -> None:
         # This is lazy, so a shape that proves dull is passed over in the rest of the block.
         hits = compress(count(), map(wanted.__contains__, shapes))
+        skimmed = 0
         for index in self._with_following_lines(hits, len(shapes)):
+            self._skim(lines, skimmed, index)
+            skimmed = index
             number = self.next_number + index
             line = lines[index]
             if len(line) > MAX_LINE:
@@ -144,18 +156,22 @@ class _LineSearch:
             if not self._visitor.visit(number, line, line_before[-MAX_LINE:]):
                 wanted.discard(shapes[index])
                 self._dull_shapes.add({shapes[index]})
+        self._skim(lines, skimmed, len(shapes))
+
+    def _skim(self, lines: list[str], start: int, end: int) -> None:
+        if self._visitor.wants_the_rest:
+            self._visitor.skim("\n".join(lines[start:end]))
 
     def _with_following_lines(self, hits: Iterator[int], lines: int) -> Iterator[int]:
-        """The index of each hit, and of the lines after it for which the visitor then asks."""
+        """The index of each hit, and of each line for which the visitor has asked by then."""
         index = 0
-        for hit in hits:
-            if hit < index:
-                continue
-            yield hit
-            index = hit + 1
-            while index < lines and self.next_number + index <= self._visitor.wants_until:
-                yield index
-                index += 1
+        while True:
+            if self.next_number + index > self._visitor.wants_until:
+                index = next(filter(index.__le__, hits), lines)
+            if index >= lines:
+                return
+            yield index
+            index += 1
 
     def _search_overlong(self, number: int, line: str) -> int:
         """Visit the pieces around the keywords, and return how many those were.

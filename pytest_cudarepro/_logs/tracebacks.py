@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -28,7 +29,10 @@ _SPAWNED = re.compile(r"Process (\d{1,3}) terminated with the following error")
 _COLLECTIVE = re.compile(
     r"_?(?:all_|reduce|broadcast|barrier|gather|scatter|i?send|i?recv|monitored_)"
 )
-_CLASS = re.compile(r"(?!KeyboardInt|SystemExit)(?:\w+\.)*[A-Z][a-z]+[A-Z]\w*(?:: |$)")
+_CLASS = re.compile(
+    r"(?!KeyboardInt|SystemExit)(?:\w+\.)*[A-Z][a-z]+[A-Z]\w*(?:: |$)"
+    r"|(?:\w+\.)+[a-z]*(?:error|timeout): "
+)
 _OF_THE_CRASHED_THREAD = ("Current thread 0x", "Stack (most recent call first)")
 """faulthandler prints the second heading where it is to leave out the other threads, as in Ray."""
 LINES_OF_A_FRAME = 4
@@ -58,8 +62,10 @@ class Traceback:
     """The actor that has raised it, where its caller is printing it."""
     is_ignored: bool = False
     """Python has printed it and gone on."""
-    is_uncaught: bool | None = None
-    """It begins at the top of the program, and so has ended the process. Its first frame tells."""
+    begins_at_the_top: bool | None = None
+    """Nothing has caught it, and so it has ended the process. Its first frame tells."""
+    is_chained: bool = False
+    """It continues the last traceback of its process."""
     is_reversed: bool = False
     """It is the stack of a crash, which begins with the innermost frame."""
     ends_in_a_pipe: bool = False
@@ -71,8 +77,8 @@ class Traceback:
 
     def add_frame(self, file: str, line: str, function: str) -> None:
         place = self.place
-        if self.is_uncaught is None:
-            self.is_uncaught = function in ("<module>", "_run_module_as_main")
+        if self.begins_at_the_top is None:
+            self.begins_at_the_top = function in ("<module>", "_run_module_as_main")
         self.ends_in_a_pipe = file.endswith("multiprocessing/connection.py")
         if function == "_bootstrap" and file.endswith("multiprocessing/process.py"):
             place.is_in_a_child = True
@@ -103,6 +109,8 @@ class Tracebacks:
         self._chained: set[_Process] = set()
         """The processes whose next traceback continues their last."""
         self._ignored_at: int | None = None
+        self._given_up_at = -math.inf
+        """Hydra leaves the outer frames out of the traceback that has ended its program."""
         self._remote_call: tuple[int, _Process, Actor] | None = None
         """The line on which a process has last announced an actor's traceback."""
         self.next_label: RankLabel | None = None
@@ -115,6 +123,8 @@ class Tracebacks:
             self.next_label = RankLabel(Scope.NODE, int(spawned[1]))
         elif body.startswith("Exception ignored"):
             self._ignored_at = number
+        elif body.startswith("Error executing job with overrides"):
+            self._given_up_at = number
         elif body.startswith(("During handling of the above", "The above exception was")):
             self._chained.add((message.label, message.pid))
         elif "Traceback (most recent" in body:
@@ -177,8 +187,9 @@ class Tracebacks:
         traceback = Traceback(label=label, line=number, is_ignored=self._ignored_at == number - 1)
         if process in self._chained:
             self._chained.remove(process)
-            # If the chain has ended the process, its first traceback has said so already.
-            traceback.is_uncaught = False
+            traceback.is_chained = True
+        if number - self._given_up_at <= _LINES_BETWEEN_WRITERS:
+            traceback.begins_at_the_top = True
         self._open[process] = traceback
 
     def _begin_thread(self, number: int, message: LogMessage) -> None:

@@ -7,7 +7,7 @@ import pytest
 from logs import ENCODINGS, HEALTHY, ILLEGAL, PEER, traceback
 
 
-@pytest.mark.parametrize("log", [HEALTHY, "[rank0]: RuntimeError: Expected all tensors on cuda:0"])
+@pytest.mark.parametrize("log", [HEALTHY, traceback("OSError: no network") + "step 1 loss 2\n"])
 def test_no_error(project, log):
     result = project.cli("triage", stdin=log.encode())
     assert (result.returncode, result.stdout.count("\n")) == (1, 1)

@@ -1,0 +1,38 @@
+"""Whether a log ends in an exception. A program may also print one that it has handled."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pytest_cudarepro._logs.events import Event
+from pytest_cudarepro._logs.runs import JobRun
+from pytest_cudarepro._logs.tracebacks import Traceback
+
+_LINES_AFTER_A_TRACEBACK = 20
+_LINES_AFTER_A_BARE_EXCEPTION = 3
+_STEPS_IN_A_SUMMARY = 20
+"""A tracker of experiments prints its last figures as the process exits."""
+
+
+class LatestException(NamedTuple):
+    event: Event
+    line: int
+    """That of its latest repeat."""
+    traceback: Traceback | None
+    run: JobRun
+    steps_before: int
+
+    @classmethod
+    def at(
+        cls, line: int, event: Event, traceback: Traceback | None, run: JobRun
+    ) -> LatestException:
+        return cls(event, line, traceback, run, run.survival.steps)
+
+    def ends_a_log_of(self, lines: int, last_run: JobRun) -> bool:
+        if self.run is not last_run or self.event.is_survived:
+            return False
+        steps_after = self.run.survival.steps - self.steps_before
+        if self.traceback and self.traceback.begins_at_the_top:
+            return steps_after <= _STEPS_IN_A_SUMMARY
+        most_lines = _LINES_AFTER_A_TRACEBACK if self.traceback else _LINES_AFTER_A_BARE_EXCEPTION
+        return steps_after == 0 and lines - self.line <= most_lines
