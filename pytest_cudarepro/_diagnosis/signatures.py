@@ -10,6 +10,7 @@ from functools import cache
 
 from pytest_cudarepro._diagnosis.patterns import (
     c10d,
+    core_dumps,
     cuda,
     driver,
     engines,
@@ -17,7 +18,9 @@ from pytest_cudarepro._diagnosis.patterns import (
     libraries,
     nccl,
     processes,
+    rocm,
     schedulers,
+    xla,
 )
 from pytest_cudarepro._diagnosis.patterns.row import MessagePattern, Source
 from pytest_cudarepro._facts.kinds import Kind
@@ -29,6 +32,9 @@ PATTERNS = [
     *cuda.TABLE,
     *libraries.TABLE,
     *driver.TABLE,
+    *core_dumps.TABLE,
+    *rocm.TABLE,
+    *xla.TABLE,
     *nccl.TABLE,
     *c10d.TABLE,
     *schedulers.TABLE,
@@ -46,9 +52,9 @@ _SIGNALS_OF_LAUNCHERS = ("SIGTERM", "SIGINT", "SIGHUP")
 
 # These phrases are everyday English, and count only where the line says that CUDA said them.
 _SAID_BY_CUDA = re.compile(
-    r"cuda[ _]?(?:runtime |driver |kernel |api )?(?:error|failure)|error \[cuda\]|cudasuccess"
+    r"(?:cuda|\bhip)[ _]?(?:runtime |driver |kernel |api )?(?:error|failure)|error \[(?:cuda|hip)\]"
     r"|\bcu(?:da[a-z]|mem|launch|ctx|module|stream|ipc).{0,200}failed|\.cuh?\b.{0,200}failed"
-    r"|failed with error code"
+    r"|failed with error code|cudasuccess|cudagetdevicecount\(\)\. did"
 )
 _EVERYDAY = {
     "misaligned address": Kind.MISALIGNED_ADDRESS,
@@ -64,8 +70,8 @@ _OTHER_MESSAGES = re.compile(
     "|stub library|system not yet initialized"
 )
 _ANY_CUDA_ERROR = re.compile(
-    r"cuda (?:runtime |driver )?error ?(?::|\(.{1,200}\):) ?(?!no error)\S"
-    r"|cuda failure (?:\d{1,4} )?'|error \[cuda\]|== cudasuccess \(\d"
+    r"(?:cuda|\bhip) (?:runtime |driver )?error ?(?::|\(.{1,200}\):|(?:in|at) \S+:\d+ ?:) ?"
+    r"(?!no error)\S|cuda failure (?:\d{1,4} )?'|error \[(?:cuda|hip)\]|== cudasuccess \(\d"
     # ncclUnhandledCudaError only wraps the error that a later line, or a warning, names.
     r"|(?<!ncclunhandled)cudaerror: "
 )
@@ -82,7 +88,7 @@ _WHOLE_MESSAGES = {
 }
 _SHORTEST_START = 10
 """Fewer characters than these do not tell which message has been cut short."""
-_NOT_AN_ERROR = re.compile(r"nccl info|search for .?cudaerror")
+_NOT_AN_ERROR = re.compile(r"nccl info|search for .?(?:cuda|hip)error")
 _CUT_IN = re.compile(r"(?:runtime|accelerator|backend|memory)error: |cuda error: |nccl warn ")
 _LIBRARY_KINDS = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR)
 _OF_THE_GROUP = (

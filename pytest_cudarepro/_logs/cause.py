@@ -20,6 +20,7 @@ _OF_A_BARE_STOP = re.compile(
     r"(?i)cancelled at \S+(?: due to (?:task failure|signal.*))? \*\*\*|sigterm"
     r"|(?:signal:|received) 15|^KeyboardInterrupt"
 )
+_BEFORE_AN_ABORT = re.compile(r"what\(\):|Terminating process because")
 _OF_AN_ENGINES_PARENT = re.compile(r"(?i)engine|scheduler|sigquit")
 
 
@@ -151,7 +152,7 @@ def _as_printed_error(event: Event, position: int, *, follows_a_peer: bool) -> r
         is_exit=event.is_a_death and not event.signal,
         is_own=event.source is Source.OWN,
         is_a_bare_stop=kind is Kind.STOPPED and bool(_OF_A_BARE_STOP.search(event.text)),
-        aborts=kind is Kind.COLLECTIVE_TIMEOUT or "what():" in event.text,
+        aborts=kind is Kind.COLLECTIVE_TIMEOUT or bool(_BEFORE_AN_ABORT.search(event.text)),
         gives_a_reason=event.gives_a_reason,
     )
 

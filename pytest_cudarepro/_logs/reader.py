@@ -177,7 +177,11 @@ class _Reader:
             reading = Reading(kind=Kind.EXCEPTION)
         if reading is None or reading.source is Source.HARMLESS:
             return matters
-        if not lines.quotes_source(message, line_before):
+        if reading.source is Source.RECOVERY:
+            self.runs.open.survival.leave_behind(_is_a_warning_of_a_hang)
+        elif reading.source is Source.SHUTDOWN:
+            self.runs.open.is_shut_down |= not self.runs.open.has_failed
+        elif not lines.quotes_source(message, line_before):
             self._keep(number, message, reading, line_before)
         return matters
 
@@ -227,8 +231,12 @@ class _Reader:
             self._add_traceback(event, traceback)
         elif message.body.startswith("Fatal Python error"):
             event.place = self._tracebacks.crash(message)
+        if self.runs.open.is_shut_down and _may_follow_from_a_shutdown(event):
+            return
         _add_operation(event, message)
         self._attribute(event, reading)
+        if "and exception:" in event.text:  # torch's test harness quotes the rank's traceback
+            self._tracebacks.next_label = event.label
         if event.is_root and (agent := _AGENT.search(message.whole)):
             event.agent = agent[1]
         # A rank that a launcher has seen die first of SIGTERM did not get it from that launcher.
@@ -300,6 +308,16 @@ class _Reader:
         if reading.signal == "SIGKILL" and pid in self._terminated:
             return replace(reading, kind=None, signal="")
         return reading
+
+
+def _is_a_warning_of_a_hang(event: Event) -> bool:
+    return event.kind is Kind.HANG and event.source is Source.WAITING
+
+
+def _may_follow_from_a_shutdown(event: Event) -> bool:
+    if event.kind is None or event.is_plain or event.is_a_death:
+        return event.signal in ("", "SIGTERM", "SIGINT", "SIGKILL")
+    return event.kind is Kind.PEER_LOST or event.signal == "SIGINT"
 
 
 def _event_of(message: LogMessage, reading: Reading, file: str, number: int) -> Event:

@@ -63,6 +63,8 @@ class JobRun:
     has_ended: bool = False
     """Its launcher has said that it is over."""
     is_stopped: bool = False
+    is_shut_down: bool = False
+    """It is a server that was asked to stop before anything had failed."""
     is_announced: bool = False
     """The log shows its start, so it is surely not the rest of the run before."""
     banners: int = 0
@@ -164,6 +166,8 @@ class RunSplitter:
         if is_start and text.startswith("+") and len(self._commands) < _MOST_COMMANDS:
             self._commands.add(text)
 
+        if is_launch or is_start:
+            run.is_shut_down = False
         is_over = run.has_ended or run.is_stopped
         is_relaunched = is_launch and run.has_failed
         is_restarted = is_over and (is_start or gives_a_size)

@@ -87,6 +87,38 @@ def test_how_an_echo_ends_is_no_cause(case):
     assert answer(log)[0] == kind
 
 
+DEAD = "(APIServer pid=5) vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.\n"
+SHUTDOWNS = [
+    "(APIServer pid=5) INFO 05-06 07:08:09 [launcher.py:9] Shutting down FastAPI HTTP server.\n",
+    "[2026-05-06 07:08:09] SIGTERM received. signum=None frame=None. Draining requests and shutting down...\n",
+]
+
+
+@pytest.mark.parametrize("shutdown", SHUTDOWNS, ids=["vLLM", "SGLang"])
+def test_an_orderly_shutdown_is_no_cause(shutdown):
+    cancelled = traceback("asyncio.exceptions.CancelledError", TOP)
+    assert answer(shutdown + DEAD + PEER + "\n" + cancelled) is None
+    assert answer(DEAD + shutdown)[0] == "peer-lost"
+    assert answer(shutdown + ILLEGAL)[0] == "illegal-memory-access"
+    assert answer(shutdown + "Initializing a V1 LLM engine\n" + DEAD)[0] == "peer-lost"
+
+
+def test_a_bind_is_harmless_only_for_the_listener_of_ras():
+    warning = "n1:7:7 [1] {} NCCL WARN Call to bind failed: Cannot assign requested address\n"
+    assert answer(warning.format("ras/client_support.cc:171 (rasClientInitSocket)")) is None
+    assert answer(warning.format("misc/socket.cc:402"))[0] == "nccl-error"
+
+
+def test_xla_may_take_its_warning_back():
+    stuck = "E rendezvous.cc:99] This thread has been waiting for `a gather` for 10 seconds and may be stuck.\n"
+    unstuck = "E rendezvous.cc:120] This thread is unstuck waiting for `a gather` after 12s.\n"
+    assert [answer(log) for log in (stuck, stuck + unstuck, stuck + unstuck + stuck)] == [
+        ("hang", None, 1),
+        None,
+        ("hang", None, 3),
+    ]
+
+
 def test_the_reason_that_torch_quotes_is_the_cause():
     reason = "socketStartConnect: Call to connect failed: No route to host"
     wrapper = "DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error"

@@ -123,6 +123,36 @@ CASES = {
     "several of srun's tasks": ("srun: error: n1: tasks 0-2: Bus error\nsrun: error: n2: task 3: Bus error", "crash", None),
     "a replica's worker": ("tp_size=2\n(EngineCore_DP1 pid=4) Worker proc VllmWorker-0 died unexpectedly", "crash", 2),
     "a long message": (f"[rank3]: RuntimeError: {'x ' * 5000}{ILLEGAL}", "illegal-memory-access", 3),
+    "ROCm aborts after its fault": (
+        "Memory access fault by GPU node-9 on address 0x10. Reason: Unknown.\n" + summary((2, 2, -6)), "illegal-memory-access", 2,
+    ),
+    "ROCm's memory has failed": ("Memory access fault by GPU node-9 on address 0x10. Reason: DRAM ECC failure.", "hardware-fault", None),
+    "HIP's hint is no error": (
+        "HIP error: invalid device function\nSearch for `hipErrorInvalidDeviceFunction' in the manual", "no-kernel-image", None,
+    ),
+    "JAX loses a task": (
+        "F0506 07:08:09.1 77 client.h:80] Terminating process because the JAX distributed service detected fatal errors.\nAborted (core dumped)",
+        "peer-lost", None,
+    ),
+    "a check of Ray's, and its dead actor": (
+        "(Trainer pid=8) [2026-05-06 07:08:09,1 C 8 9] store.cc:5:  Check failed: it != end\n"
+        "ActorDiedError: The actor died unexpectedly before finishing this task.",
+        "crash", None,
+    ),
+    "a check that is raised is no crash": (traceback("RuntimeError: Check failed: a == b", prefix="[rank1]: "), "exception", 1),
+    "Open MPI aborts, and Slurm cancels": (
+        "[n2:9] *** An error occurred in MPI_Waitall\n[n2:9] *** reported by process [77,5]\n"
+        "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***\nsrun: error: n1: tasks 0-3: Killed",
+        "crash", 5,
+    ),
+    "Open MPI's number is no rank": ("[n2:9] *** An error occurred in MPI_Init\n[n2:9] *** reported by process [77,140733193388037]", "crash", None),
+    "MPICH aborts": ("Abort(17) on node 4 (rank 1 in comm 3): Fatal error in internal_Recv: Message truncated", "crash", 4),
+    "torch's harness quotes a rank": (
+        traceback("RuntimeError: Process 2 exited with error code 10 and exception:") + traceback("KeyError: 'a'"), "exception", 2,
+    ),
+    "a communicator that does not block": (
+        "world_size=2\n[rank0]: DistBackendError: NCCL timeout in: NCCLUtils.cpp:160", "collective-timeout", 1,
+    ),
     "a page from a browser": (
         f"Sign in\nCUDA error: invalid argument\n#77\nOpen\nCUDA error: invalid argument #77\n[rank1]: {OOM}", "out-of-memory", 1,
     ),

@@ -27,6 +27,14 @@ BEYOND_THE_EXAMPLES = [
     ("cuda-error", "CUDA error: operation not permitted when stream is capturing"),
     ("cuda-error", "BatchPrefill failed with error code invalid resource handle"),
     ("cuda-error", "CUresult error: 401 in cu_mem_map"),
+    ("context-lost", "CUresult error: 721 in cu_launch"),
+    ("context-lost", "CUDA driver error: 810"),
+    ("cuda-error", "CUDA error in gemm.cu:88: the stream is gone"),
+    ("invalid-argument", "HIP error: invalid argument"),
+    ("cuda-error", "HIP error: shared object initialization failed"),
+    ("illegal-memory-access", "Xid (PCI:0000:2a:00): 13, Graphics SM Warp Exception on (GPC 1): MMU Fault"),
+    ("illegal-memory-access", "CUDA Exception: Warp Out of range Address"),
+    ("collective-timeout", "NCCL timeout when waiting for nonblocking call to become successful."),
 ]  # fmt: skip
 # These are the errors that name a reason by themselves, whatever else a log holds.
 EXAMPLES = [

@@ -56,6 +56,28 @@ TABLE = [
             ),
         ),
         Message(
+            r"nccl timeout (?:in: |when waiting for nonblocking call)",
+            example="torch.distributed.DistBackendError: NCCL timeout in: NCCLUtils.cpp:160",
+        ),
+        Message(
+            r"timed out in blocking wait",
+            example="Work WorkNCCL(SeqNum=9, OpType=BROADCAST) timed out in blocking wait.",
+        ),
+        # These are of the backend `nccl2`.
+        Message(
+            r"(?:nccl|collective) operation timed out",
+            example="timeout - collective operation timed out",
+        ),
+        Message(
+            r"timeout watchdog detected operation timeout",
+            example="timeout - timeout watchdog detected operation timeout",
+        ),
+        Message(r"work timed out during finalize", example="Work timed out during finalize"),
+        Message(
+            r"error: operation timed out after \d+ ?ms",
+            example="RuntimeError: Operation timed out after 2000 ms",
+        ),
+        Message(
             r"ran for \d+ milliseconds before timing out",
             example="Timeout(ms)=600000) ran for 600029 milliseconds before timing out.",
         ),

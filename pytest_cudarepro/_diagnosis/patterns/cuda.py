@@ -21,7 +21,7 @@ _RESULTS = {
     **dict.fromkeys((36, 222, 803, 804), Kind.DRIVER_MISMATCH),
     **dict.fromkeys((46, 100, 101), Kind.DEVICE_UNAVAILABLE),
     **dict.fromkeys((214, 220), Kind.HARDWARE_FAULT),
-    **dict.fromkeys((226, 702, 714, 717, 718, 911), Kind.CONTEXT_LOST),
+    **dict.fromkeys((226, 702, 714, 717, 718, 721, 810, 911), Kind.CONTEXT_LOST),
 }
 """The values of `CUresult`."""
 
@@ -207,6 +207,10 @@ TABLE = [
             example="AssertionError: Torch not compiled with CUDA enabled",
         ),
         Message(
+            r"error 802: system not yet initialized",
+            example="Error 802: system not yet initialized",
+        ),
+        Message(
             r"cuda driver initialization failed",
             example="CUDA driver initialization failed, you might not have a CUDA gpu.",
         ),
@@ -232,6 +236,10 @@ TABLE = [
             r"driver (?:api )?error(?: code)?[:=]? \(?"
             r"(?P<code>[1-9]\d{0,2})\)?(?:$| at | in |[,.] )",
             example="RuntimeError: CUDA driver error: 700",
+        ),
+        Message(
+            r"cuda error \(?(?P<code>[1-9]\d{0,2})\)?(?:$| at | in )",
+            example="CUDA error (700) at kernels.cu:31",
         ),
         codes=_RESULTS,
     ),

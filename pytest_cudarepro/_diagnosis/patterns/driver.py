@@ -21,7 +21,7 @@ TABLE = [
     *rows(
         Kind.ILLEGAL_MEMORY_ACCESS,
         Message(
-            _XID + r"13,.{0,300}out of range address",
+            _XID + r"13,.{0,300}(?:out of range address|mmu fault)",
             example=(
                 "NVRM: Xid (PCI:0000:2a:00): 13, Graphics SM Warp "
                 "Exception on (GPC 0, TPC 0, SM 0): Out Of Range Address"

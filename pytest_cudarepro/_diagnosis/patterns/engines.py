@@ -1,7 +1,7 @@
 """vLLM, SGLang, TensorRT-LLM and Ray, which run their workers themselves.
 
-The messages are those of Ray 2.61 and SGLang 0.5.5. Those of vLLM, of TensorRT-LLM and of other
-releases of SGLang come from public logs and copies of their sources.
+The messages are those of Ray 2.61, vLLM 0.11 and 0.36, and SGLang 0.5.5 and 1.0. Those of
+TensorRT-LLM and of other releases come from public logs and copies of their sources.
 """
 
 from __future__ import annotations
@@ -45,6 +45,29 @@ TABLE = [
         source=Source.WAITING,
     ),
     *rows(
+        Kind.OUT_OF_MEMORY,
+        Message(
+            r"no available memory for the cache blocks",
+            example="ValueError: No available memory for the cache blocks.",
+        ),
+        Message(
+            r"larger than the (?:available|maximum number of tokens .{1,30}) kv cache",
+            example="which is larger than the available KV cache memory (2.5 GiB).",
+        ),
+        Message(
+            r"free memory on device .{1,60} on startup is less than",
+            example="Free memory on device (9.1/79.2 GiB) on startup is less than desired",
+        ),
+        Message(
+            r"not enough memory\. please try to increase --mem-fraction",
+            example="Not enough memory. Please try to increase --mem-fraction-static.",
+        ),
+        Message(
+            r"leave no gpu memory for the kv cache",
+            example="Loaded weights leave no GPU memory for the KV cache",
+        ),
+    ),
+    *rows(
         Kind.HOST_OUT_OF_MEMORY,
         Message(
             r"killed due to the node running low on memory",
@@ -78,6 +101,14 @@ TABLE = [
         Message(
             r"worker \w+ pid \d+ died, exit code: (?:-(?P<signal>\d{1,2})|[1-9])",
             example="Worker VllmWorkerProcess pid 4168 died, exit code: -11",
+        ),
+        Message(
+            r"rayworkerproc rank=(?P<rank>\d{1,6}) died unexpectedly",
+            example="RayWorkerProc rank=2 died unexpectedly, shutting down executor.",
+        ),
+        Message(
+            r"subprocess \w+ \(pid=\d+\) crashed with exit code (?:-(?P<signal>\d{1,2})|[1-9])",
+            example="Subprocess scheduler_2 (pid=4168) crashed with exit code -11.",
         ),
         # SGLang names the first that it has asked, and not the first that has died.
         Message(
@@ -124,6 +155,10 @@ TABLE = [
             example="Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.",
         ),
         Message(
+            r"engine core exited unexpectedly",
+            example="[shutdown] MPClient: engine core exited unexpectedly; starting cleanup",
+        ),
+        Message(
             r"engine core initialization failed\. see root cause above",
             example="RuntimeError: Engine core initialization failed. See root cause above.",
         ),
@@ -141,6 +176,19 @@ TABLE = [
                 "pressure (OOM), 1 Workers crashed due to other reasons"
             ),
         )
+    ),
+    *rows(
+        None,
+        Message(
+            r"\[shutdown\] (?:api server: shutdown triggered|enginecore: trigger received)",
+            example="[shutdown] API server: shutdown triggered",
+        ),
+        Message(r"shutting down fastapi http server", example="Shutting down FastAPI HTTP server."),
+        Message(
+            r"draining requests and shutting down",
+            example="signum=None frame=None. Draining requests and shutting down...",
+        ),
+        source=Source.SHUTDOWN,
     ),
     # Ray's services end each other with SIGTERM at the end of every session.
     *harmless(

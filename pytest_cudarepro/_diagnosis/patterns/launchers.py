@@ -1,7 +1,7 @@
-"""torchrun, DeepSpeed, accelerate, MPI's launchers, Lightning and `torch.multiprocessing`.
+"""torchrun, DeepSpeed, accelerate, MPI, Lightning, `torch.multiprocessing` and torch's tests.
 
-The messages are those of torch 2.14, Lightning 2.6 and Python's `subprocess`. Those of DeepSpeed
-and of MPI's launchers come from public logs.
+The messages are those of torch 2.14, Lightning 2.6, Open MPI 4 and 5, MPICH 5 and Python's
+`subprocess`. Those of DeepSpeed and Horovod come from public logs.
 """
 
 from __future__ import annotations
@@ -50,6 +50,10 @@ TABLE = [
             example="MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD",
         ),
         Message(
+            r"process(?:es)? (?P<rank>\d{1,6})(?: \d+)* exited with error code \d",
+            example="RuntimeError: Process 1 exited with error code 10 and exception:",
+        ),
+        Message(
             r"has exited due to process rank (?P<rank>\d{1,6})",
             example="mpirun has exited due to process rank 1 with PID 4168 on",
         ),
@@ -83,6 +87,39 @@ TABLE = [
         ),
         source=Source.SUPERVISOR,
         ends_run=True,
+    ),
+    # An error of MPI's ends the job at once. Some MPIs print a number that is no rank.
+    *rows(
+        Kind.CRASH,
+        Message(
+            r"\*\*\* an error occurred in mpi_",
+            example="[n1:04168] *** An error occurred in MPI_Bcast",
+        ),
+        Message(
+            r"\*\*\* reported by process \[\d+,(?P<rank>\d{1,5})\]",
+            example="[n1:04168] *** reported by process [56171,3]",
+        ),
+        Message(
+            r"\babort\(-?\d+\)(?: on node (?P<rank>\d{1,6}))?(?: \(rank \d+ in comm \d+\))?: ",
+            example="Abort(3) on node 6 (rank 6 in comm 0): application called MPI_Abort",
+        ),
+        Message(
+            r"fatal error in (?:p?mpi|internal)_\w+: ",
+            example="Fatal error in PMPI_Bcast: Message truncated, error stack:",
+        ),
+    ),
+    *rows(
+        Kind.HANG,
+        Message(
+            r"process \d+ terminated or timed out after",
+            example="RuntimeError: Process 0 terminated or timed out after 300.1 seconds",
+        ),
+        source=Source.WAITING,
+    ),
+    *rows(
+        Kind.PEER_LOST,
+        Message(r"horovod has been shut down", example="Horovod has been shut down."),
+        source=Source.INDIRECT,
     ),
     *rows(
         Kind.HOST_OUT_OF_MEMORY,

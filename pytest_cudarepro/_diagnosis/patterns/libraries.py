@@ -38,7 +38,7 @@ TABLE = [
             ),
         ),
         Message(
-            r"cublas(?:lt)? error:",
+            r"cublas(?:lt)? error(?::| \(code)",
             example="cuBLAS Error: the function failed to launch on the GPU",
         ),
     ),
@@ -81,6 +81,10 @@ TABLE = [
             ),
         ),
         Message(
+            r"ran out of memory in memory space hbm",
+            example="Ran out of memory in memory space hbm. Used 20.00G of 16.00G hbm.",
+        ),
+        Message(
             r"out of memory while trying to allocate \d",
             example="Out of memory while trying to allocate 49807360 bytes.",
         ),
@@ -117,10 +121,6 @@ TABLE = [
         Message(
             r"error code \d: (?:outofmemory|cuda runtime \(out of memory)",
             example="Error Code 2: OutOfMemory (Requested size was 1073741824 bytes.)",
-        ),
-        Message(
-            r"hip (?:error: )?out of memory",
-            example="HIP out of memory. Tried to allocate 20.00 GiB.",
         ),
         Message(
             r"torch\.(?:cuda\.)?outofmemoryerror: ",

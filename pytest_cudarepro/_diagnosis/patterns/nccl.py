@@ -13,7 +13,7 @@ TABLE = [
     *rows(
         Kind.NCCL_ERROR,
         Message(
-            r"nccl error(?: in\b|:| \d)",
+            r"nccl error(?: in\b|:| \d|, unhandled)",
             example="NCCL error in: NCCLUtils.hpp:268, invalid usage, NCCL version 2.21.5",
         ),
         Message(
@@ -125,6 +125,22 @@ TABLE = [
             example="NCCL WARN Message truncated : received 1024 bytes instead of 512",
         ),
         Message(
+            r"collective mismatch error",
+            example="NCCL WARN NET/IB : collective mismatch error, local size 64 remote size 32",
+        ),
+        Message(
+            r"net/socket ?: no (?:usable listening )?interface found",
+            example="NCCL WARN NET/Socket : no interface found",
+        ),
+        Message(
+            r"attempted to connect incompatible devices",
+            example="NCCL WARN NET/IB : Attempted to connect incompatible devices: [0]mlx5_2:1/IB",
+        ),
+        Message(
+            r"mnnvl \(cliquesize \d+\) is available but not",
+            example="NCCL WARN MNNVL (cliqueSize 4) is available but not working on this system.",
+        ),
+        Message(
             r"failed to bind nvlink sharp",
             example="Failed to bind NVLink SHARP (NVLS) Multicast memory of size 4194304",
         ),
@@ -163,6 +179,13 @@ TABLE = [
         ),
     ),
     *rows(
+        Kind.HOST_OUT_OF_MEMORY,
+        Message(
+            r"(?:failed to cuda host alloc|nccl warn failed to malloc) \d+ bytes",
+            example="NCCL WARN Failed to CUDA host alloc 8388608 bytes",
+        ),
+    ),
+    *rows(
         Kind.COLLECTIVE_TIMEOUT,
         Message(
             r"deepep (?:[\w:]+ ){0,5}timeout",
@@ -184,6 +207,15 @@ TABLE = [
         source=Source.INDIRECT,
     ),
     *harmless(
+        # Only the file tells that it is the listener of RAS, without which NCCL goes on.
+        Message(
+            r"client_support\.cc:\d+ (?:\(\w+\) )?nccl warn",
+            example="ras/client_support.cc:170 NCCL WARN Call to bind failed: Permission denied",
+        ),
+        Message(
+            r"proceeding without nvls support",
+            example="Failed to bind NVLink SHARP (NVLS) memory. Proceeding without NVLS support.",
+        ),
         Message(
             r"nccl.{0,400}, retrying",
             example=(

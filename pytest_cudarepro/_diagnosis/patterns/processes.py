@@ -69,7 +69,14 @@ TABLE = [
         signal="SIGFPE",
     ),
     *rows(
-        Kind.CRASH, Message(r"what\(\): ", example="  what():  std::bad_alloc"), signal="SIGABRT"
+        Kind.CRASH,
+        Message(r"what\(\): ", example="  what():  std::bad_alloc"),
+        # Only the prefixes of Ray and of glog show that a failed check is fatal.
+        Message(
+            r"(?:\d c \d+ \d+\]|\bf\d{4,8} [\d:.]{8,20} |a bug in ray).{0,400}check failed",
+            example="[2026-01-05 10:00:00,100 C 4168 4168] worker.cc:90:  Check failed: is_known",
+        ),
+        signal="SIGABRT",
     ),
     # An engine or a launcher may have killed its own processes, after another failure.
     *rows(

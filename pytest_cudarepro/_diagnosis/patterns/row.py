@@ -29,6 +29,10 @@ class Source(Enum):
     """It is the cause only where nothing else is."""
     HARMLESS = auto()
     """The line only looks like an error."""
+    RECOVERY = auto()
+    """The process takes back its warning of a hang."""
+    SHUTDOWN = auto()
+    """A server has been asked to stop, and its processes now lose each other."""
 
 
 class Message(NamedTuple):

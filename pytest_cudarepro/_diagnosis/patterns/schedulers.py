@@ -78,6 +78,7 @@ TABLE = [
                 " AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"
             ),
         ),
+        Message(r"srun: error: node failure on", example="srun: error: Node failure on n2"),
         Message(
             r"job killed: (?:walltime|cput) \S+ exceeded limit",
             example="=>> PBS: job killed: walltime 7230 exceeded limit 7200",
