@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from pytest_cudarepro._logs import frames
 from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.events import Place
 from pytest_cudarepro._logs.labels import RankLabel, Scope
@@ -18,17 +19,7 @@ _FRAME = re.compile(
     r"|^(?:File )?(?P<file2>\S{1,400}\.py):(?P<line2>\d{1,7}),? in (?P<function2>[\w.<>]+)"
     r"|^Cell (?P<file3>In\[\d{1,5}\]), line (?P<line3>\d{1,7})"
 )
-# A log comes from another machine, so only the form of a path can tell.
-_NOT_OWN = re.compile(
-    r"[/\\](?:site|dist)-?packages[/\\]|(?:^|[/\\])lib(?:64)?[/\\]python\d|\\Lib\\"
-    r"|^<|^python/ray/|\.pyx$|\.pxi$|/bin/[\w-]+$|torchinductor_|/pytest_cudarepro/_"
-    r"|(?:^|/)torch/(?:_\w+|random|amp|autograd|cuda|distributed|fx|multiprocessing"
-    r"|nn|optim|utils|functional|serialization)[/.]"
-)
 _SPAWNED = re.compile(r"Process (\d{1,3}) terminated with the following error")
-_COLLECTIVE = re.compile(
-    r"_?(?:all_|reduce|broadcast|barrier|gather|scatter|i?send|i?recv|monitored_)"
-)
 _CLASS = re.compile(
     r"(?!KeyboardInt|SystemExit)(?:\w+\.)*[A-Z][a-z]+[A-Z]\w*(?:: |$)"
     r"|(?:\w+\.)+[a-z]*(?:error|timeout): "
@@ -83,14 +74,12 @@ class Traceback:
         if function == "_bootstrap" and file.endswith("multiprocessing/process.py"):
             place.is_in_a_child = True
         has_innermost_line = self.is_reversed and place.where is not None
-        if not has_innermost_line and not _NOT_OWN.search(file):
-            file_name = re.split(r"[/\\]", file)[-1]
-            place.where = f"{file_name}:{line}"
+        if not has_innermost_line and frames.is_own(file):
+            place.where = frames.as_place(file, line)
             place.call = None
             if len(self.own_lines) < _MOST_OWN_LINES:
                 self.own_lines[place.where] += 1
-        is_a_collective = file.endswith("distributed_c10d.py") and _COLLECTIVE.match(function)
-        if is_a_collective and place.call is None:
+        if frames.is_a_collective(file, function) and place.call is None:
             place.call = function
 
 
