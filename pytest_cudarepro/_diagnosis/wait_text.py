@@ -89,7 +89,9 @@ def state_of(rank: int, situation: Situation) -> str:
         return "its code has returned, but its GPU work has not finished"
     if state.stacks.awaits_a_task:
         return "waiting for the next task"
-    doing = f"waiting in {wait.name}" if wait else state.progress.value
+    doing = state.progress.value
+    if wait:
+        doing = f"waiting in {wait.name}" if wait.name else "waiting"
     return f"{doing} at {line or 'an unknown place'}"
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.failure import Failure, LogLine
 from pytest_cudarepro._facts.kinds import Kind
-from pytest_cudarepro._logs import culprit, ranking
+from pytest_cudarepro._logs import culprit, ranking, standstill
 from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._logs.events import Event, Place
@@ -26,7 +27,29 @@ _OF_AN_ENGINES_PARENT = re.compile(r"(?i)engine|scheduler|sigquit")
 
 def find_cause(errors: LogErrors, *, any_exception: bool = False) -> Failure | None:
     """A Python exception counts only where it has ended a process, or if `any_exception`."""
-    job = errors.settle()
+    failure = _among_the_errors(errors, errors.settle(), any_exception=any_exception)
+    if not errors.reports:
+        return failure
+    if failure is None or failure.kind is Kind.STOPPED:
+        failure = _of_the_reports(errors, stop=failure)
+    elif not failure.kind.is_of_waiting:
+        return failure
+    return standstill.with_the_culprit(failure, errors.reports)
+
+
+def _of_the_reports(errors: LogErrors, stop: Failure | None) -> Failure:
+    """A job is often stopped once its stacks have been taken."""
+    first = errors.reports[0]
+    kind = first.report.kind if first.report else None
+    assert kind is not None
+    [line] = log_lines([first], errors)
+    failure = Failure(kind, None, message=first.text, printed=replace(line, kind=kind, rank=None))
+    if stop and stop.printed:
+        return replace(failure, echoes=(stop.printed, *stop.echoes))
+    return failure
+
+
+def _among_the_errors(errors: LogErrors, job: Topology, *, any_exception: bool) -> Failure | None:
     # An agent of torchrun logs that its port is taken, and may well go on.
     every = [
         event
@@ -85,6 +108,7 @@ def _as_failure(cause: Event, events: list[Event], errors: LogErrors, job: Topol
         called=one_line(place.call or "") or None,
         signal=cause.signal or None,
         message=cause.text,
+        evidence=_kernel_of(cause, place, events),
         printed=log_lines([cause], errors)[0],
         echoes=log_lines([event for event in events if event is not cause], errors),
     )
@@ -179,6 +203,17 @@ def _place(cause: Event, rank: int | None, actor: Actor | None, events: Sequence
     where = next((place.where for place in places if place.where), None)
     call = places[0].call if places else None
     return Place(where or _line_that_started_the_engine(events), call)
+
+
+def _kernel_of(cause: Event, place: Place, events: Sequence[Event]) -> tuple[str, ...]:
+    """A tool may name it below the job's own error."""
+    for event in [cause, *events]:
+        if event.kind is cause.kind and event.place and event.place.kernel:
+            words = f"in the kernel {one_line(event.place.kernel, 200)}"
+            if event.place.where not in (None, place.where):
+                words += f", at {event.place.where}"
+            return (words,)
+    return ()
 
 
 def _line_that_started_the_engine(events: Sequence[Event]) -> str | None:

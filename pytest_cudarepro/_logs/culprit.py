@@ -48,6 +48,9 @@ def find(cause: Event, events: Sequence[Event], topology: Topology, *, hides_ran
         return None, "several of srun's tasks have ended, and the log does not say which was first"
 
     rank, note = _reporting(cause, events)
+    # A watchdog also gets stuck as it aborts a wait, so it shows no more than a silent rank does.
+    if cause.kind is Kind.HANG and rank is not None and any(event.is_waiting for event in events):
+        return _absent(cause, events, topology, hides_ranks=hides_ranks)
     if rank is None and topology.size and _is_an_unlabelled_fault(cause, events):
         silent_rank, reason = _absent(cause, events, topology, hides_ranks=hides_ranks)
         if silent_rank is not None:

@@ -21,6 +21,8 @@ class LogErrors:
     """
 
     events: list[Event] = field(default_factory=list)
+    reports: list[Event] = field(default_factory=list)
+    """The stacks and reports of other tools, unless the job has gone on after them."""
     facts: SeenSetup = field(default_factory=SeenSetup)
     seen_ranks: SeenRanks = field(default_factory=SeenRanks)
     hides_ranks: bool = False
@@ -41,7 +43,8 @@ class LogErrors:
         setup = SeenSetup()
         run, runs = reader.read(log, name, setup)
         of_log = LogErrors(
-            events=list(run.events.values()),
+            events=run.errors,
+            reports=run.reports,
             facts=setup,
             has_text=bool(log.head.strip()),
             seen_ranks=run.seen_ranks,
@@ -50,7 +53,8 @@ class LogErrors:
         )
         if first := runs.first_failed:
             of_log.first_failed = LogErrors(
-                events=list(first.events.values()),
+                events=first.errors,
+                reports=first.reports,
                 seen_ranks=first.seen_ranks,
                 hides_ranks=first.hides_ranks,
             )
@@ -58,6 +62,7 @@ class LogErrors:
 
     def merge(self, other: LogErrors) -> None:
         self.events += other.events
+        self.reports += other.reports
         self.dumps += other.dumps
         self.has_text |= other.has_text
         self.facts.merge(other.facts)
@@ -69,6 +74,6 @@ class LogErrors:
     def settle(self) -> Topology:
         """Give each event its rank."""
         topology = Topology(self.seen_ranks)
-        for event in self.events:
+        for event in [*self.events, *self.reports]:
             event.rank = topology.rank_of(event.label)
         return topology

@@ -8,6 +8,7 @@ from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.actors import Actor
 from pytest_cudarepro._logs.labels import RankLabel
+from pytest_cudarepro._logs.reports.report import Report
 
 
 @dataclass(slots=True)
@@ -18,6 +19,8 @@ class Place:
     """The last line of the user's own code."""
     call: str | None = None
     """The collective that it has called."""
+    kernel: str | None = None
+    """The kernel in which a tool has found the fault. `where` may then be a line of its source."""
     is_in_a_child: bool = False
     """multiprocessing has started the process, so an actor's prefix is only that of its parent."""
 
@@ -40,6 +43,8 @@ class Event:
     """It is settled once all logs are read."""
     count: int = 1
     place: Place | None = None
+    report: Report | None = None
+    """It is no error, but what a tool has printed of the job."""
     absent: tuple[int, ...] = ()
     """The ranks for which it says that it has waited."""
     detail: str = ""

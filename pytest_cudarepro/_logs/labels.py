@@ -83,6 +83,8 @@ _FILE_OF_A_RANK = re.compile(
     rf"(?i)(?<!node.|lora.)(?<!node|lora)(?P<local>local.?)?rank[-_.=]?{_NUMBER}(?:[^/]*|/[^/]*)$"
 )
 _FILE_OF_TORCHRUN = re.compile(rf"(?P<node>.*/|){_NUMBER}/(?:std(?:err|out)\.log|error\.json)")
+_TITLE_OF_A_WORKER = re.compile(r"::(?:scheduler|Worker)((?:_[A-Z_]{2,7}\d{1,4}){1,6})")
+_LOCAL_RANK_OPTION = re.compile(rf"--local[-_]rank[= ]{_NUMBER}")
 _SAMPLE_CHARACTERS = 20_000
 
 
@@ -110,6 +112,15 @@ def label_in_name(path: str) -> RankLabel | None:
     if found["local"]:
         return RankLabel(Scope.NODE, int(found[2]))
     return RankLabel(Scope.WORLD, int(found[2]))
+
+
+def label_in_title(title: str) -> RankLabel | None:
+    """The label in a process's command line, or in the title that an engine has given it."""
+    if worker := _TITLE_OF_A_WORKER.search(title):
+        return _worker_named(worker[1], is_of_sglang=title.startswith("sglang"))
+    if local := _LOCAL_RANK_OPTION.search(title):
+        return RankLabel(Scope.NODE, int(local[1]))
+    return None
 
 
 def labels_in(text: str, *, has_task_numbers: bool) -> Iterator[RankLabel]:

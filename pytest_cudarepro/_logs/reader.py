@@ -13,8 +13,10 @@ from pytest_cudarepro._facts.members import MOST_RANKS
 from pytest_cudarepro._logs import actors, labels, lines, runs, seen_ranks, seen_setup, tracebacks
 from pytest_cudarepro._logs.ending import LatestException
 from pytest_cudarepro._logs.events import Event, Place
+from pytest_cudarepro._logs.kernels import KernelPlaces
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.lines import LogMessage
+from pytest_cudarepro._logs.reports import following
 from pytest_cudarepro._logs.runs import JobRun, RunSplitter, shape_of
 from pytest_cudarepro._logs.scan import Keywords, LogScanner
 from pytest_cudarepro._logs.seen_ranks import SeenRanks
@@ -33,6 +35,7 @@ _KEYWORDS = Keywords(
         *actors.KEYWORDS,
         *runs.KEYWORDS,
         *tracebacks.KEYWORDS,
+        *following.KEYWORDS,
         "cause",
         "keyboardinterrupt",
     },
@@ -107,6 +110,8 @@ class _Reader:
         self._setup = setup
         self._titles = title_lines(head)
         self._tracebacks = Tracebacks()
+        self._reports = following.Reports()
+        self._kernels = KernelPlaces()
         self._last: Event | None = None
         """The last error, if the job may have gone on after it."""
         self._latest: LatestException | None = None
@@ -160,13 +165,17 @@ class _Reader:
     def _visit_message(self, number: int, message: LogMessage, line_before: str) -> bool:
         if message.body.startswith("traceback : Traceback"):
             self._tracebacks.next_label = self._summary_rank
+        self._kernels.follow(number, message.body)
+        if self._is_of_a_report(number, message, line_before):
+            self._want(number + following.LINES_WITHIN_A_REPORT)
+            return True
         is_code = message.is_code
         reading = None
         if not is_code:
             reading = lines.error_in(message)
         is_in_a_traceback = self._tracebacks.follow(number, message)
         if is_in_a_traceback and reading is None:
-            self.wants_until = number + tracebacks.LINES_OF_A_FRAME
+            self._want(number + tracebacks.LINES_OF_A_FRAME)
             return True
         if is_code:
             return False
@@ -184,6 +193,27 @@ class _Reader:
         elif not lines.quotes_source(message, line_before):
             self._keep(number, message, reading, line_before)
         return matters
+
+    def _want(self, line: int) -> None:
+        self.wants_until = max(self.wants_until, line)
+
+    def _is_of_a_report(self, number: int, message: LogMessage, line_before: str) -> bool:
+        if self._reports.continues(number, message):
+            return True
+        report = self._reports.begun_by(number, message, line_before)
+        if report is None:
+            return False
+        event = Event(
+            kind=None,
+            label=report.label or message.label or self.of_file,
+            file=self._name,
+            line=number,
+            text=one_line(report.heading, _LONGEST_TEXT),
+            source=Source.INDIRECT,
+            report=report,
+        )
+        self.runs.open.keep(event)
+        return True
 
     def _learn(self, message: LogMessage) -> bool:
         """Note what the line says of the job, and return whether more of its shape may matter."""
@@ -246,6 +276,9 @@ class _Reader:
 
         self._went_on_to(number)
         kept = self.runs.keep(event, ends_run=reading.ends_run)
+        if kept is event:
+            self._kernels.watch(event)
+            self._want(self._kernels.wants_until)
         if event.is_plain and message.is_exception:
             self._latest = LatestException.at(number, kept, traceback, self.runs.open)
         if kept is event and (event.is_plain or event.source is Source.INDIRECT):

@@ -78,11 +78,23 @@ class JobRun:
     _texts: dict[object, dict[str, str]] = field(default_factory=dict)
     """For each sort of event, the first text of each shape."""
 
+    @property
+    def errors(self) -> list[Event]:
+        return [event for event in self.events.values() if event.report is None]
+
+    @property
+    def reports(self) -> list[Event]:
+        return [
+            event
+            for event in self.events.values()
+            if event.report and event.report.kind and not event.is_survived
+        ]
+
     def keep(self, event: Event) -> Event:
         """Add the event. Return it, or the earlier one that it repeats."""
         # One notice alone shows no failure.
         is_telling = event.kind is not None or bool(self.events)
-        if is_telling and not (event.is_plain or event.is_quoted):
+        if is_telling and not (event.is_plain or event.is_quoted or event.report):
             self.has_failed = True
         if event.kind is Kind.STOPPED:
             self.is_stopped = True
@@ -102,7 +114,7 @@ class JobRun:
         if len(self.events) >= _MOST_EVENTS:
             self.hides_ranks = True
             process = None, None
-        key = sort, process, first_text
+        key = sort, process, event.report or first_text
         first = self.events.get(key)
         if first and not first.is_survived:
             first.count += event.count
@@ -220,6 +232,7 @@ class RunSplitter:
         self.open = JobRun()
         if all(event.is_survived and not event.is_fatal for event in later.events.values()):
             later.has_failed = False
+        later.has_failed |= bool(later.reports)
         if kept.has_failed and (later.is_announced or _is_another_run(kept, later)):
             self.are_several = True
             if later.has_failed:

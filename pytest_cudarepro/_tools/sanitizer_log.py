@@ -175,16 +175,22 @@ def _kind_of(heading: str) -> str | None:
     return None
 
 
+def kernel_and_source_in(text: str) -> tuple[str | None, str | None]:
+    """The source is a file and a line, which only a kernel built with `-lineinfo` has."""
+    if place := _KERNEL.search(text):
+        return place[1], place[2]
+    if place := _OLD_KERNEL.search(text):
+        return place[2], place[1]
+    return None, None
+
+
 def _finding(kind: str, record: list[str]) -> SanitizerFinding:
     text = "\n".join(record)
     on_device = text.partition("Saved host backtrace")[0]
     if "is misaligned" in on_device:
         kind = "misaligned-access"
-    kernel = source = thread = address = None
-    if place := _KERNEL.search(on_device):
-        kernel, source = place.groups()
-    elif place := _OLD_KERNEL.search(on_device):
-        source, kernel = place.groups()
+    kernel, source = kernel_and_source_in(on_device)
+    thread = address = None
     if found := _THREAD.search(on_device):
         thread = found[0]
     if found := _ADDRESS.search(on_device):

@@ -60,7 +60,8 @@ CASES = {
         "ProcessRaisedException:\n\n-- Process 2 terminated with the following error:\n" + traceback(OOM), "out-of-memory", 2,
     ),
     "spawn's signal": ("ProcessExitedException: process 1 terminated with signal SIGFPE", "crash", 1),
-    "one watchdog is stuck": (timeouts(0, 1) + STUCK.format(3), "hang", 3),
+    "one watchdog is stuck": (timeouts(0, 1, 2, of=4) + STUCK.format(3), "hang", 3),
+    "it may be stuck in a wait like the others'": (timeouts(0, 1) + STUCK.format(3), "hang", None),
     "stuck after a timeout": (timeouts(0, 2, of=3) + STUCK.format(0), "collective-timeout", 1),
     "told of a timeout": (
         timeouts(0, 2, of=3) + "[rank1]:[E1 x.cpp:6] Received a dump signal due to a collective timeout from  rank 0", "collective-timeout", 1,
@@ -92,7 +93,7 @@ CASES = {
     "an engine waits for a worker that has failed": (
         f"(EngineCore_DP0 pid=4) TimeoutError: RPC call to sample timed out.\n(Worker_TP1 pid=6) {OOM}", "out-of-memory", 1,
     ),
-    "SGLang's watchdog": ("[2026-01-01 00:00:00 TP2] Scheduler watchdog timeout (self.watchdog_timeout=60, self.soft=False)", "hang", 2),
+    "SGLang's watchdog": ("[2026-01-01 00:00:00 TP2] Scheduler watchdog timeout (self.watchdog_timeout=60, self.soft=False)", "hang", None),
     "DeepEP traps after its timeout": (
         "DeepEP combine NVL sender timeout, channel: 1\n[rank4]: RuntimeError: CUDA error: unspecified launch failure", "collective-timeout", None,
     ),

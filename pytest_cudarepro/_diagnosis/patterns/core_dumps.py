@@ -11,7 +11,7 @@ from pytest_cudarepro._facts.kinds import Kind
 
 def _exceptions(kind: Kind, names: str, example: str) -> list[MessagePattern]:
     """The driver spells a name with underscores where cuda-gdb has spaces."""
-    names = names.replace(" ", "[ _]")
+    names = names.replace(" ", "[ _-]")
     return rows(
         kind,
         Message(

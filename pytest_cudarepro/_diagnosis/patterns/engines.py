@@ -13,16 +13,17 @@ TABLE = [
     *rows(
         Kind.HANG,
         Message(
-            r"watchdog timeout \((?:self\.)?watchdog_timeout=[\d.]+(?:, self\.soft=false)?\)",
-            example="[2026-01-05 10:00:00 TP2] Watchdog timeout (self.watchdog_timeout=300)",
-        ),
-        Message(
             r"hang detected on rank (?P<rank>\d{1,6})",
             example="Hang detected on rank 2 in PyExecutor.",
         ),
     ),
     *rows(
         Kind.HANG,
+        # It fires in the ranks that wait too, and the first to do so ends them all.
+        Message(
+            r"watchdog timeout \((?:self\.)?watchdog_timeout=[\d.]+(?:, self\.soft=false)?\)",
+            example="[2026-01-05 10:00:00 TP2] Watchdog timeout (self.watchdog_timeout=300)",
+        ),
         Message(
             r"rpc call to \w+ timed out",
             example="TimeoutError: RPC call to execute_model timed out.",

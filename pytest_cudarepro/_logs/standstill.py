@@ -1,0 +1,169 @@
+"""Whom the reports of other tools blame, where a job has waited or stands still."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_cudarepro._diagnosis import blame
+from pytest_cudarepro._diagnosis.diagnose import survey
+from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._facts.rank_state import Progress, RankState, RankStates
+from pytest_cudarepro._facts.roster import Roster, Who
+from pytest_cudarepro._facts.stacks import Frame, Stacks
+from pytest_cudarepro._logs import frames
+from pytest_cudarepro._logs.events import Event
+from pytest_cudarepro._logs.reports.report import ReportOnCollectives
+from pytest_cudarepro._logs.reports.stacks import PrintedStacks
+
+_OF_A_HELPER = re.compile(
+    r"distributed/elastic/agent/|deepspeed/launcher/|accelerate/commands/|resource_tracker\.py"
+    r"|_inductor/compile_worker/|data/_utils/worker\.py|multiprocessing/spawn\.py join"
+)
+"""A file, or a file and a function, that only a launcher or a rank's helper is in."""
+_NATIVE_WAIT = re.compile(r"(?i)^cu\w*(?:synchronize|memcpy)|nccl|gloo|c10d::")
+_PYTHON_WAIT = re.compile(
+    r"torch/cuda/\w+\.py synchronize|/py?nccl\w*\.py |torch/distributed/.* _?\w*wait"
+)
+_WAIT_ON_THE_HOST = re.compile(
+    r"(?:^|/)(?:queue|queues|selectors|socket|ssl|connection|subprocess)\.py"
+)
+_A_SINGLE_STACK = "one stack shows neither that the job hangs nor for whom it waits"
+
+
+def with_the_culprit(failure: Failure, reports: Sequence[Event]) -> Failure:
+    """The failure is a wait. It keeps its own rank unless the reports know better."""
+    note = None
+    for event in reversed(reports):
+        if isinstance(event.report, ReportOnCollectives):
+            suspect = event.report.suspect()
+            if suspect.rank is not None or suspect.process:
+                return _blaming(failure, suspect.rank, suspect.process, suspect.note)
+            note = note or suspect.note
+    # After a process has died, the stacks of the others say nothing of it.
+    if failure.kind is not Kind.PEER_LOST and (states := _states_in(reports)):
+        failure = _by_the_stacks(failure, states)
+    if note and failure.rank is None and failure.process is None:
+        return replace(failure, rank_note=note)
+    return failure
+
+
+def _blaming(failure: Failure, rank: int | None, process: str | None, note: str | None) -> Failure:
+    if rank is None or rank != failure.rank:  # the line is that of a rank which has only waited
+        failure = replace(failure, location=None, called=None)
+    return replace(failure, rank=rank, process=process, rank_note=note)
+
+
+def _by_the_stacks(failure: Failure, states: RankStates) -> Failure:
+    situation = survey(states)
+    failure = replace(failure, situations=(situation,))
+    if len(states.ranks) == 1:
+        [(number, state)] = states.ranks.items()
+        has_waited = number in situation.waits and states.roster[number].rank == failure.rank
+        if failure.rank is None or has_waited:
+            failure = _blaming(failure, None, None, _A_SINGLE_STACK)
+        elif states.roster[number].rank != failure.rank:
+            return failure
+        return replace(failure, location=state.stacks.where, called=state.stacks.collective or None)
+
+    found = blame.assign(Failure(Kind.HANG, None), situation)
+    if found.rank is None or found.on_all_ranks:
+        if failure.rank is not None and failure.kind is not Kind.HANG:
+            return failure
+        unsettled = _blaming(failure, None, None, "the stacks single out no process")
+        return replace(unsettled, location=found.location)
+    found = found.named(states.roster)
+    note = found.rank_note or f"by the stacks, only {found.who} does not wait"
+    return replace(
+        _blaming(failure, found.rank, found.process, note),
+        location=found.location,
+        roster=found.roster,
+        process_number=found.process_number,
+    )
+
+
+def _states_in(reports: Sequence[Event]) -> RankStates | None:
+    """The latest stacks of each process that may be a rank."""
+    latest: dict[object, tuple[Event, PrintedStacks]] = {}
+    for event in reports:
+        if isinstance(event.report, PrintedStacks):
+            latest[event.file, event.report.pid or event.label or event.line] = event, event.report
+    printed = [one for one in latest.values() if not _says_nothing_of_a_rank(one[1])]
+    printed = [one for one in printed if one[0].rank is not None] or printed
+    if not printed:
+        return None
+
+    ranks = [event.rank for event, _ in printed]
+    numbers, roster = [rank for rank in ranks if rank is not None], Roster()
+    if len(set(numbers)) < len(printed):
+        numbers = list(range(len(printed)))
+        roster = Roster({number: _who(*printed[number]) for number in numbers})
+    stacks = _with_the_waits_at_a_shared_line([_as_stacks(report) for _, report in printed])
+    states = {
+        number: RankState(rank=number, progress=Progress.RUNNING, stacks=own)
+        for number, own in sorted(zip(numbers, stacks, strict=True), key=lambda pair: pair[0])
+    }
+    return RankStates(ranks=states, roster=roster)
+
+
+def _who(event: Event, report: PrintedStacks) -> Who:
+    if report.pid:
+        return Who(words=f"process {report.pid}")
+    return Who(words=f"the process of line {event.line}")
+
+
+def _says_nothing_of_a_rank(report: PrintedStacks) -> bool:
+    if report.lacks_its_main_thread:
+        return True
+    return any(_OF_A_HELPER.search(_in_words(frame)) for frame in report.threads[0])
+
+
+def _in_words(frame: Frame) -> str:
+    return f"{frame.file} {frame.function}"
+
+
+def _as_stacks(report: PrintedStacks) -> Stacks:
+    main = report.threads[0]
+    own = next(filter(report.is_own, main), None)
+    # The backward pass makes its calls in a thread of its own.
+    every = [frame for thread in report.threads for frame in thread]
+    calls = (
+        frame.function for frame in every if frames.is_a_collective(frame.file, frame.function)
+    )
+    collective = next(calls, None)
+    if collective is None and any(map(_is_a_wait_for_a_gpu, main)):
+        collective = ""  # a rank with NCCL waits later, and not in the call
+    return Stacks(
+        threads=(tuple(frame for frame in main if frame.file.endswith((".py", ">"))),),
+        where=frames.as_place(own.file, own.line) if own else None,
+        collective=collective,
+        waits_for_a_process=any(_WAIT_ON_THE_HOST.search(frame.file) for frame in main),
+    )
+
+
+def _is_a_wait_for_a_gpu(frame: Frame) -> bool:
+    if frame.file.endswith(".py"):
+        return bool(_PYTHON_WAIT.search(_in_words(frame)))
+    return bool(_NATIVE_WAIT.search(frame.function))
+
+
+def _with_the_waits_at_a_shared_line(all_stacks: list[Stacks]) -> list[Stacks]:
+    """Without native frames, a wait such as `.item()` looks like any other line.
+
+    It counts as one where all processes share it, but for one that waits for data or a message.
+    """
+    on_the_host = [stacks for stacks in all_stacks if stacks.waits_for_a_process]
+    places = Counter(
+        stacks.threads[0][:1] for stacks in all_stacks if not stacks.waits_for_a_process
+    )
+    if len(on_the_host) != 1 or len(places) != 1 or places.total() < 2:
+        return all_stacks
+    return [
+        stacks
+        if stacks.waits_for_a_process
+        else replace(stacks, collective=stacks.collective or "")
+        for stacks in all_stacks
+    ]
