@@ -38,7 +38,8 @@ def triage(errors: LogErrors, catalogue: Path | None) -> Triage:
     situation = survey(world.states)
     failure = _cause(situation, logged)
     found = triaging.triage(failure, errors, catalogue)
-    found.next_step = _next_step(failure, situation) or found.next_step
+    if advice := _next_step(failure, situation):
+        found.next_step = triaging.fitted_to(errors, advice)
     facts = WorldFacts(name="", numbers=range(world.states.size), situation=situation)
     state = f"the flight recorder's dumps of {counted(len(dumps), 'rank')}"
     if not situation.waits:
@@ -99,8 +100,8 @@ def _next_step(failure: Failure | None, situation: Situation) -> str | None:
         return "Look for a branch or a size that depends on a rank's own data."
     if failure.rank is not None:
         return (
-            f"Find out why {failure.who} does not go on: read its log, or take its stack with"
-            " py-spy dump while it hangs. The others only wait for it."
+            f"Find out why {failure.who} does not go on. The others only wait for it. Read its"
+            " log, or take its stack with py-spy dump while it hangs."
         )
     if states.missing:
         return (

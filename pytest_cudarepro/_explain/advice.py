@@ -1,4 +1,7 @@
-"""The next thing to try for a failure: by its evidence, or else by its kind."""
+"""The next thing to try for a failure: by its evidence, or else by its kind.
+
+Each tool or setting has a sentence of its own, which `steps.py` may replace.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,14 @@ ALL_WAITED = "every rank waited, so none is singled out"
 
 _FIND_THE_KERNEL = (
     "The error may have surfaced later than its cause. Run with CUDA_LAUNCH_BLOCKING=1, set in the"
-    " workers too (--cuda-locate), then under compute-sanitizer (--sanitize=memcheck)."
+    " workers too (--cuda-locate). Then run it under compute-sanitizer (--sanitize=memcheck)."
 )
 _NEXT_STEPS = {
     Kind.CRASH: "Run with PYTHONFAULTHANDLER=1, which prints the stack of a process that crashes.",
     Kind.HANG: "Run it as a ranks(n) test, which shows the collective that each rank is in.",
     Kind.WRONG_RESULT: "Sweep the sizes with @given, to find where the result goes wrong. If it is"
     " wrong only at times, run it with --sanitize=streams,collectives,nan.",
-    Kind.EXCEPTION: "Read this exception's traceback: the other errors only follow from it.",
+    Kind.EXCEPTION: "Read this exception's traceback. Any other errors only follow from it.",
     Kind.DEVICE_SIDE_ASSERT: "Read the assertion that the kernel printed, usually an index out of"
     " range. CUDA_LAUNCH_BLOCKING=1 (--cuda-locate) shows the call that launched it.",
     Kind.INVALID_ARGUMENT: "Check for a pinned allocation over 1 GiB on Linux 6.11, expandable"
@@ -34,22 +37,23 @@ _NEXT_STEPS = {
     " rebuild any extension for it.",
     Kind.DRIVER_MISMATCH: "Run cudarepro doctor, which compares the driver with this torch.",
     Kind.FORK_AFTER_INIT: "Start processes with spawn, or fork before anything touches CUDA.",
-    Kind.CUDA_ERROR: "Run with CUDA_LAUNCH_BLOCKING=1 and CUDA_LOG_FILE=stderr.",
+    Kind.CUDA_ERROR: "Run with CUDA_LAUNCH_BLOCKING=1. CUDA_LOG_FILE=stderr shows the driver's"
+    " reason.",
     Kind.CUBLAS_ERROR: "cuBLAS often fails only because an earlier kernel has failed, or because"
     " memory has run out. Run with CUDA_LAUNCH_BLOCKING=1 (the launch_blocking fixture).",
-    Kind.CUDNN_ERROR: "Run with CUDA_LAUNCH_BLOCKING=1, then with torch.backends.cudnn.enabled ="
+    Kind.CUDNN_ERROR: "Run with CUDA_LAUNCH_BLOCKING=1. Then try torch.backends.cudnn.enabled ="
     " False.",
     Kind.NCCL_ERROR: "Run with NCCL_DEBUG=WARN, and read the first NCCL WARN of any rank.",
     Kind.COLLECTIVE_TIMEOUT: "These errors are only echoes. Fetch the logs of the ranks that did"
     " not time out. As a ranks(n) test, the report shows the collective that each rank is in.",
     Kind.HARDWARE_FAULT: "The GPU or its link is at fault, and not the job. Read the Xid lines in"
-    " dmesg and the output of nvidia-smi -q -d ECC, then move the job and report the node.",
+    " dmesg. nvidia-smi -q -d ECC counts its memory's errors. Move the job and report the node.",
     Kind.HOST_OUT_OF_MEMORY: "The host's memory ran out, and not the GPU's. Ask for more (Slurm's"
     " --mem), or use fewer data loader workers and less offloading.",
     Kind.STOPPED: "The job was ended from outside. The scheduler's records say by whom and why.",
     Kind.RENDEZVOUS_ERROR: "Not every rank reached the store. Check that all nodes have started,"
     " agree on MASTER_ADDR, MASTER_PORT and the world's size, and can reach that port.",
-    Kind.SANITIZER_FINDING: "Fix the first finding; build with -lineinfo to get its source line.",
+    Kind.SANITIZER_FINDING: "Fix the first finding, as the others may follow from it.",
 }
 _SHARED_MEMORY = (
     "/dev/shm is probably too small. cudarepro doctor shows its room; in a container, raise it"
@@ -57,7 +61,11 @@ _SHARED_MEMORY = (
 )
 _COMPARE_THE_CALLS = (
     "Either the ranks are in different collectives, or the network has stalled. Compare SeqNum and"
-    " OpType between the ranks, or run with TORCH_DISTRIBUTED_DEBUG=DETAIL."
+    " OpType between the ranks. TORCH_DISTRIBUTED_DEBUG=DETAIL checks each collective."
+)
+_PROPOSAL = re.compile(
+    r"(?:\b[Ss]et |Disable \w+ \(|message with |link type using )"
+    r"(NCCL_(?!DEBUG)[A-Z0-9_]{1,40}(?:=[\w-]{1,20})?)"
 )
 _OF_NCCL = (Kind.NCCL_ERROR, Kind.INVALID_ARGUMENT, Kind.CUDA_ERROR)
 _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
@@ -80,6 +88,17 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
     ),
     (
         (Kind.CRASH,),
+        r"error occurred in MPI_|MPI_ABORT|\bAbort\(|Fatal error in \w+: ",
+        "MPI has ended the job. Its reason stands in the lines of that rank around this one.",
+    ),
+    (
+        (Kind.CRASH,),
+        "Check failed",
+        "A library has found its own state wrong. Search its issues for the words of the check, and"
+        " try its latest release.",
+    ),
+    (
+        (Kind.CRASH,),
         "^ ",
         "Only the end of the process is in this log. Fetch that process's own output, which has the"
         " reason.",
@@ -88,7 +107,7 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
     (
         _OF_NCCL,
         r"nvls|NVLink SHARP",
-        "NVLink SHARP has failed. Run with NCCL_NVLS_ENABLE=0, and check that the fabric manager is"
+        "NVLink SHARP has failed. Run with NCCL_NVLS_ENABLE=0. Check that the fabric manager is"
         " running.",
     ),
     (
@@ -96,6 +115,12 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
         "nvshmem",
         "NVSHMEM could not start. Run with NVSHMEM_DEBUG=INFO, and check the InfiniBand devices"
         " that it picks.",
+    ),
+    (
+        (Kind.NCCL_ERROR,),
+        "truncated|collective mismatch",
+        "The ranks' tensors probably differ in size, or their NCCL_* variables do."
+        " TORCH_DISTRIBUTED_DEBUG=DETAIL checks each collective.",
     ),
     (
         (Kind.NCCL_ERROR,),
@@ -117,13 +142,7 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
     ),
     (
         (Kind.NCCL_ERROR,),
-        "truncated",
-        "The ranks' tensors probably differ in size. TORCH_DISTRIBUTED_DEBUG=DETAIL checks each"
-        " collective.",
-    ),
-    (
-        (Kind.NCCL_ERROR,),
-        r"socket\w+: |connect (?:to|failed)|no socket interface",
+        r"socket\w+: |connect (?:to|failed)|no [\w ]*interface found",
         "The nodes cannot reach each other on the interface that NCCL chose. Name the right one in"
         " NCCL_SOCKET_IFNAME.",
     ),
@@ -145,8 +164,8 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
         " GPUs, and choose the GPU by the local rank.",
     ),
     (
-        (Kind.DEVICE_UNAVAILABLE,),
-        "no cuda|no_?device",
+        (Kind.DEVICE_UNAVAILABLE, Kind.EXCEPTION),
+        "no (?:cuda|hip|rocm)[ -](?:gpus|capable)|error_?no_?device|infer device type",
         "This process sees no GPU. Check CUDA_VISIBLE_DEVICES, and that the job, the container or"
         " the Ray actor was given one.",
     ),
@@ -187,6 +206,45 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
         " then reduce the batch.",
     ),
     (
+        (Kind.OUT_OF_MEMORY,),
+        "on startup is less than",
+        "Other processes hold a part of this GPU. End them, or lower gpu_memory_utilization.",
+    ),
+    (
+        (Kind.OUT_OF_MEMORY,),
+        "KV cache|cache blocks|mem-fraction",
+        "The weights leave too little memory for the KV cache. Give the engine more of the GPU"
+        " (gpu_memory_utilization, --mem-fraction-static), shorten the context, or use more GPUs.",
+    ),
+    (
+        (Kind.EXCEPTION,),
+        "expandable_segments",
+        "Tensors in expandable segments cannot be shared here. Take expandable_segments:True out of"
+        " PYTORCH_CUDA_ALLOC_CONF for the process that sends them.",
+    ),
+    (
+        (Kind.RENDEZVOUS_ERROR,),
+        "DEADLINE_EXCEEDED|GetKeyValue|Barrier timed out",
+        "Not every process of JAX has got this far. Read the others' logs, and check that all run"
+        " the same program and can reach the coordinator.",
+    ),
+    (
+        (Kind.HANG, Kind.COLLECTIVE_TIMEOUT),
+        "may be stuck|Termination timeout",
+        "Some of XLA's devices have not reached a collective. Check that all processes run the same"
+        " program on the same shapes, and look for an earlier error of one device.",
+    ),
+    (
+        (Kind.HANG,),
+        "GPU coredump",
+        "A kernel was running when the dump was taken. Check what it waits for at that line.",
+    ),
+    (
+        (Kind.STOPPED,),
+        "^SIGINT",
+        "Somebody has pressed Ctrl-C. If the job was hanging, its tracebacks show where.",
+    ),
+    (
         (Kind.RENDEZVOUS_ERROR,),
         "failed to (?:listen|bind)|already in use",
         "The store's port is taken. Choose another MASTER_PORT, or end the earlier job that holds"
@@ -201,8 +259,8 @@ _BY_EVIDENCE: list[tuple[tuple[Kind, ...], str, str]] = [
     (
         (Kind.HANG,),
         "RPC call|iteration timed|watchdog.timeout",
-        "A worker of the engine is stuck. Take each worker's stack with py-spy dump while it hangs,"
-        " and read the workers' own logs.",
+        "A worker of the engine is stuck. Take each worker's stack with py-spy dump while it hangs."
+        " Read the workers' own logs.",
     ),
     (
         (Kind.COLLECTIVE_TIMEOUT,),
@@ -244,7 +302,38 @@ _LOGS_TO_FETCH = (
 )
 
 
-def next_step(failure: Failure) -> str:
+def next_step(failure: Failure, proposed: str | None = None) -> str:
+    """`proposed` is a setting that NCCL has named in a line of its own."""
+    if failure.kind is Kind.SANITIZER_FINDING and failure.location is None:
+        return f"{_NEXT_STEPS[failure.kind]} Build with -lineinfo to get its source line."
+    if failure.kind in _OF_NCCL and (setting := proposed_in(failure.message) or proposed):
+        advice = _by_evidence(failure) or ""
+        return advice if setting in advice else f"NCCL's own advice is {setting}. {advice}".strip()
+    return _by_the_failure(failure)
+
+
+def proposed_in(line: str) -> str | None:
+    """The setting with which NCCL says that its error can be avoided."""
+    found = _PROPOSAL.search(line)
+    return found[1] if found else None
+
+
+def after_the_reports(failure: Failure) -> str:
+    """For a wait, where the log has stacks or a report on the collectives."""
+    if failure.rank is not None or failure.process:
+        if failure.location:
+            return f"Find out why {failure.who} does not go on at {failure.location}."
+        return (
+            f"Find out why {failure.who} does not go on, for which its log may give a reason. Take"
+            " its stack with py-spy dump while it hangs."
+        )
+    return (
+        "Look for the rank that does not wait. Take the stacks of all ranks with py-spy dump while"
+        " they hang. The flight recorder's dumps (TORCH_NCCL_DUMP_ON_TIMEOUT=1) show their calls."
+    )
+
+
+def _by_the_failure(failure: Failure) -> str:
     kind, rank = failure.kind, failure.rank
     if kind is Kind.PEER_LOST:
         return _only_echoes(failure)

@@ -10,7 +10,16 @@ from pytest_cudarepro._diagnosis.patterns.row import Source
 from pytest_cudarepro._diagnosis.signatures import CUES, PATTERNS, Reading
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._facts.members import MOST_RANKS
-from pytest_cudarepro._logs import actors, labels, lines, runs, seen_ranks, seen_setup, tracebacks
+from pytest_cudarepro._logs import (
+    actors,
+    clues,
+    labels,
+    lines,
+    runs,
+    seen_ranks,
+    seen_setup,
+    tracebacks,
+)
 from pytest_cudarepro._logs.ending import LatestException
 from pytest_cudarepro._logs.events import Event, Place
 from pytest_cudarepro._logs.kernels import KernelPlaces
@@ -36,6 +45,7 @@ _KEYWORDS = Keywords(
         *runs.KEYWORDS,
         *tracebacks.KEYWORDS,
         *following.KEYWORDS,
+        *clues.KEYWORDS,
         "cause",
         "keyboardinterrupt",
     },
@@ -125,6 +135,7 @@ class _Reader:
         """The summary has reached the failure that torchrun saw first."""
 
     def visit(self, number: int, line: str, line_before: str) -> bool:
+        self._setup.clues.update(clues.clues_in(line))
         is_title = number in self._titles
         if is_title:
             line = line.lstrip("# ")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from pytest_cudarepro._explain.advice import proposed_in
+from pytest_cudarepro._explain.steps import Clue
 from pytest_cudarepro._facts.settings import PREFIXES
 
 _OF_VARIABLES = [prefix.lower() for prefix in PREFIXES]
@@ -28,8 +30,9 @@ _VARIABLE = re.compile(
     r"(?:=[\"']?|\\?\": ?\\?\"| set by environment to )"
     r"([\w:,^+=-][\w.:,^+=-]{0,200})(?=[\s\"'\\]|$)"
 )
-_ADVICE = re.compile(r"consider passing|run with|try setting|\b[Ss]et [A-Z_]+=")
+_ADVICE = re.compile(r"consider passing|run with|try setting|message with|\b[Ss]et [A-Z_]+=")
 """A variable in such a line is only proposed, and not set."""
+_HINT = re.compile(r"HINT: |^Disable \w+ \(")
 _MOST_VARIABLES = 100
 
 
@@ -43,6 +46,9 @@ class SeenSetup:
     versions: dict[str, str] = field(default_factory=dict)
     gpu: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
+    clues: set[Clue] = field(default_factory=set)
+    proposed: str | None = None
+    """The setting that NCCL names in a hint under an error."""
 
     def learn(self, line: str) -> None:
         for name, pattern in _VERSIONS.items():
@@ -55,6 +61,8 @@ class SeenSetup:
             gpu = _GPU.search(line)
             if gpu:
                 self.gpu = gpu[0]
+        if _HINT.search(line):
+            self.proposed = self.proposed or proposed_in(line)
         if len(self.variables) < _MOST_VARIABLES and not _ADVICE.search(line):
             for name, value in _VARIABLE.findall(line):
                 self.variables[name] = value.rstrip(".,")
@@ -62,6 +70,8 @@ class SeenSetup:
     def merge(self, later: SeenSetup) -> None:
         for name, version in later.versions.items():
             self.versions.setdefault(name, version)
+        self.clues |= later.clues
+        self.proposed = self.proposed or later.proposed
         if self.gpu is None:
             self.gpu = later.gpu
         if len(self.variables) < _MOST_VARIABLES:

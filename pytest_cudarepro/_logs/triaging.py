@@ -6,17 +6,16 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from pytest_cudarepro._explain.advice import next_step
+from pytest_cudarepro._explain import advice
+from pytest_cudarepro._explain.steps import Clue, fitted
 from pytest_cudarepro._explain.triage import LookAlike, Triage
 from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.cause import find_cause, log_lines
 from pytest_cudarepro._logs.errors import LogErrors
+from pytest_cudarepro._logs.reports.stacks import PrintedStacks
 
 _MOST_COMPARED_LINES = 200
-_READ_THE_STACK = (
-    "Read the stack under the line 'Fatal Python error'. The process was in the native code that"
-    " its first frame has called, and gdb on a core dump shows where."
-)
 
 
 def triage(failure: Failure | None, errors: LogErrors, catalogue: Path | None) -> Triage:
@@ -52,11 +51,17 @@ def _first_failure(errors: LogErrors) -> Failure | None:
 
 
 def _next_step(failure: Failure, errors: LogErrors) -> str:
-    advice = next_step(failure)
-    has_faulthandler = any(event.text.startswith("Fatal Python error") for event in errors.events)
-    if has_faulthandler and "PYTHONFAULTHANDLER" in advice:
-        return _READ_THE_STACK
-    return advice
+    if errors.reports and failure.kind in (Kind.HANG, Kind.COLLECTIVE_TIMEOUT):
+        return fitted_to(errors, advice.after_the_reports(failure))
+    return fitted_to(errors, advice.next_step(failure, errors.facts.proposed))
+
+
+def fitted_to(errors: LogErrors, next_step: str) -> str:
+    """The advice without the steps that these logs make pointless."""
+    clues = set(errors.facts.clues)
+    if any(isinstance(event.report, PrintedStacks) for event in errors.reports):
+        clues.add(Clue.STACKS)
+    return fitted(next_step, clues, errors.facts.variables)
 
 
 def _look_alikes(failure: Failure, clues: list[str], catalogue: Path | None) -> list[LookAlike]:

@@ -115,7 +115,7 @@ barrier()
 
 
 def test_what_faulthandler_really_prints(project):
-    project.write(STUCK, "stuck.py")
+    Path(project.folder, "stuck.py").write_text(STUCK)
     library = Path(project.folder, "site-packages/distributed_c10d.py")
     project.write("import time\ndef barrier():\n    time.sleep(9)\n", str(library))
     printed = {}

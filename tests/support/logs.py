@@ -66,11 +66,15 @@ ENCODINGS = {
 
 
 def read(*logs, **named):
+    return find_cause(errors_in(*logs, **named))
+
+
+def errors_in(*logs, **named):
     errors = LogErrors()
     for name, log in {**{f"{n}.log": log for n, log in enumerate(logs)}, **named}.items():
         data = log.encode() if isinstance(log, str) else log
         errors.add(LogScanner(io.BufferedReader(io.BytesIO(data))), name)
-    return find_cause(errors)
+    return errors
 
 
 def answer(*logs, **named):
