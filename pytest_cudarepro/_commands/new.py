@@ -7,8 +7,12 @@ from argparse import Namespace
 from pathlib import Path
 
 from pytest_cudarepro._facts.failure import Failure
+from pytest_cudarepro._facts.kinds import Kind
+from pytest_cudarepro._hardware.versions import of_distribution
 from pytest_cudarepro._logs.cause import find_cause
+from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._logs.files import read_logs
+from pytest_cudarepro._plan.markers import VERSION_KEYS
 from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
 from pytest_cudarepro._writing import addresses, scaffold
@@ -55,20 +59,41 @@ def _check(options: Namespace) -> None:
 def _write_scaffold(options: Namespace, catalogue: Path) -> int:
     address = addresses.parse_url(options.url)
     errors = read_logs(options.log or [])
-    failure = find_cause(errors, any_exception=True)
-    if options.log and not failure:
-        warn("found no error in the log, so the scaffold expects a wrong result")
-    if failure and failure.kind in scaffold.ECHOES:
-        warn("the log has only echoes of another rank's trouble, so expecting a hang is a guess")
-    if failure:  # the lines of the log and of the reporter's code mean nothing in a repro
-        failure = Failure(
-            failure.kind, failure.rank, message=failure.message, signal=failure.signal
-        )
+    failure, ranks = _failure_and_ranks(errors)
+    if failure is None:
+        missing = "found no error in the log" if options.log else "no --log was given"
+        warn(f"{missing}, so `expect` is left for you to fill in")
+    elif scaffold.expected_kind(failure) is None:
+        warn("the log has only echoes of other trouble, so `expect` is left for you to fill in")
+    library = scaffold.library_of(address)
+    if library and library not in VERSION_KEYS and not of_distribution(library):
+        warn(f"{library} is not installed, so the tests skip until it is, or `versions` is changed")
     job = scaffold.LoggedJob(
-        ranks=errors.settle().least_size,
+        ranks=ranks,
         uses_nccl=any("nccl" in event.text.lower() for event in errors.events),
         variables=errors.facts.variables,
     )
     path = scaffold.write(catalogue, address, options.name, failure, job)
     print_lines([str(path)])
     return 0
+
+
+def _failure_and_ranks(errors: LogErrors) -> tuple[Failure | None, int]:
+    """The failure as a test would meet it, and how many ranks the job had at least."""
+    found = find_cause(errors, any_exception=True)
+    ranks = errors.settle().least_size
+    if errors.dumps:
+        from pytest_cudarepro._dumps import report
+
+        dumped = report.triage(errors, None)
+        found = dumped.failure or found
+        if dumped.capture:
+            ranks = max(ranks, dumped.capture.situation.states.size)
+    if found is None:
+        return None, ranks
+    kind = found.kind
+    # Dumps and stacks show the hang itself, and a test's timeout comes before the library's.
+    if kind is Kind.COLLECTIVE_TIMEOUT and (found.situations or errors.reports):
+        kind = Kind.HANG
+    # The lines of the log and of the reporter's code mean nothing in a repro.
+    return Failure(kind, found.rank, message=found.message, signal=found.signal), ranks

@@ -119,7 +119,7 @@ def outweighs(later: Verdict, earlier: Verdict | None) -> bool:
 
 
 def describe_expectation(bug: Bug) -> str:
-    kinds = " or ".join(map(str, bug.expect))
+    kinds = " or ".join(map(str, bug.expect)) or "no kind yet (fill in `expect`)"
     if bug.match:
         return f"{kinds} matching {bug.match!r}"
     return kinds

@@ -353,6 +353,8 @@ def repro(
 
 
 def _kinds(value: object) -> tuple[Kind, ...]:
+    if value is None:  # a scaffold leaves it to be filled in
+        return ()
     known = sorted(kind.value for kind in Kind)
     names = arguments.several("expect", value)
     return tuple(Kind(arguments.choice("expect", name, known)) for name in names)

@@ -25,10 +25,12 @@ _NOT_IN_ITS_OWN_WORDS = (
 _MOST_WORDS = 12
 _ANY_WORD = r"\S+"
 _WORD = re.compile(
-    r"[\[(`]?(?!0x)(?P<core>[\w-]{1,40}|is/are)(?:\(s?\))?[\])`]?[,:.]?",
+    r"[\[(]?(?!0x)(?P<core>[\w-]{1,40}|is/are)(?:\(s?\))?[\])]?[,:.]?",
     re.ASCII,
 )
-_QUOTED_NAME = re.compile(r"'\w+'[,:.]?")
+_QUOTED_NAME = re.compile(r"(?:'\w+'|`\w+(?:\(\))?`)[,:.]?")
+_END_OF_MARKDOWN = re.compile(r"^([^`*]*[^`*\s])[`*].*")
+"""A mark that closes what has begun before the message."""
 _BEFORE_A_MESSAGE = re.compile(r"\w(?:Error|Exception): |NCCL WARN |={9} ")
 _LETTERS = r"(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,5}s?)"
 _PLAIN = re.compile(
@@ -77,7 +79,7 @@ def match(found: Failure, secrets: Secrets) -> str | None:
     elif raised and names_a_credential(raised[1]):
         return raised[1]  # the message of an InvalidTokenError may be just the token
 
-    words = list(_recurring_words(message))
+    words = list(_recurring_words(_END_OF_MARKDOWN.sub(r"\1", message)))
     if set(words) <= {_ANY_WORD}:
         return None
     return " ".join(words).rstrip(",:.")

@@ -48,9 +48,9 @@ def _as_argument(value: object) -> str:
 CONTROL = Marker("control")
 
 
-def repro_marker(url: str, kind: Kind, match: str | None) -> Marker:
+def repro_marker(url: str, kind: Kind | None, match: str | None) -> Marker:
     """The `repro` marker of a new test, whose cause nobody has confirmed yet."""
-    options = {"expect": kind.value}
+    options = {"expect": kind.value if kind else None}
     if match:
         options["match"] = match
     options["cause"] = "hypothesis"

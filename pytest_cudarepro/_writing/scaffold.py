@@ -13,7 +13,6 @@ from pytest_cudarepro._diagnosis.verdicts import UNFINISHED
 from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._hardware.versions import of_distribution
-from pytest_cudarepro._plan.markers import VERSION_KEYS
 from pytest_cudarepro._plan.names import MAX_RANKS
 from pytest_cudarepro._util.privacy import secrets_in
 from pytest_cudarepro._writing.addresses import Address, slug
@@ -22,9 +21,6 @@ from pytest_cudarepro._writing.paths import create, free_path
 from pytest_cudarepro._writing.repro_file import CONTROL, Marker, ReproFile, ReproTest, repro_marker
 from pytest_cudarepro._writing.values import as_code
 from pytest_cudarepro._writing.variables import relevant_variables
-
-ECHOES = (Kind.COLLECTIVE_TIMEOUT, Kind.PEER_LOST)
-"""The kinds that only show that another rank was in trouble."""
 
 _ON_GPU = (Kind.CUBLAS_ERROR, Kind.CUDNN_ERROR, Kind.SANITIZER_FINDING)
 _SECONDS_OF_A_HANG = 20
@@ -43,9 +39,12 @@ _DOCSTRING = """\
 TODO: the symptom, in one sentence.
 
 Cause (a hypothesis): TODO."""
+_NO_ERROR = """\
+TODO: fill in `expect`, as no error was found. If the trigger fails, its report names the kind. A
+failed assertion is a "wrong-result", and a test that never ends is a "hang"."""
 _ONLY_ECHOES = """\
-TODO: `expect` is a guess. The log shows only ranks that lost another rank or waited for it. This
-test hangs if that rank finishes early or is stuck. If that rank fails, expect its own failure."""
+TODO: fill in `expect`. The log shows only what has followed from another process's trouble. If that
+process is stuck or finishes early, the kind is "hang". If it fails, expect its own failure."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +70,12 @@ def write(
 
 
 def _scaffold(address: Address, found: Failure | None, job: LoggedJob) -> ReproFile:
-    kind = _expected_kind(found)
+    kind = expected_kind(found)
     pattern = None
-    guess = ""
-    if found:
+    to_fill_in = _ONLY_ECHOES if found else _NO_ERROR
+    if found and kind:
         pattern = match(found, secrets_in({**os.environ, **job.variables}))
-        if found.kind in ECHOES:
-            guess = _ONLY_ECHOES
+        to_fill_in = ""
 
     processes, fixture = _processes(kind, found, job)
     markers = [processes]
@@ -87,14 +85,9 @@ def _scaffold(address: Address, found: Failure | None, job: LoggedJob) -> ReproF
     comments = []
     if job.ranks > MAX_RANKS:
         comments.append(f"The job had {job.ranks} ranks, and a test can have {MAX_RANKS}.")
-    if library := _library_of(address):
-        versions = Marker("versions", options={library: ">=0"})
-        if of_distribution(library):
-            markers.append(versions)
-            comments.append(f"TODO: give the oldest release of {library} that can run this test.")
-        else:  # the mark would turn the unfinished tests into skips
-            comments.append(f"TODO: if the test calls {library}, install it and add the mark")
-            comments.append(f"{versions.code}, with the oldest release that can run it.")
+    if library := library_of(address):
+        markers.append(Marker("versions", options={library: ">=0"}))
+        comments.append(f"TODO: give the oldest release of {library} that can run this test.")
 
     trigger = ReproTest(
         name="test_trigger",
@@ -104,7 +97,7 @@ def _scaffold(address: Address, found: Failure | None, job: LoggedJob) -> ReproF
             "# Make the calls that fail, and assert what should happen instead.",
             _unfinished("write the trigger"),
         ],
-        comment=guess,
+        comment=to_fill_in,
     )
     control = ReproTest(
         name="test_workaround",
@@ -124,27 +117,26 @@ def _scaffold(address: Address, found: Failure | None, job: LoggedJob) -> ReproF
     )
 
 
-def _expected_kind(found: Failure | None) -> Kind:
-    if found is None:
-        return Kind.WRONG_RESULT
-    # Under the plugin a test's own timeout comes before the library's. And a rank that has
-    # finished waits for the others, so they hang and do not lose it.
-    if found.kind in ECHOES:
-        return Kind.HANG
-    return found.kind
+def expected_kind(found: Failure | None) -> Kind | None:
+    """None where the log has no error, or only an echo of one."""
+    if found is None or found.kind.is_collateral or found.kind is Kind.STOPPED:
+        return None
+    is_a_bare_exit = found.kind is Kind.CRASH and found.signal is None
+    return None if is_a_bare_exit else found.kind
 
 
-def _processes(kind: Kind, found: Failure | None, job: LoggedJob) -> tuple[Marker, str]:
+def _processes(kind: Kind | None, found: Failure | None, job: LoggedJob) -> tuple[Marker, str]:
     """The marker that says in which processes the tests run, and the fixture that they take."""
     options: dict[str, object] = {}
     if variables := relevant_variables(job.variables):
         options["env"] = variables
-    if kind is Kind.HANG:
+    may_hang = kind is Kind.HANG or (found is not None and found.kind.is_collateral)
+    if may_hang:
         options["timeout"] = _SECONDS_OF_A_HANG
 
-    is_on_gpu = kind.is_cuda or kind in _ON_GPU
+    is_on_gpu = kind is not None and (kind.is_cuda or kind in _ON_GPU)
     is_in_nccl = found is not None and bool(re.search("(?i)nccl|cuda failure", found.message))
-    is_distributed = job.ranks > 0 or kind in (Kind.HANG, Kind.RENDEZVOUS_ERROR)
+    is_distributed = job.ranks > 0 or may_hang or kind is Kind.RENDEZVOUS_ERROR
     # An error of CUDA needs no peers, unless the log shows that there were some.
     needs_ranks = found is None or is_in_nccl or job.ranks > 1 or (is_distributed and not is_on_gpu)
     if needs_ranks:
@@ -159,12 +151,12 @@ def _processes(kind: Kind, found: Failure | None, job: LoggedJob) -> tuple[Marke
     return isolated, ""
 
 
-def _library_of(address: Address) -> str | None:
-    """The project's distribution, unless every record has its version anyway."""
+def library_of(address: Address) -> str | None:
+    """The project's distribution, if `versions` can take its name."""
     names = _DISTRIBUTIONS.get(address.project, (address.project,))
     installed = filter(of_distribution, names)
     name = next(installed, names[0])
-    if name in VERSION_KEYS or not name.isidentifier() or keyword.iskeyword(name):
+    if not name.isidentifier() or keyword.iskeyword(name):
         return None
     return name
 

@@ -1,6 +1,7 @@
 import ast
 import re
 
+import dumps
 import pytest
 from logs import PEER
 
@@ -10,6 +11,7 @@ from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._writing import addresses, scaffold
 
 URL = "https://github.com/sgl-project/sglang/issues/6246"
+OF_TORCH = "https://github.com/pytorch/pytorch/issues/7"
 NCCL_LOG = """\
 export NCCL_DEBUG=INFO NCCL_CUMEM_ENABLE=0 TORCH_HUB_TOKEN=hunter2 CUDA_VISIBLE_DEVICES=3,4
 node0:41:52 [0] transport/p2p.cc:275 NCCL WARN Cuda failure 'invalid argument'
@@ -46,26 +48,33 @@ def test_an_nccl_report(project):
     [
         ("RuntimeError: CUDA error: misaligned address", "misaligned-address", None, 1),
         ("[rank3]: RuntimeError: CUDA error: misaligned address", "misaligned-address", "nccl", 4),
-        ("[rank0]: Timed out waiting 2000ms for recv operation to complete", "hang", "gloo", 0),
+        ("[rank0]: Timed out waiting 2000ms for recv operation to complete", None, "gloo", 0),
         (
             "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=4)",
-            "hang",
+            None,
             "nccl",
             2,
         ),
         ("Fatal Python error: Segmentation fault", "crash", None, 0),
         ("[rank1]: ValueError: size 12 is odd in /home/someone/x.py", "exception", "gloo", 0),
-        ("all is well", "wrong-result", "gloo", 0),
+        ("all is well", None, "gloo", 0),
+        ("failed (exitcode: 1) local_rank: 1 (pid: 4)", None, "gloo", 0),
+        ("Received 15 death signal, shutting down workers", None, None, 0),
+        (
+            "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=4)\n"
+            "Not all ranks joining collective, sequence number: 4\nmissing ranks: {1}",
+            "hang",
+            "nccl",
+            2,
+        ),
     ],
 )
 def test_markers_follow_the_log(project, log, kind, backend, gpus):
-    new(project, log)
+    made = new(project, log)
     plan = plan_of(project)
-    assert (plan.bug.expect[0].value, plan.backend, plan.gpu.count if plan.gpu else 0) == (
-        kind,
-        backend,
-        gpus,
-    )
+    assert plan.bug.expect == ((Kind(kind),) if kind else ())
+    assert (plan.backend, plan.gpu.count if plan.gpu else 0) == (backend, gpus)
+    assert ("`expect` is left for you to fill in" in made.stderr) == (kind is None)
     assert "someone" not in (plan.bug.match or "")
 
 
@@ -93,6 +102,9 @@ def test_the_world_and_the_message_follow_the_log(project, before, ranks):
         ("RuntimeError: mat1 and mat2 differ (3x4 and 5x6). Why?", r"mat\d+ and mat\d+ differ \(\d+x\d+ and \d+x\d+\)"),
         ("OSError: [Errno 2] No such file: '/home/someone/x'", r"\[Errno \d+\] No such file"),
         ("worker-7 step 100: CUDA error: misaligned address", "CUDA error: misaligned address"),
+        ("It dies with `CUDA error: misaligned address` on some GPUs", "CUDA error: misaligned address"),
+        ("**RuntimeError: the heads are uneven**", "the heads are uneven"),
+        ("ValueError: the size of `heads` is odd", r"the size of \S+ is odd"),
         ("NVRM: Xid (PCI:0:3b): 13, Out Of Range Address", None),
     ],
 )  # fmt: skip
@@ -130,7 +142,7 @@ def test_no_secret_becomes_a_part_of_the_match(project, error, match):
 
 
 def test_an_unfinished_scaffold_neither_passes_nor_reproduces(project):
-    new(project, "NotImplementedError: unfinished scaffold: write the trigger")
+    new(project, "NotImplementedError: unfinished scaffold: write the trigger", url=OF_TORCH)
     run = project.run("repros")
     assert (run["test_trigger"].verdict, set(run.outcomes.values())) == (
         "different-failure",
@@ -139,30 +151,42 @@ def test_an_unfinished_scaffold_neither_passes_nor_reproduces(project):
 
 
 @pytest.mark.slow
-def test_a_lost_peer_gives_the_kind_that_a_rank_which_finishes_early_has_in_a_test(project):
-    made = new(project, f"[rank0]: {PEER}")
+def test_a_scaffold_without_a_kind_runs_and_names_the_kind_to_fill_in(project):
+    made = new(project, f"[rank0]: {PEER}", url=OF_TORCH)
     path = project.folder / made.stdout.strip()
     text = path.read_text().replace("timeout=20", "timeout=2")
-    assert "is a guess" in made.stderr and "`expect` is a guess" in text
+    assert "TODO: fill in `expect`" in text
     trigger = "if process_group.rank == 0: process_group.group.barrier().wait()"
-    path.write_text(re.sub(r"raise .*trigger.*", trigger, text))
+    text = re.sub(r"raise .*trigger.*", trigger, text)
+    path.write_text(text)
+    run = project.run("repros", "-ktest_trigger")
+    assert run["test_trigger"].verdict == "different-failure"
+    assert "fill in `expect`" in run.output
+    path.write_text(text.replace("expect=None", 'expect="hang"'))
     assert project.run("repros", "-ktest_trigger")["test_trigger"].verdict == "reproduced"
 
 
+def test_dumps_give_a_hang_and_the_size_of_the_world(project):
+    dumps.write(project.folder / "dumps", ["barrier?", "", "barrier?"])
+    project.cli("new", URL, "--log=dumps")
+    plan = plan_of(project)
+    assert (plan.bug.expect, plan.rank_spec.ranks) == ((Kind.HANG,), 3)
+
+
 @pytest.mark.parametrize(
-    ("repository", "libraries", "comment"),
+    ("repository", "library", "is_missing"),
     [
-        ("pytest-dev/pytest-xdist", ["pytest-xdist"], "oldest release of pytest_xdist"),
-        ("widgets/Not-Installed", [], "# pytest.mark.versions(not_installed="),
-        ("pytorch/pytorch", [], None),
-        ("odd/3d.lib", [], None),
+        ("pytest-dev/pytest-xdist", "pytest_xdist", False),
+        ("widgets/Not-Installed", "not_installed", True),
+        ("pytorch/pytorch", "torch", False),
+        ("odd/3d.lib", None, False),
     ],
 )
-def test_the_library_that_the_address_names(project, repository, libraries, comment):
+def test_the_library_that_the_address_names(project, repository, library, is_missing):
     made = new(project, url=f"https://github.com/{repository}/issues/1")
     text = (project.folder / made.stdout.strip()).read_text()
-    assert plan_of(project).libraries == libraries
-    assert comment in text if comment else "versions" not in text
+    assert re.findall(r"pytest.mark.versions\((\w+)=", text) == ([library] if library else [])
+    assert plan_of(project).bug.expect == () and ("not installed" in made.stderr) == is_missing
 
 
 def test_it_never_overwrites(project):
@@ -209,5 +233,6 @@ def test_text_stays_text(project, text):
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call)
     }
-    assert calls == {"pytest.mark.cuda_isolated", "pytest.mark.repro", "NotImplementedError"}
+    markers = {f"pytest.mark.{name}" for name in ("cuda_isolated", "versions", "repro")}
+    assert calls == {*markers, "NotImplementedError"}
     assert re.search(plan_of(project).bug.match, f"bad {text}")
