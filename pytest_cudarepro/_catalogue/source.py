@@ -57,6 +57,8 @@ def read_file(path: Path) -> ParsedFile:
 
 
 def _check_statement_lengths(source: bytes) -> None:
+    if len(source) <= _MAX_TOKENS:  # as most repros are, and this check is half of reading one
+        return
     length = 0
     for token in tokenize.tokenize(io.BytesIO(source).readline):
         length += 1

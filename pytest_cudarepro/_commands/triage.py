@@ -6,7 +6,6 @@ from argparse import Namespace
 from pathlib import Path
 
 from pytest_cudarepro._capture import folder
-from pytest_cudarepro._capture.examination import await_a_sign_of_life, examine_capture
 from pytest_cudarepro._explain import page
 from pytest_cudarepro._explain.triage import Triage
 from pytest_cudarepro._logs import triaging
@@ -23,6 +22,8 @@ def run(options: Namespace) -> int:
     captures = [Path(name) for name in options.files if name != "-" and folder.is_a_capture(name)]
     logs = [name for name in options.files if Path(name) not in captures]
     if captures:
+        from pytest_cudarepro._capture.examination import await_a_sign_of_life, examine_capture
+
         await_a_sign_of_life(captures)
         _, triage = examine_capture(captures, logs, options.catalogue)
     else:

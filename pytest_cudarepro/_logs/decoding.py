@@ -36,6 +36,7 @@ def as_text(blocks: Iterable[bytes]) -> Iterator[str]:
     decoded, _ = webencodings.iter_decode(blocks, "utf-8")
     for block in decoded:
         # A log that was truncated while open has runs of NUL, and so has UTF-16 without a mark.
-        text = block.replace("\0", "")
+        # Looking for one is ten times as quick as replacing none.
+        text = block.replace("\0", "") if "\0" in block else block
         if text:
             yield text

@@ -235,7 +235,10 @@ class _KeywordFinder:
     def keywords_in(self, text: bytes) -> set[bytes]:
         if len(self._keywords_of_words) > _MOST_TELLING_WORDS:
             self._keywords_of_words = {}
-        words = set(text.split()).difference(self._dull_words.known)
+        every_word = text.split()
+        if self._dull_words.known.issuperset(every_word):  # which is quicker than making a set
+            return set()
+        words = set(every_word).difference(self._dull_words.known)
         found: set[bytes] = set()
         for word in words.intersection(self._keywords_of_words):
             found.update(self._keywords_of_words[word])
