@@ -31,22 +31,24 @@ def find_cause(errors: LogErrors, *, any_exception: bool = False) -> Failure | N
     if not errors.reports:
         return failure
     if failure is None or failure.kind is Kind.STOPPED:
-        failure = _of_the_reports(errors, stop=failure)
-    elif not failure.kind.is_of_waiting:
-        return failure
-    return standstill.with_the_culprit(failure, errors.reports)
+        return _of_the_reports(errors, stop=failure)
+    if failure.kind.is_of_waiting:
+        failure, _ = standstill.with_the_culprit(failure, errors.reports)
+    return failure
 
 
 def _of_the_reports(errors: LogErrors, stop: Failure | None) -> Failure:
     """A job is often stopped once its stacks have been taken."""
-    first = errors.reports[0]
-    kind = first.report.kind if first.report else None
-    assert kind is not None
-    [line] = log_lines([first], errors)
-    failure = Failure(kind, None, message=first.text, printed=replace(line, kind=kind, rank=None))
-    if stop and stop.printed:
-        return replace(failure, echoes=(stop.printed, *stop.echoes))
-    return failure
+    kinds = [event.report.kind for event in errors.reports if event.report]
+    kind = kinds[-1] or Kind.HANG
+    failure, telling = standstill.with_the_culprit(Failure(kind, None), errors.reports)
+    [line] = log_lines([telling], errors)
+    return replace(
+        failure,
+        message=telling.text,
+        printed=replace(line, kind=kind),
+        echoes=(stop.printed, *stop.echoes) if stop and stop.printed else (),
+    )
 
 
 def _among_the_errors(errors: LogErrors, job: Topology, *, any_exception: bool) -> Failure | None:

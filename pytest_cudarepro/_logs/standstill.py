@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from pytest_cudarepro._diagnosis import blame
 from pytest_cudarepro._diagnosis.diagnose import survey
@@ -34,21 +36,39 @@ _WAIT_ON_THE_HOST = re.compile(
 _A_SINGLE_STACK = "one stack shows neither that the job hangs nor for whom it waits"
 
 
-def with_the_culprit(failure: Failure, reports: Sequence[Event]) -> Failure:
-    """The failure is a wait. It keeps its own rank unless the reports know better."""
+class _Process(NamedTuple):
+    event: Event
+    report: PrintedStacks
+    who: Who
+
+    def without_a_rank(self) -> _Process:
+        words = f"process {self.report.pid}"
+        if not self.report.pid:
+            words = f"the process of {os.path.basename(self.event.file)}:{self.event.line}"
+        return self._replace(who=Who(words=words))
+
+
+def with_the_culprit(failure: Failure, reports: Sequence[Event]) -> tuple[Failure, Event]:
+    """The failure, which is a wait, and the report that tells most of it.
+
+    It keeps its own rank unless the reports know better.
+    """
     note = None
     for event in reversed(reports):
         if isinstance(event.report, ReportOnCollectives):
             suspect = event.report.suspect()
             if suspect.rank is not None or suspect.process:
-                return _blaming(failure, suspect.rank, suspect.process, suspect.note)
+                return _blaming(failure, suspect.rank, suspect.process, suspect.note), event
             note = note or suspect.note
+    telling = reports[0]
     # After a process has died, the stacks of the others say nothing of it.
-    if failure.kind is not Kind.PEER_LOST and (states := _states_in(reports)):
-        failure = _by_the_stacks(failure, states)
+    if failure.kind is not Kind.PEER_LOST and (processes := _processes_in(reports)):
+        failure = _by_the_stacks(failure, _states_of(processes))
+        blamed = failure.number if failure.number in processes else min(processes)
+        telling = processes[blamed].event
     if note and failure.rank is None and failure.process is None:
-        return replace(failure, rank_note=note)
-    return failure
+        failure = replace(failure, rank_note=note)
+    return failure, telling
 
 
 def _blaming(failure: Failure, rank: int | None, process: str | None, note: str | None) -> Failure:
@@ -85,34 +105,29 @@ def _by_the_stacks(failure: Failure, states: RankStates) -> Failure:
     )
 
 
-def _states_in(reports: Sequence[Event]) -> RankStates | None:
-    """The latest stacks of each process that may be a rank."""
-    latest: dict[object, tuple[Event, PrintedStacks]] = {}
+def _processes_in(reports: Sequence[Event]) -> dict[int, _Process]:
+    """Those that may be ranks, each with its latest stacks, by their ranks if these are known."""
+    latest: dict[object, _Process] = {}
     for event in reports:
         if isinstance(event.report, PrintedStacks):
-            latest[event.file, event.report.pid or event.label or event.line] = event, event.report
-    printed = [one for one in latest.values() if not _says_nothing_of_a_rank(one[1])]
-    printed = [one for one in printed if one[0].rank is not None] or printed
-    if not printed:
-        return None
+            identity = event.file, event.report.pid or event.label or event.line
+            latest[identity] = _Process(event, event.report, Who(rank=event.rank))
+    processes = [one for one in latest.values() if not _says_nothing_of_a_rank(one.report)]
+    processes = [one for one in processes if one.who.rank is not None] or processes
+    by_rank = {one.who.rank: one for one in processes if one.who.rank is not None}
+    if len(by_rank) == len(processes):
+        return dict(sorted(by_rank.items()))
+    return {number: one.without_a_rank() for number, one in enumerate(processes)}
 
-    ranks = [event.rank for event, _ in printed]
-    numbers, roster = [rank for rank in ranks if rank is not None], Roster()
-    if len(set(numbers)) < len(printed):
-        numbers = list(range(len(printed)))
-        roster = Roster({number: _who(*printed[number]) for number in numbers})
-    stacks = _with_the_waits_at_a_shared_line([_as_stacks(report) for _, report in printed])
+
+def _states_of(processes: Mapping[int, _Process]) -> RankStates:
+    stacks = [_as_stacks(process.report) for process in processes.values()]
     states = {
         number: RankState(rank=number, progress=Progress.RUNNING, stacks=own)
-        for number, own in sorted(zip(numbers, stacks, strict=True), key=lambda pair: pair[0])
+        for number, own in zip(processes, _with_the_waits_at_a_shared_line(stacks), strict=True)
     }
-    return RankStates(ranks=states, roster=roster)
-
-
-def _who(event: Event, report: PrintedStacks) -> Who:
-    if report.pid:
-        return Who(words=f"process {report.pid}")
-    return Who(words=f"the process of line {event.line}")
+    names = {number: one.who for number, one in processes.items() if one.who.words}
+    return RankStates(ranks=states, roster=Roster(names))
 
 
 def _says_nothing_of_a_rank(report: PrintedStacks) -> bool:

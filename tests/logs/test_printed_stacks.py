@@ -75,7 +75,7 @@ def test_py_spy(case):
 def test_processes_without_a_rank_are_named_by_their_ids():
     stacks = [IN_A_LAUNCHER, IN_A_CALL, IN_A_WORKER, IN_A_LOADER, IN_A_CALL]
     found = read(of_ranks(*stacks, title="python fit.py"))
-    assert (found.rank, found.headline) == (None, "process 703: hang at line 2, in fit.py:22")
+    assert (found.rank, found.headline) == (None, "process 703: hang at line 32, in fit.py:22")
 
 
 def test_a_file_for_each_rank():
