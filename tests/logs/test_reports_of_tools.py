@@ -31,6 +31,7 @@ ANALYSES = {
     "the oldest": ("Not all ranks joining collective for group 0:default_pg collective nccl:reduce  Missing ranks are {2}  [[4]] [[4]] 4 started", 2),
     "one differs": (differing(2), 2),
     "the one that the others are compared with differs": (differing(1, 2, 3), 0),
+    "a pipeline": (differing(0, 1, 2).replace("world size", "collective: nccl:recv 3<-2\nworld size"), None),
     "two differ": (differing(1, 2), None),
     "only the states differ": (differing(2, error="COLLECTIVE_STATE_MISMATCH"), None),
 }  # fmt: skip

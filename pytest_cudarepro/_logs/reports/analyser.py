@@ -77,6 +77,9 @@ class Analysis(ReportOnCollectives):
 
     def suspect(self) -> Suspect:
         collectives = list(self._first_of_groups.values()) or [self._latest]
+        # It lines up a send or a receive with the calls of all ranks, and blames healthy ones.
+        if any(one.name in ("send", "recv") for one in collectives):
+            return Suspect("torch's analyser misreads sends and receives, so give the dumps")
         odd: set[int] = set().union(*(one.odd_ranks for one in collectives))
         if len(odd) == 1:
             [rank] = odd
