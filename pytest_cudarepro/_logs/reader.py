@@ -201,6 +201,7 @@ class _Reader:
             self.runs.open.survival.leave_behind(_is_a_warning_of_a_hang)
         elif reading.source is Source.SHUTDOWN:
             self.runs.open.is_shut_down |= not self.runs.open.has_failed
+            self._latest = None
         elif not lines.quotes_source(message, line_before):
             self._keep(number, message, reading, line_before)
         return matters

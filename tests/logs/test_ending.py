@@ -42,8 +42,11 @@ def test_it_is_the_cause(case):
         traceback("OSError: no network", TOP) + "".join(f"step {n}\n" for n in range(50)),
         "Exception ignored in: <function __del__>\n" + traceback("OSError: busy", INNER),
         "ValueError: a sample was skipped\n" + "a layer was loaded\n" * 10,
+        traceback("ValueError: too long", INNER)
+        + '"POST /v1/completions HTTP/1.1" 400 Bad Request',
+        traceback("ValueError: too long", INNER) + "Shutting down FastAPI HTTP server.",
     ],
-    ids=["a step", "many lines", "many steps", "ignored", "only mentioned"],
+    ids=["a step", "lines", "steps", "ignored", "only mentioned", "a bad request", "a shutdown"],
 )
 def test_one_after_which_the_job_goes_on_is_not(log):
     assert read(log) is None
