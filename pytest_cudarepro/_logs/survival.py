@@ -14,8 +14,8 @@ from pytest_cudarepro._util.text import without_colour
 
 _PROGRESS = re.compile(
     r"(?:\b|_)(?:[Ss]tep|[Ii]ter(?:ation)?)[ :='\"\[]{1,9}(?P<step>\d{1,12})[^\r\n]*"
-    r"|(?:[Ll]oss[ :='\"]{1,9}\d|\d ?(?:it/s|s/it)\b|POST /\S{1,80} HTTP/1\.1\" [24]00|Decode batch)"
-    r"[^\r\n]*"
+    r"|(?:[Ll]oss[ :='\"]{1,9}\d|\d ?(?:it/s|s/it)\b|POST /\S{1,80} HTTP/1\.1\" [24]00"
+    r"|Decode batch)[^\r\n]*"
 )
 _STEPS_AFTER_AN_ERROR = 200
 _STEPS_AFTER_AN_END = 1000

@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections import Counter
 
+import dumps
 import pytest
 from agents import Agents, free_port
 from captures import made_up
@@ -107,6 +108,16 @@ def test_the_guide_from_log_to_script(project):
             result = project.cli(*shlex.split(command)[2:])
             assert result.returncode == 0 and result.stdout.startswith(shown), result
     assert "test_any_width(process_group=group, width=" in (project.folder / "repro.py").read_text()
+
+
+def test_the_guide_to_dumps_and_stacks(project):
+    waits = "all_reduce all_reduce all_reduce?"
+    dumps.write(project.folder / "dumps", [waits, "all_reduce all_reduce", waits])
+    guide = PAGES[ROOT / "docs/reading-dumps-and-stacks.md"]
+    [stacks] = [text for language, text in blocks(guide) if language == "log"]
+    project.write(stacks, "stacks.txt")
+    run_the_commands(project, guide)
+    assert "all_reduce" in (project.folder / "dumps.html").read_text()
 
 
 def run_the_commands(project, text):
