@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from pytest_cudarepro._logs.events import Event
@@ -10,8 +11,10 @@ from pytest_cudarepro._logs.tracebacks import Traceback
 
 _LINES_AFTER_A_TRACEBACK = 20
 _LINES_AFTER_A_BARE_EXCEPTION = 3
-_STEPS_IN_A_SUMMARY = 20
-"""A tracker of experiments prints its last figures as the process exits."""
+_STEPS_OF_OTHERS = 20
+"""Other processes may print these after one has died."""
+_A_MESSAGE = re.compile(r"\w(?:Error|Exception): .*[A-Za-z]{2}")
+"""As against a figure, such as `MeanAbsoluteError: 0.03`."""
 
 
 class LatestException(NamedTuple):
@@ -33,6 +36,8 @@ class LatestException(NamedTuple):
             return False
         steps_after = self.run.survival.steps - self.steps_before
         if self.traceback and self.traceback.begins_at_the_top:
-            return steps_after <= _STEPS_IN_A_SUMMARY
+            return steps_after <= _STEPS_OF_OTHERS
+        if self.traceback is None and not _A_MESSAGE.search(self.event.text):
+            return False
         most_lines = _LINES_AFTER_A_TRACEBACK if self.traceback else _LINES_AFTER_A_BARE_EXCEPTION
         return steps_after == 0 and lines - self.line <= most_lines

@@ -198,7 +198,7 @@ class _Reader:
         if reading is None or reading.source is Source.HARMLESS:
             return matters
         if reading.source is Source.RECOVERY:
-            self.runs.open.survival.leave_behind(_is_a_warning_of_a_hang)
+            self.runs.open.survival.take_back_warnings()
         elif reading.source is Source.SHUTDOWN:
             self.runs.open.is_shut_down |= not self.runs.open.has_failed
             self._latest = None
@@ -353,10 +353,6 @@ class _Reader:
         if reading.signal == "SIGKILL" and pid in self._terminated:
             return replace(reading, kind=None, signal="")
         return reading
-
-
-def _is_a_warning_of_a_hang(event: Event) -> bool:
-    return event.kind is Kind.HANG and event.source is Source.WAITING
 
 
 def _may_follow_from_a_shutdown(event: Event) -> bool:

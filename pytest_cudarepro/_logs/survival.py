@@ -7,19 +7,23 @@ that a server has answered, do.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._util.text import without_colour
 
 _PROGRESS = re.compile(
-    r"(?:\b|_)(?:[Ss]tep|[Ii]ter(?:ation)?)[ :='\"\[]{1,9}(?P<step>\d{1,12})[^\r\n]*"
-    r"|(?:[Ll]oss[ :='\"]{1,9}\d|\d ?(?:it/s|s/it)\b|POST /\S{1,80} HTTP/1\.1\" [24]00"
-    r"|Decode batch)[^\r\n]*"
+    r"(?:\b|_)(?:[Ss]tep|[Ii]ter(?:ation)?)[ :='\"\[]{1,9}\d|[Ll]oss[ :='\"]{1,9}\d"
+    r"|\d ?(?:it/s|s/it)\b|POST /\S{1,80} HTTP/1\.1\" [24]00|Decode batch"
+    r"|[Tt]raining (?:has )?(?:complete|finished)"
 )
+_STEP = re.compile(r"(?:[Ss]tep|[Ii]ter(?:ation)?)[ :='\"\[]{1,9}(\d{1,12})")
+_PROCESS = re.compile(r"\[rank ?\d+\]|\bpid=\d+|^ *\d+: ")
+_OF_A_SUMMARY = "wandb: "
+"""It prints its last figures as a process exits."""
 _STEPS_AFTER_AN_ERROR = 200
-_STEPS_AFTER_AN_END = 1000
-"""No process survives such an error, so these steps are those of a run that has no other mark."""
+_STEPS_AFTER_A_TRACEBACK = 1000
+"""Its process may be dead while others go on for a while. So many are those of another run."""
+_STEPS_AFTER_A_STANDSTILL = 10
 _STEPS_AFTER_A_REPEAT = 5
 """The job has survived this error before."""
 _MOST_CHARACTERS = 16 << 20
@@ -34,7 +38,11 @@ class Survival:
         self._due: dict[Event, int] = {}
         """For each recent error, the count at which the job has survived it."""
         self._next_due = 0
+        self._warnings: list[Event] = []
+        """Those of a hang, which their process may take back."""
         self._last_step = ""
+        self._process = ""
+        """A thousand ranks may each print the same step, so only the first to print one counts."""
         self._characters_left = 0
 
     @property
@@ -42,27 +50,47 @@ class Survival:
         return bool(self._due) and self._characters_left > 0
 
     def watch(self, event: Event, *, is_a_repeat: bool) -> None:
+        is_a_warning = "may be stuck" in event.text
         needed = _STEPS_AFTER_AN_ERROR
-        if event.is_fatal:
-            needed = _STEPS_AFTER_AN_END
-        elif is_a_repeat:
+        if is_a_warning or event.report:
+            needed = _STEPS_AFTER_A_STANDSTILL
+        elif is_a_repeat and not event.is_fatal:
             needed = _STEPS_AFTER_A_REPEAT
+        elif event.is_fatal or event.place:
+            needed = _STEPS_AFTER_A_TRACEBACK
+        if is_a_warning:
+            self._warnings.append(event)
         self._due[event] = self.steps + needed
         self._next_due = min(self._next_due, self._due[event])
         self._characters_left = _MOST_CHARACTERS
+        self._process = ""
 
     def count_in(self, text: str) -> None:
         self._characters_left -= len(text)
-        for step in _PROGRESS.findall(without_colour(text)):
-            # A thousand ranks may each print the same step.
-            if not step or step != self._last_step:
-                self.steps += 1
-            self._last_step = step or self._last_step
+        self.steps += sum(map(self._is_a_new_step, without_colour(text).splitlines()))
         if self.steps >= self._next_due:
-            self.leave_behind(lambda event: self._due[event] <= self.steps)
+            self._leave_behind([event for event, due in self._due.items() if due <= self.steps])
+            self._next_due = min(self._due.values(), default=self.steps)
 
-    def leave_behind(self, is_survived: Callable[[Event], bool]) -> None:
-        for event in list(filter(is_survived, self._due)):
+    def take_back_warnings(self) -> None:
+        self._leave_behind(self._warnings)
+        self._warnings = []
+
+    def _is_a_new_step(self, line: str) -> bool:
+        if not _PROGRESS.search(line) or _OF_A_SUMMARY in line:
+            return False
+        if process := _PROCESS.search(line):
+            self._process = self._process or process[0]
+            if process[0] != self._process:
+                return False
+        step = _STEP.search(line)
+        if step is None:
+            return True
+        is_new = step[1] != self._last_step
+        self._last_step = step[1]
+        return is_new
+
+    def _leave_behind(self, events: list[Event]) -> None:
+        for event in events:
             event.is_survived = True
-            del self._due[event]
-        self._next_due = min(self._due.values(), default=self.steps)
+            self._due.pop(event, None)

@@ -45,8 +45,10 @@ def test_it_is_the_cause(case):
         traceback("ValueError: too long", INNER)
         + '"POST /v1/completions HTTP/1.1" 400 Bad Request',
         traceback("ValueError: too long", INNER) + "Shutting down FastAPI HTTP server.",
+        traceback("OSError: no network", INNER) + "Training completed successfully",
+        "MeanAbsoluteError: 0.031\nDone.",
     ],
-    ids=["a step", "lines", "steps", "ignored", "only mentioned", "a bad request", "a shutdown"],
+    ids=range(9),
 )
 def test_one_after_which_the_job_goes_on_is_not(log):
     assert read(log) is None

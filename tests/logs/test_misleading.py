@@ -36,11 +36,20 @@ def test_an_error_that_the_job_has_survived_is_no_cause(sort):
         'INFO: 192.0.2.1:50 - "GET /health HTTP/1.1" 200 OK\n' * 3000,
         'INFO: 192.0.2.1:50 - "POST /v1/completions HTTP/1.1" 500 Internal\n' * 3000,
         work(20),
+        "".join(f"[rank{n}]: last loss: 0.{n}\n" for n in range(1024)),
+        "".join(f"loss: 0.{n} at step 7\n" for n in range(1024)),
+        "".join(f"wandb:   task{n}/loss 0.1\n" for n in range(300)),
     ],
-    ids=["frames", "one step of many ranks", "probes", "refused requests", "a few steps"],
+    ids=["frames", "one step", "probes", "failed requests", "a few steps", "one loss", "no prefix", "a summary"],
 )  # fmt: skip
 def test_lines_that_show_no_work_leave_an_error_the_cause(after):
     assert answer(f"{OOM}\n{after}{ILLEGAL}")[0] == "out-of-memory"
+
+
+def test_others_may_go_on_for_a_while_after_a_traceback():
+    raised = traceback(OOM, prefix="[rank1]: ")
+    assert answer(raised + work(300, "a bar") + timeouts(0))[:2] == ("out-of-memory", 1)
+    assert answer(raised + work(3000) + timeouts(0))[:2] == ("collective-timeout", None)
 
 
 def test_an_error_that_comes_again_counts_anew():
@@ -112,6 +121,7 @@ def test_a_bind_is_harmless_only_for_the_listener_of_ras():
 def test_xla_may_take_its_warning_back():
     stuck = "E rendezvous.cc:99] This thread has been waiting for `a gather` for 10 seconds and may be stuck.\n"
     unstuck = "E rendezvous.cc:120] This thread is unstuck waiting for `a gather` after 12s.\n"
+    assert answer(stuck + work(20)) is None
     assert [answer(log) for log in (stuck, stuck + unstuck, stuck + unstuck + stuck)] == [
         ("hang", None, 1),
         None,

@@ -99,7 +99,7 @@ def test_stacks_explain_a_wait_and_no_fault(logged, kind, rank):
 
 
 def test_a_job_that_goes_on_after_its_stacks_has_not_hung():
-    steps = "".join(f"step {n}\n" for n in range(300))
+    steps = "".join(f"step {n}\n" for n in range(20))
     assert answer(of_ranks(IN_A_CALL, IN_A_LOADER) + steps) is None
 
 
