@@ -200,7 +200,8 @@ class _Reader:
         if reading.source is Source.RECOVERY:
             self.runs.open.survival.take_back_warnings()
         elif reading.source is Source.SHUTDOWN:
-            self.runs.open.is_shut_down |= not self.runs.open.has_failed
+            if not self.runs.open.has_failed:
+                self.runs.open.shutdown.begin(number)
             self._latest = None
         elif not lines.quotes_source(message, line_before):
             self._keep(number, message, reading, line_before)
@@ -273,10 +274,10 @@ class _Reader:
             self._add_traceback(event, traceback)
         elif message.body.startswith("Fatal Python error"):
             event.place = self._tracebacks.crash(message)
-        if self.runs.open.is_shut_down and _may_follow_from_a_shutdown(event):
-            return
         _add_operation(event, message)
         self._attribute(event, reading)
+        if self.runs.open.shutdown.explains(event):
+            return
         if "and exception:" in event.text:  # torch's test harness quotes the rank's traceback
             self._tracebacks.next_label = event.label
         if event.is_root and (agent := _AGENT.search(message.whole)):
@@ -353,12 +354,6 @@ class _Reader:
         if reading.signal == "SIGKILL" and pid in self._terminated:
             return replace(reading, kind=None, signal="")
         return reading
-
-
-def _may_follow_from_a_shutdown(event: Event) -> bool:
-    if event.kind is None or event.is_plain or event.is_a_death:
-        return event.signal in ("", "SIGTERM", "SIGINT", "SIGKILL")
-    return event.kind is Kind.PEER_LOST or event.signal == "SIGINT"
 
 
 def _event_of(message: LogMessage, reading: Reading, file: str, number: int) -> Event:

@@ -10,6 +10,7 @@ from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.events import Event
 from pytest_cudarepro._logs.labels import RankLabel, Scope
 from pytest_cudarepro._logs.seen_ranks import SeenRanks
+from pytest_cudarepro._logs.shutdown import Shutdown
 from pytest_cudarepro._logs.survival import Survival
 from pytest_cudarepro._logs.topology import Topology
 
@@ -41,6 +42,7 @@ _START = re.compile(
     r"|Started a local Ray instance|Tracking run with wandb"
 )
 """A job prints these early, but one of its nodes may do so late."""
+_START_OF_A_SERVER = re.compile(r"Started server process|API server version")
 _LINES_OF_A_NEW_RUN = 200
 """A job that has been stopped does not print as many without an error."""
 _MOST_COMMANDS = 1000
@@ -63,8 +65,6 @@ class JobRun:
     has_ended: bool = False
     """Its launcher has said that it is over."""
     is_stopped: bool = False
-    is_shut_down: bool = False
-    """It is a server that was asked to stop before anything had failed."""
     is_announced: bool = False
     """The log shows its start, so it is surely not the rest of the run before."""
     banners: int = 0
@@ -74,6 +74,7 @@ class JobRun:
     """Ray has folded the errors of several processes into one line, or there were too many."""
     deaths: dict[RankLabel, str] = field(default_factory=dict)
     """The exception that has ended each rank, without its numbers."""
+    shutdown: Shutdown = field(default_factory=Shutdown)
     survival: Survival = field(default_factory=Survival)
     _texts: dict[object, dict[str, str]] = field(default_factory=dict)
     """For each sort of event, the first text of each shape."""
@@ -178,8 +179,8 @@ class RunSplitter:
         if is_start and text.startswith("+") and len(self._commands) < _MOST_COMMANDS:
             self._commands.add(text)
 
-        if is_launch or is_start:
-            run.is_shut_down = False
+        if is_launch or is_start or _START_OF_A_SERVER.search(text):
+            run.shutdown.end()
         is_over = run.has_ended or run.is_stopped
         is_relaunched = is_launch and run.has_failed
         is_restarted = is_over and (is_start or gives_a_size)
@@ -190,7 +191,7 @@ class RunSplitter:
         shows_a_start = is_launch or (is_start and self._kept.has_failed)
         if shows_a_start and not self.open.has_failed:
             self.open.is_announced = True
-        return is_launch or is_start or is_banner
+        return is_launch or is_start or is_banner or bool(_START_OF_A_SERVER.search(text))
 
     def keep(self, event: Event, *, ends_run: bool) -> Event:
         """Add an error to its run. Return it, or the earlier one that it repeats."""

@@ -109,7 +109,10 @@ def test_an_orderly_shutdown_is_no_cause(shutdown):
     assert answer(shutdown + DEAD + PEER + "\n" + cancelled) is None
     assert answer(DEAD + shutdown)[0] == "peer-lost"
     assert answer(shutdown + ILLEGAL)[0] == "illegal-memory-access"
-    assert answer(shutdown + "Initializing a V1 LLM engine\n" + DEAD)[0] == "peer-lost"
+    for later in ("Initializing a V1 LLM engine\n", "Started server process [9]\n", work(300)):
+        assert answer(shutdown + later + DEAD)[0] == "peer-lost"
+    assert answer(shutdown + traceback("KeyError: 1", TOP))[0] == "exception"
+    assert answer(shutdown + summary((1, 1, -9)))[:2] == ("crash", 1)
 
 
 def test_a_bind_is_harmless_only_for_the_listener_of_ras():
