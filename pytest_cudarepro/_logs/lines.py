@@ -28,13 +28,14 @@ _PREFIX = re.compile(
 )
 _PID = re.compile(r"\bpid=(\d{1,9})")
 _FRAME = re.compile(r'File "[^"]{1,400}", line \d')
+_NAME_IN_C = "(?:_STATUS_|cudaError|hipError|CUDA_ERROR_)"
 _CODE = re.compile(
     r"(?:#(?!\d)|raise |assert |if |elif |except |echo |grep |print\(|logger\.\w+\()"
     r"|(?:case [\w:]+:|return [\w\"(]|// )"
     r'|[rf]?"[^"]*"[,)]*$'
     # A line of a diff, or of C.
-    r"|[-+](?![-+]).*(?:_STATUS_|cudaError|CUDA_ERROR_)(?!.*\) when calling)"
-    r"|(?!\w+Error)(?!what).*(?:_STATUS_|cudaError|CUDA_ERROR_).*[;{]$"
+    rf"|[-+](?![-+]).*{_NAME_IN_C}(?!.*\) when calling)"
+    rf"|(?!(?!cuda|hip)\w+Error)(?!what).*{_NAME_IN_C}.*(?:[;{{]| = \d+,|not handled in switch.*)$"
 )
 # Notebooks and rich show the numbered source around each frame.
 _NUMBERED = re.compile(r"(?:-+> *|❱ *)\d{1,5} |\d{1,5} (?:  |│|raise |assert )")

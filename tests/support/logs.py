@@ -45,6 +45,11 @@ sample: why is there a segmentation fault?
 Uncorrectable ECC errors : 0
 If you see CUDA out of memory, use a smaller model.
 ncclTimeout=1800
+blas.cpp:9: warning: enumeration value 'HIPBLAS_STATUS_UNKNOWN' not handled in switch [-Wswitch]
+    hipErrorOutOfMemory = 2,
+worker process 4411 exited with error code 1
+calling abort(404): no such model
+a download has met an error: Operation timed out after 30000 ms
 ========= ERROR SUMMARY: 0 errors
 export X=1 #avoid CUDA out of memory
         "CUDA out of memory",

@@ -74,7 +74,7 @@ TABLE = [
         ),
         Message(r"work timed out during finalize", example="Work timed out during finalize"),
         Message(
-            r"error: operation timed out after \d+ ?ms",
+            r"runtimeerror: operation timed out after \d+ ?ms$",
             example="RuntimeError: Operation timed out after 2000 ms",
         ),
         Message(

@@ -50,7 +50,7 @@ TABLE = [
             example="MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD",
         ),
         Message(
-            r"process(?:es)? (?P<rank>\d{1,6})(?: \d+)* exited with error code \d",
+            r"error: process(?:es)? (?P<rank>\d{1,3})(?: \d+)* exited with error code 10\b",
             example="RuntimeError: Process 1 exited with error code 10 and exception:",
         ),
         Message(
@@ -100,7 +100,7 @@ TABLE = [
             example="[n1:04168] *** reported by process [56171,3]",
         ),
         Message(
-            r"\babort\(-?\d+\)(?: on node (?P<rank>\d{1,6}))?(?: \(rank \d+ in comm \d+\))?: ",
+            r"\babort\(-?\d+\) (?:on node (?P<rank>\d{1,6})|\(rank \d+ in comm)",
             example="Abort(3) on node 6 (rank 6 in comm 0): application called MPI_Abort",
         ),
         Message(
