@@ -30,15 +30,22 @@ def find_cause(errors: LogErrors, *, any_exception: bool = False) -> Failure | N
     failure = _among_the_errors(errors, errors.settle(), any_exception=any_exception)
     if not errors.reports:
         return failure
-    if failure is None or failure.kind is Kind.STOPPED:
+    if failure is None or _has_ended_a_hang(failure, errors.reports[0]):
         return _of_the_reports(errors, stop=failure)
     if failure.kind.is_of_waiting:
         failure, _ = standstill.with_the_culprit(failure, errors.reports)
     return failure
 
 
+def _has_ended_a_hang(failure: Failure, first_report: Event) -> bool:
+    """A job is often stopped once its stacks have been taken. Some print them as they stop."""
+    stop = failure.printed
+    if failure.kind is not Kind.STOPPED or stop is None or "PREEMPTION" in stop.text:
+        return False
+    return stop.file != first_report.file or stop.number > first_report.line
+
+
 def _of_the_reports(errors: LogErrors, stop: Failure | None) -> Failure:
-    """A job is often stopped once its stacks have been taken."""
     kinds = [event.report.kind for event in errors.reports if event.report]
     kind = kinds[-1] or Kind.HANG
     failure, telling = standstill.with_the_culprit(Failure(kind, None), errors.reports)

@@ -15,7 +15,7 @@ _KERNEL = re.compile(
     r"coredump: +#0\s+0x[0-9a-f]+\s+(\S+)|triggered at PC 0x[0-9a-f]+ +([^\s(]+)"
     r"|^#0 +(?:0x[0-9a-f]+ in )?(?:void )?([^\s(<]+)"
 )
-_SOURCE = re.compile(r"(?:^(?:#\d.* )?at |triggered at PC .*\()([^\s()]+):(\d{1,7})\b")
+_SOURCE = re.compile(r"(?:^(?:#\d.* |.*>>> \(\) )?at |triggered at PC .*\()([^\s()]+):(\d{1,7})\b")
 
 
 class KernelPlaces:
@@ -40,9 +40,11 @@ class KernelPlaces:
             kernel, source = self._of_the_sanitizer(body)
         else:
             kernel, source = _of_a_core_dump(body)
+            if "CUDBG_EXCEPTION_" in fault.text:  # the driver gives no line, but torch soon does
+                source = None
         place = fault.place = fault.place or Place()
         place.kernel = place.kernel or kernel
-        if source and place.where is None:
+        if source and place.kernel and place.where is None:
             file, _, line = source.rpartition(":")
             place.where = frames.as_place(file, line)
 

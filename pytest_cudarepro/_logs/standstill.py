@@ -53,28 +53,36 @@ def with_the_culprit(failure: Failure, reports: Sequence[Event]) -> tuple[Failur
 
     It keeps its own rank unless the reports know better.
     """
-    note = None
-    for event in reversed(reports):
-        if isinstance(event.report, ReportOnCollectives):
-            suspect = event.report.suspect()
-            if suspect.rank is not None or suspect.process:
-                return _blaming(failure, suspect.rank, suspect.process, suspect.note), event
-            note = note or suspect.note
+    of_collectives = [
+        (event.report.suspect(), event)
+        for event in reversed(reports)
+        if isinstance(event.report, ReportOnCollectives)
+    ]
+    naming = [(one, event) for one, event in of_collectives if one.rank is not None or one.process]
     telling = reports[0]
     # After a process has died, the stacks of the others say nothing of it.
     if failure.kind is not Kind.PEER_LOST and (processes := _processes_in(reports)):
-        failure = _by_the_stacks(failure, _states_of(processes))
+        failure = _by_the_stacks(failure, _states_of(processes, _ranks_that_timed_out(failure)))
         blamed = failure.number if failure.number in processes else min(processes)
         telling = processes[blamed].event
-    if note and failure.rank is None and failure.process is None:
-        failure = replace(failure, rank_note=note)
+    is_open = failure.rank is None and failure.process is None
+    for suspect, event in naming:
+        if suspect.is_sure or is_open:
+            return _blaming(failure, suspect.rank, suspect.process, suspect.note), event
+    if of_collectives and is_open:
+        failure = replace(failure, rank_note=of_collectives[0][0].note)
     return failure, telling
+
+
+def _ranks_that_timed_out(failure: Failure) -> set[int | None]:
+    lines = filter(None, [failure.printed, *failure.echoes])
+    return {line.rank for line in lines if "Watchdog caught" in line.text} - {None}
 
 
 def _blaming(failure: Failure, rank: int | None, process: str | None, note: str | None) -> Failure:
     if rank is None or rank != failure.rank:  # the line is that of a rank which has only waited
         failure = replace(failure, location=None, called=None)
-    return replace(failure, rank=rank, process=process, rank_note=note)
+    return replace(failure, rank=rank, process=process, process_number=None, rank_note=note)
 
 
 def _by_the_stacks(failure: Failure, states: RankStates) -> Failure:
@@ -110,18 +118,26 @@ def _processes_in(reports: Sequence[Event]) -> dict[int, _Process]:
     latest: dict[object, _Process] = {}
     for event in reports:
         if isinstance(event.report, PrintedStacks):
-            identity = event.file, event.report.pid or event.label or event.line
+            identity = event.file, event.report.pid or event.label or event.report.main_thread_id
             latest[identity] = _Process(event, event.report, Who(rank=event.rank))
     processes = [one for one in latest.values() if not _says_nothing_of_a_rank(one.report)]
-    processes = [one for one in processes if one.who.rank is not None] or processes
+    # Beside the ranks run other programs, which never wait for them.
+    waiting = [one for one in processes if _as_stacks(one.report).collective is not None]
+    programs = {one.report.program for one in waiting or processes}
+    processes = [one for one in processes if one.who.rank is not None] or [
+        one for one in processes if one.report.program in programs
+    ]
     by_rank = {one.who.rank: one for one in processes if one.who.rank is not None}
     if len(by_rank) == len(processes):
         return dict(sorted(by_rank.items()))
     return {number: one.without_a_rank() for number, one in enumerate(processes)}
 
 
-def _states_of(processes: Mapping[int, _Process]) -> RankStates:
-    stacks = [_as_stacks(process.report) for process in processes.values()]
+def _states_of(processes: Mapping[int, _Process], timed_out: set[int | None]) -> RankStates:
+    stacks = []
+    for process in processes.values():
+        own = _as_stacks(process.report)
+        stacks.append(_waiting(own) if process.who.rank in timed_out else own)
     states = {
         number: RankState(rank=number, progress=Progress.RUNNING, stacks=own)
         for number, own in zip(processes, _with_the_waits_at_a_shared_line(stacks), strict=True)
@@ -176,9 +192,8 @@ def _with_the_waits_at_a_shared_line(all_stacks: list[Stacks]) -> list[Stacks]:
     )
     if len(on_the_host) != 1 or len(places) != 1 or places.total() < 2:
         return all_stacks
-    return [
-        stacks
-        if stacks.waits_for_a_process
-        else replace(stacks, collective=stacks.collective or "")
-        for stacks in all_stacks
-    ]
+    return [stacks if stacks.waits_for_a_process else _waiting(stacks) for stacks in all_stacks]
+
+
+def _waiting(stacks: Stacks) -> Stacks:
+    return replace(stacks, collective=stacks.collective or "")

@@ -55,6 +55,10 @@ CASES = {
     "all stand at one line": (of_ranks(AT_AN_ITEM, AT_AN_ITEM), None, "fit.py:30"),
     "two do not wait": (of_ranks(IN_A_CALL, IN_A_LOADER, AT_AN_ITEM), None, None),
     "one is in a call, and the others wait later": (of_ranks(ON_THE_GPU, IN_A_CALL, ON_THE_GPU), None, None),
+    "a rank without frames": (of_ranks(IN_A_CALL) + spied(9, (), "python --local_rank=1").replace("    <module> (fit.py:90)\n", ""), None, "fit.py:40"),
+    "another program": (
+        of_ranks(IN_A_CALL, IN_A_CALL, title="python fit.py") + spied(9, IN_A_LOADER, "python -m tracker"), None, "fit.py:40",
+    ),
     "a single stack": (of_ranks(IN_A_LOADER), None, "fit.py:22"),
     "a paste that begins in another thread": (
         'Thread 5 (idle): "Thread-2"\n    watch (dog.py:3)\n    _bootstrap_inner (threading.py:9)\n\n' + of_ranks(IN_A_CALL),
@@ -89,10 +93,14 @@ def test_a_file_for_each_rank():
         (timeouts(0), "collective-timeout", 1),
         ("[07:08:09 TP0] Scheduler watchdog timeout (self.watchdog_timeout=300, self.soft=False)", "hang", 1),
         ("error: *** JOB 4 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "hang", 1),
+        ("error: *** JOB 4 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", "stopped", None),
+        (timeouts(0, 1, of=3), "collective-timeout", 2),
+        ("[12.5] Out of memory: Killed process 4168 (python)", "host-out-of-memory", None),
+        (f"            {ILLEGAL} (scan.cu:12)", "illegal-memory-access", None),
         (f"[rank2]: {ILLEGAL}", "illegal-memory-access", 2),
         (f"[rank0]: {PEER}", "peer-lost", None),
     ],
-    ids=["a timeout", "a watchdog", "a time limit", "a fault", "a lost peer"],
+    ids=range(9),
 )  # fmt: skip
 def test_stacks_explain_a_wait_and_no_fault(logged, kind, rank):
     assert answer(of_ranks(IN_A_CALL, IN_A_LOADER) + logged)[:2] == (kind, rank)
@@ -128,6 +136,12 @@ def test_what_faulthandler_really_prints(project):
     assert (found.kind.value, found.rank, found.location) == ("hang", 1, "stuck.py:6")
     found = read("".join(printed.values()))
     assert (found.rank, found.location) == (None, "stuck.py:6")
+
+
+def test_repeated_dumps_of_faulthandler_are_of_one_process():
+    dump = 'Timeout (0:05:00)!\nThread 0x00007f01 (most recent call first):\n  File "{}", line 3 in {}\n'
+    found = read(dump.format("/app/a.py", "load") + dump.format(f"/v/{C10D}", "barrier") * 2)
+    assert (found.kind.value, found.process, found.location) == ("hang", None, None)
 
 
 def test_the_threads_of_a_crash_are_no_hang():

@@ -85,7 +85,7 @@ REPORTS = {
         f"{TABLE}#0-0 (0123456789abcdef) ERROR\n  Asynchronous error on 1 rank\n  Rank 9 reported System error -- {WHO}\n",
         "nccl-error", 9, None,
     ),
-    "the later of two": (TABLE + counts(1, 8, 7) + TABLE + counts(0, 41, 40), "hang", 5, None),
+    "after a healthy one": (TABLE + TABLE + counts(0, 41, 40), "hang", 5, None),
 }  # fmt: skip
 
 
@@ -98,6 +98,14 @@ def test_ras(case):
 
 def test_a_report_of_ras_without_trouble_is_no_cause():
     assert read(TABLE) is None
+
+
+def test_a_second_report_of_ras_shows_whether_the_job_hangs():
+    behind = TABLE + counts(0, 41, 40)
+    assert "second report" in read(behind).rank_note
+    assert read(behind * 2).rank_note.endswith("fewer collectives than the others")
+    assert read(behind + TABLE + counts(0, 901, 900)) is None
+    assert read(behind + TABLE) is None
 
 
 FINDING = "========= Invalid __shared__ write of size 2 bytes\n"
@@ -113,7 +121,7 @@ KERNELS = {
     ),
     "the driver writes a dump": (
         "[07:08:09.1] coredump: Detected an exception of type CUDBG_EXCEPTION_WARP_MISALIGNED_ADDRESS (6)\n"
-        "[07:08:09.1] coredump:   - Device: 0\n[07:08:09.2] coredump:   #0\t0x7f10\t_Z4scanPi\nAborted (core dumped)",
+        "[07:08:09.1] coredump:   - Device: 0\n[07:08:09.2] coredump:   #0\t0x7f10\t_Z4scanPi\nat CUDAException.cpp:43\nAborted (core dumped)",
         "misaligned-address", "_Z4scanPi", None,
     ),
     "cuda-gdb": (

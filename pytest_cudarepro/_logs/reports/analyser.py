@@ -69,6 +69,7 @@ class Analysis(ReportOnCollectives):
             latest.name = call[1]
         if size := _SIZE.search(body):
             latest.size = int(size[1])
+            self.least_world_size = max(self.least_world_size, latest.size)
         latest.missing |= _ranks_in(_MISSING.search(body))
         latest.members |= _ranks_in(_EXPECTED.search(body))
         if "STATE_MISMATCH" not in body:  # the ranks' dumps are not of the same instant
@@ -87,7 +88,7 @@ class Analysis(ReportOnCollectives):
 
         unjoined = [one for one in collectives if one.missing]
         if not unjoined:
-            return Suspect("by torch's analyser the calls differ, but not which rank is wrong")
+            return Suspect("torch's analyser singles out no rank")
         missing: set[int] = set().union(*(one.missing for one in unjoined))
         waiting: set[int] = set().union(*(one.members - one.missing for one in unjoined))
         absent = missing - waiting

@@ -20,6 +20,7 @@ class Reports:
         self._open: dict[tuple[RankLabel | None, str], tuple[Report, int]] = {}
         self._begun = 0
         self._has_crashed = False
+        self._latest_of_ras: ras.RasReport | None = None
 
     def continues(self, number: int, message: LogMessage) -> bool:
         """Whether the line is a further one of a report."""
@@ -45,10 +46,13 @@ class Reports:
             or ras.RasReport.begun_by(body)
         )
         if report is None and not self._has_crashed:
-            report = stacks.FaulthandlerStacks.begun_by(body)
+            report = stacks.FaulthandlerStacks.begun_by(body, message.pid)
         if report is None or self._begun >= _MOST_REPORTS:
             return None
         self._begun += 1
+        if isinstance(report, ras.RasReport):
+            report.supersede(self._latest_of_ras)
+            self._latest_of_ras = report
         report.take(body, message.whole)
         self._open[message.label, message.pid] = report, number
         return report

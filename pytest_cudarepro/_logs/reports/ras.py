@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.reports.report import ReportOnCollectives, Suspect
 
-KEYWORDS = ("comms", "incomplete", "mismatch", "error", "dead", "communicator")
+KEYWORDS = ("comms", "incomplete", "mismatch", "error")
 _TABLE = re.compile(r"Group +Comms +Nodes +Ranks")
 _ROW = re.compile(r"(\d{1,6}) +\d+ +\d+ +[\d-]+ +(\d{1,6}) +(\d{1,6}) +[A-Z]+ +[A-Z,]+$")
 _COMMUNICATOR = re.compile(r"#(\d{1,6})-\d+ \([0-9a-f]{16}\) (?:INCOMPLETE|ERROR|MISMATCH)")
@@ -62,16 +62,26 @@ class _List:
 class RasReport(ReportOnCollectives):
     _sizes: dict[int, int] = field(default_factory=dict)
     """That of each communicator in a group of like ones."""
-    _least_world_size: int = 0
     _group: int | None = None
     _lists: list[_List] = field(default_factory=list)
     _members: int = 0
+    _earlier_counts: list[list[int]] = field(default_factory=list)
+    _is_superseded: bool = False
 
     @classmethod
     def begun_by(cls, body: str) -> RasReport | None:
         if _TABLE.match(body) or _COMMUNICATOR.match(body):
             return cls(heading="the report of NCCL's RAS")
         return None
+
+    def supersede(self, earlier: RasReport | None) -> None:
+        if earlier:
+            earlier._is_superseded = True
+            self._earlier_counts = earlier._counts
+
+    @property
+    def _counts(self) -> list[list[int]]:
+        return [list(one.members_by_count) for one in self._lists if one.trouble is _Trouble.BEHIND]
 
     def take(self, body: str, whole: str) -> bool:
         if _TABLE.match(body):
@@ -81,7 +91,7 @@ class RasReport(ReportOnCollectives):
         if row := _ROW.match(body):
             group, size, ranks = map(int, row.groups())
             self._sizes[group] = size
-            self._least_world_size = max(self._least_world_size, size, ranks)
+            self.least_world_size = max(self.least_world_size, size, ranks)
         elif communicator := _COMMUNICATOR.match(body):
             self._group = int(communicator[1])
         elif trouble := next((one for one in _Trouble if one.heading.search(body)), None):
@@ -107,7 +117,7 @@ class RasReport(ReportOnCollectives):
 
     def _in_the_world(self, rank: str | None) -> int | None:
         size = self._sizes.get(self._group) if self._group is not None else None
-        if rank is None or size != self._least_world_size:
+        if rank is None or size != self.least_world_size:
             return None
         return int(rank)
 
@@ -118,7 +128,11 @@ class RasReport(ReportOnCollectives):
 
     @property
     def kind(self) -> Kind | None:
-        if self._trouble is None:
+        # The ranks of a healthy job are seldom in the very same collective.
+        has_moved = self._earlier_counts not in ([], self._counts)
+        if self._is_superseded or self._trouble is None:
+            return None
+        if self._trouble is _Trouble.BEHIND and has_moved:
             return None
         kinds = {_Trouble.DEAD: Kind.PEER_LOST, _Trouble.FAILED: Kind.NCCL_ERROR}
         return kinds.get(self._trouble, Kind.HANG)
@@ -139,8 +153,9 @@ class RasReport(ReportOnCollectives):
         note = f"by NCCL's RAS, {process} {trouble.words}"
         if trouble is _Trouble.OTHER:  # it may only be the first to give up
             return Suspect(note)
-        if trouble is _Trouble.BEHIND:
+        is_sure = trouble is not _Trouble.BEHIND or bool(self._earlier_counts)
+        if not is_sure:
             note += ", which shows a hang only if a second report has the same counts"
         if len(ranks) == 1:
-            return Suspect(note, rank=ranks.pop())
-        return Suspect(note, process=process)
+            return Suspect(note, rank=ranks.pop(), is_sure=is_sure)
+        return Suspect(note, process=process, is_sure=is_sure)

@@ -15,6 +15,7 @@ class Suspect(NamedTuple):
     note: str
     rank: int | None = None
     process: str | None = None
+    is_sure: bool = True
 
 
 @dataclass(kw_only=True, eq=False)
@@ -35,8 +36,11 @@ class Report:
         return Kind.HANG
 
 
+@dataclass(kw_only=True, eq=False)
 class ReportOnCollectives(Report):
     """It is about all ranks at once."""
+
+    least_world_size: int = 0
 
     def suspect(self) -> Suspect:
         raise NotImplementedError

@@ -16,11 +16,15 @@ KEYWORDS = ("python", "thread", "timeout")
 _PROCESS = re.compile(r"Process (\d{1,9}): (.*)")
 _PYTHON = re.compile(r"Python v\d[\w.+]* \(")
 _SPIED_THREAD = re.compile(r'Thread (?:\d+|0x\w+) \((?:idle|active|active\+gil|gil)\)(?:: "(.*)")?')
-_SPIED_FRAME = re.compile(r"(?P<function>.+) \((?P<file><[^<>]+>|\S+?)(?::(?P<line>\d{1,7}))?\)$")
-_LOCAL = re.compile(r"(?:Arguments|Locals)::?$| {12}\w+: ")
+_SPIED_FRAME = re.compile(
+    r"(?!.*: )(?P<function>\S+|.*(?:::|<).*) \((?P<file><[^<>]+>|\S+?)(?::(?P<line>\d{1,7}))?\)$"
+)
+_LOCALS = re.compile(r"(?:Arguments|Locals)::?$")
+_LOCAL = re.compile(r" {12}\w+: ")
 _ALARM = re.compile(r"Timeout \(\d+:\d\d:[\d.]+\)!")
-_THREAD = re.compile(r"(?:Current thread|Thread) 0x[0-9a-f]+ .*\(most recent call first\)")
+_THREAD = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+) .*\(most recent call first\)")
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d{1,7}),? in (?P<function>\S+)')
+_VARYING_PART = re.compile(r"\d+|^(ray::\w+).*")
 _MOST_THREADS = 64
 _MOST_FRAMES = 100
 
@@ -28,6 +32,10 @@ _MOST_FRAMES = 100
 @dataclass(kw_only=True, eq=False)
 class PrintedStacks(Report):
     pid: str = ""
+    program: str = ""
+    """Its command line, as far as the ranks of a job share that."""
+    main_thread_id: str = ""
+    """Only this tells the dumps of `faulthandler` from those of another process."""
     threads: list[list[Frame]] = field(default_factory=list)
     """The main thread is the first, and each has its innermost frame first."""
     _latest: list[Frame] = field(default_factory=list)
@@ -38,7 +46,8 @@ class PrintedStacks(Report):
 
     @property
     def lacks_its_main_thread(self) -> bool:
-        return any(frame.function == "_bootstrap_inner" for frame in self.threads[0])
+        functions = [frame.function for frame in self.threads[0]]
+        return not functions or "_bootstrap_inner" in functions
 
     def is_own(self, frame: Frame) -> bool:
         return frames.is_own(frame.file)
@@ -57,6 +66,7 @@ class PrintedStacks(Report):
 @dataclass(kw_only=True, eq=False)
 class SpiedStacks(PrintedStacks):
     _has_a_main_thread: bool = False
+    _is_in_locals: bool = False
 
     @classmethod
     def begun_by(cls, body: str, line_before: str) -> SpiedStacks | None:
@@ -66,7 +76,12 @@ class SpiedStacks(PrintedStacks):
         if not process:
             return None
         title = process[2].strip()
-        return cls(heading=process[0].strip(), pid=process[1], label=labels.label_in_title(title))
+        return cls(
+            heading=process[0].strip(),
+            pid=process[1],
+            program=_VARYING_PART.sub(r"\1", title),
+            label=labels.label_in_title(title),
+        )
 
     def take(self, body: str, whole: str) -> bool:
         if thread := _SPIED_THREAD.match(body):
@@ -78,7 +93,11 @@ class SpiedStacks(PrintedStacks):
             return True
         if _PYTHON.match(body) or _PROCESS.match(body):
             return not self.threads
-        return bool(_LOCAL.search(whole)) or self._add_frame(_SPIED_FRAME.match(body))
+        if _LOCALS.match(body) or (self._is_in_locals and _LOCAL.search(whole)):
+            self._is_in_locals = True
+            return True
+        self._is_in_locals = False
+        return self._add_frame(_SPIED_FRAME.match(body))
 
     def is_own(self, frame: Frame) -> bool:
         """py-spy gives a path from the folder that it was imported from, and native frames too."""
@@ -91,17 +110,18 @@ class FaulthandlerStacks(PrintedStacks):
     """Those of a process that goes on. `tracebacks.py` follows the stack of a crash."""
 
     @classmethod
-    def begun_by(cls, body: str) -> FaulthandlerStacks | None:
-        return cls(heading=body) if _ALARM.match(body) or _THREAD.match(body) else None
+    def begun_by(cls, body: str, pid: str) -> FaulthandlerStacks | None:
+        return cls(heading=body, pid=pid) if _ALARM.match(body) or _THREAD.match(body) else None
 
     def take(self, body: str, whole: str) -> bool:
         if _ALARM.match(body):
             return not self.threads
-        if _THREAD.match(body):
+        if thread := _THREAD.match(body):
             # The main thread is printed last, so a thread after it is the next process's.
             if self._latest and self._latest[-1].function in ("<module>", "_run_module_as_main"):
                 return False
             self._begin_thread(is_main=True)
+            self.main_thread_id = thread[1]
             return True
         return self._add_frame(_FRAME.match(body))
 
