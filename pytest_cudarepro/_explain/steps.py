@@ -22,6 +22,7 @@ class Clue(Enum):
     STACK_OF_A_CRASH = auto()
     NATIVE_STACK = auto()
     STACKS = auto()
+    ANALYSIS_OF_DUMPS = auto()
     SANITIZER_LOG = auto()
     CORE_DUMP = auto()
 
@@ -52,6 +53,7 @@ _REPLACEMENTS = [
         "With HSA_TOOLS_LIB=librocm-debug-agent.so.2 and HSA_ENABLE_DEBUG=1, ROCm's debug agent"
         " names the kernel.",
     ),
+    _Replacement(Clue.ROCM, "on CUDA 13", "Check the sizes and the pointers of the call."),
     _Replacement(Clue.ROCM, "Xid", "Read amdgpu's lines in dmesg."),
     _Replacement(Clue.ROCM, "nvidia-smi|cudarepro doctor", "Check the GPUs with rocm-smi."),
     _Replacement(
@@ -67,7 +69,7 @@ _REPLACEMENTS = [
     ),
     _Replacement(
         Clue.CUDA_GRAPHS,
-        "CUDA_LAUNCH_BLOCKING",
+        "surfaced later|CUDA_LAUNCH_BLOCKING",
         f"The job uses CUDA graphs, in which blocking launches find no kernel. {_DUMP_THE_CORE}",
     ),
     _Replacement(
@@ -90,7 +92,7 @@ _REPLACEMENTS = [
     _Replacement(
         Clue.NCCL_LOG,
         "NCCL_DEBUG=",
-        "NCCL's own log is here: read the lines before the first NCCL WARN of any rank.",
+        "NCCL's own log is on already: read each rank's last lines of it before the error.",
     ),
     _Replacement(
         Clue.STACK_OF_A_CRASH,
@@ -109,6 +111,11 @@ _REPLACEMENTS = [
         "py-spy",
         "The log has stacks already: compare those of all ranks, on every node.",
     ),
+    _Replacement(
+        Clue.ANALYSIS_OF_DUMPS,
+        "DUMP_ON_TIMEOUT",
+        "Give triage the dumps that were analysed, from which it can follow each wait.",
+    ),
     _Replacement(Clue.KERNEL_LOG, "dmesg", ""),
 ]
 """A later one also applies to what an earlier one has put in."""
@@ -118,6 +125,8 @@ _SETTING = re.compile(r"\b([A-Z][A-Z0-9_]+)=([\w-]+)")
 
 def fitted(advice: str, clues: Set[Clue], variables: Mapping[str, str]) -> str:
     """`variables` are those that the job had."""
+    if Clue.ROCM in clues:  # only NVIDIA's driver writes such a core dump
+        clues = clues - {Clue.CUDA_GRAPHS}
     for clue, step, instead in _REPLACEMENTS:
         if clue in clues:
             sentences = _END_OF_A_SENTENCE.split(advice)
@@ -127,7 +136,7 @@ def fitted(advice: str, clues: Set[Clue], variables: Mapping[str, str]) -> str:
 
 
 def _unless_set(sentence: str, variables: Mapping[str, str]) -> str:
-    settings = _SETTING.findall(sentence)
-    if settings and all(variables.get(name) == value for name, value in settings):
-        return f"The job had {'='.join(settings[0])} already; check that every rank gets it."
+    setting = _SETTING.search(sentence)
+    if setting and variables.get(setting[1]) == setting[2]:
+        return f"The job had {setting[0]} already; check that every rank gets it."
     return sentence

@@ -8,20 +8,18 @@ from collections.abc import Iterator
 from pytest_cudarepro._explain.steps import Clue
 
 KEYWORDS = (
-    *("rocm", "rccl", "instinct", "graph", "blocking", "serialize"),
+    *("rocm", "rccl", "instinct", "capture", "capturing"),
     *("backtrace", "stacktrace", "sanitizer"),
 )
 _PATTERNS = {
     # The words alone also stand in the logs of NVIDIA's GPUs, as `ROCM used to build PyTorch: N/A`.
     Clue.ROCM: r"HIP (?:error|out of memory|GPUs)|\+rocm\d|ROCM used to build PyTorch: \d"
-    r"|ROCm-capable|RCCL version|AMD Instinct|HSA_STATUS_ERROR|by GPU node-\d|amdgpu.{0,80}fault"
-    r"|hipError[A-Z]|HIPBLAS_STATUS|rocBLAS error|miopenStatus[A-Z]",
+    r"|ROCm-capable|RCCL version|AMD Instinct|HSA_STATUS_ERROR|by GPU node-\d"
+    r"|amdgpu.{0,80}page fault|hipError[A-Z]|HIPBLAS_STATUS|rocBLAS error|miopenStatus[A-Z]",
     Clue.CUDA_GRAPHS: r"graph\w{0,20}\.py.{0,20} in replay|graph\.replay\(|cudaGraphLaunch"
     r"|Capturing CUDA graphs|Graph capturing finished|Capture cuda graph end",
-    Clue.BLOCKING_LAUNCHES: r"(?<!passing )(?:(?:CUDA|HIP)_LAUNCH_BLOCKING|AMD_SERIALIZE_KERNEL)"
-    r"=[1-3]",
     Clue.NCCL_LOG: r"NCCL (?:WARN|INFO) ",
-    Clue.KERNEL_LOG: r"NVRM: Xid|invoked oom-killer|Killed process \d|amdgpu.{0,80}page fault",
+    Clue.KERNEL_LOG: r"NVRM: Xid|invoked oom-killer|Killed process \d",
     Clue.STACK_OF_A_CRASH: r"Fatal Python error",
     Clue.NATIVE_STACK: r"==== backtrace|\*\*\* StackTrace Information|Signal: [\w ]{1,30} \(\d",
     Clue.SANITIZER_LOG: r"========= (?:COMPUTE-SANITIZER|ERROR SUMMARY)",

@@ -9,7 +9,8 @@ from pytest_cudarepro._explain.advice import proposed_in
 from pytest_cudarepro._explain.steps import Clue
 from pytest_cudarepro._facts.settings import PREFIXES
 
-_OF_VARIABLES = [prefix.lower() for prefix in PREFIXES]
+_PREFIXES = (*PREFIXES, "AMD_SERIALIZE_", "HIP_LAUNCH_")
+_OF_VARIABLES = [prefix.lower() for prefix in _PREFIXES]
 KEYWORDS = (*_OF_VARIABLES, "cuda", "nccl", "torch", "driver", "nvidia", "tesla", "linux")
 _NUMBER = r"(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?"
 _VERSION_PATTERNS = {
@@ -26,11 +27,13 @@ _GPU = re.compile(
     r"|(?:G[BH]|[ABHLPTV])\d{1,3}[A-Z]?(?:-[\w-]{1,20}| \d\dGB \w{3,6}| NVL| PCIe)?)\b"
 )
 _VARIABLE = re.compile(
-    rf"\b((?:{'|'.join(PREFIXES)})[A-Z0-9_]{{1,60}})"
+    rf"\b((?:{'|'.join(_PREFIXES)})[A-Z0-9_]{{1,60}})"
     r"(?:=[\"']?|\\?\": ?\\?\"| set by environment to )"
     r"([\w:,^+=-][\w.:,^+=-]{0,200})(?=[\s\"'\\]|$)"
 )
-_ADVICE = re.compile(r"consider passing|run with|try setting|message with|\b[Ss]et [A-Z_]+=")
+_ADVICE = re.compile(
+    r"consider passing|run with|[Tt]ry (?:setting|again with)|message with|\b[Ss]et [A-Z_]+="
+)
 """A variable in such a line is only proposed, and not set."""
 _HINT = re.compile(r"HINT: |^Disable \w+ \(")
 _MOST_VARIABLES = 100

@@ -13,9 +13,11 @@ from pytest_cudarepro._facts.failure import Failure
 from pytest_cudarepro._facts.kinds import Kind
 from pytest_cudarepro._logs.cause import find_cause, log_lines
 from pytest_cudarepro._logs.errors import LogErrors
+from pytest_cudarepro._logs.reports.analyser import Analysis
 from pytest_cudarepro._logs.reports.stacks import PrintedStacks
 
 _MOST_COMPARED_LINES = 200
+_TO_BLOCK_LAUNCHES = ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING", "AMD_SERIALIZE_KERNEL")
 
 
 def triage(failure: Failure | None, errors: LogErrors, catalogue: Path | None) -> Triage:
@@ -59,9 +61,15 @@ def _next_step(failure: Failure, errors: LogErrors) -> str:
 def fitted_to(errors: LogErrors, next_step: str) -> str:
     """The advice without the steps that these logs make pointless."""
     clues = set(errors.facts.clues)
-    if any(isinstance(event.report, PrintedStacks) for event in errors.reports):
-        clues.add(Clue.STACKS)
-    return fitted(next_step, clues, errors.facts.variables)
+    for event in errors.reports:
+        if isinstance(event.report, PrintedStacks):
+            clues.add(Clue.STACKS)
+        if isinstance(event.report, Analysis):
+            clues.add(Clue.ANALYSIS_OF_DUMPS)
+    variables = errors.facts.variables
+    if any(variables.get(name, "0") != "0" for name in _TO_BLOCK_LAUNCHES):
+        clues.add(Clue.BLOCKING_LAUNCHES)
+    return fitted(next_step, clues, variables)
 
 
 def _look_alikes(failure: Failure, clues: list[str], catalogue: Path | None) -> list[LookAlike]:
