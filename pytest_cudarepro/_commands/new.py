@@ -12,6 +12,7 @@ from pytest_cudarepro._hardware.versions import of_distribution
 from pytest_cudarepro._logs.cause import find_cause
 from pytest_cudarepro._logs.errors import LogErrors
 from pytest_cudarepro._logs.files import read_logs
+from pytest_cudarepro._logs.reports.report import ReportOnCollectives
 from pytest_cudarepro._plan.markers import VERSION_KEYS
 from pytest_cudarepro._util.console import print_lines, warn
 from pytest_cudarepro._util.errors import BadInput
@@ -70,7 +71,8 @@ def _write_scaffold(options: Namespace, catalogue: Path) -> int:
         warn(f"{library} is not installed, so the tests skip until it is, or `versions` is changed")
     job = scaffold.LoggedJob(
         ranks=ranks,
-        uses_nccl=any("nccl" in event.text.lower() for event in errors.events),
+        uses_nccl=any("nccl" in event.text.lower() for event in errors.events)
+        or bool(_reports_on_nccl(errors)),
         variables=errors.facts.variables,
     )
     path = scaffold.write(catalogue, address, options.name, failure, job)
@@ -81,7 +83,8 @@ def _write_scaffold(options: Namespace, catalogue: Path) -> int:
 def _failure_and_ranks(errors: LogErrors) -> tuple[Failure | None, int]:
     """The failure as a test would meet it, and how many ranks the job had at least."""
     found = find_cause(errors, any_exception=True)
-    ranks = errors.settle().least_size
+    sizes = [report.least_world_size for report in _reports_on_nccl(errors)]
+    ranks = max([errors.settle().least_size, *sizes])
     if errors.dumps:
         from pytest_cudarepro._dumps import report
 
@@ -97,3 +100,8 @@ def _failure_and_ranks(errors: LogErrors) -> tuple[Failure | None, int]:
         kind = Kind.HANG
     # The lines of the log and of the reporter's code mean nothing in a repro.
     return Failure(kind, found.rank, message=found.message, signal=found.signal), ranks
+
+
+def _reports_on_nccl(errors: LogErrors) -> list[ReportOnCollectives]:
+    reports = [event.report for event in errors.reports]
+    return [report for report in reports if isinstance(report, ReportOnCollectives)]

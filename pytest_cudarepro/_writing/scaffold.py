@@ -135,6 +135,7 @@ def _processes(kind: Kind | None, found: Failure | None, job: LoggedJob) -> tupl
         options["timeout"] = _SECONDS_OF_A_HANG
 
     is_on_gpu = kind is not None and (kind.is_cuda or kind in _ON_GPU)
+    is_on_gpu |= found is not None and "GPU coredump" in found.message
     is_in_nccl = found is not None and bool(re.search("(?i)nccl|cuda failure", found.message))
     is_distributed = job.ranks > 0 or may_hang or kind is Kind.RENDEZVOUS_ERROR
     # An error of CUDA needs no peers, unless the log shows that there were some.

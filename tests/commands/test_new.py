@@ -59,6 +59,8 @@ def test_an_nccl_report(project):
         ("[rank1]: ValueError: size 12 is odd in /home/someone/x.py", "exception", "gloo", 0),
         ("all is well", None, "gloo", 0),
         ("failed (exitcode: 1) local_rank: 1 (pid: 4)", None, "gloo", 0),
+        ("Not all ranks joining collective\nworld size: 4", "hang", "nccl", 4),
+        ("Opening GPU coredump: core.7", "hang", None, 1),
         ("Received 15 death signal, shutting down workers", None, None, 0),
         (
             "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=4)\n"
