@@ -65,9 +65,8 @@ _CHARACTERS_TO_FIND_AGAIN = 60
 _CHARACTERS_BEFORE_LATE_WORDS = 60
 _CHARACTERS_OF_CONTEXT = 1500
 _MOST_CONTEXTS = 10
-_MOST_SHAPES_WITH_SIZES = 10_000
-_MOST_SIZES_OF_A_SHAPE = 200
-"""NCCL can print the size with every collective."""
+_MOST_COUNTED_SHAPES = 10_000
+_MOST_LINES_OF_A_SHAPE = 200
 
 
 def read(log: LogScanner, name: str, setup: SeenSetup) -> tuple[JobRun, RunSplitter]:
@@ -125,8 +124,8 @@ class _Reader:
         self._last: Event | None = None
         """The last error, if the job may have gone on after it."""
         self._latest: LatestException | None = None
-        self._sizes_seen: Counter[str] = Counter()
-        """How often a line of each shape has stated a size."""
+        self._shapes_seen: Counter[str] = Counter()
+        """How often a line of each shape has stated a size or a variable."""
         self._terminated: set[str] = set()
         """The processes that a launcher has ended, by their ids."""
         self._summary_rank: RankLabel | None = None
@@ -230,18 +229,22 @@ class _Reader:
 
     def _learn(self, message: LogMessage) -> bool:
         """Note what the line says of the job, and return whether more of its shape may matter."""
-        self._setup.learn(message.body)
+        sets_a_variable = self._setup.learn(message.body) and self._is_rare(message.body)
         stated = SeenRanks()
-        gives_a_size = stated.learn_sizes(message.whole)
-        if gives_a_size and len(self._sizes_seen) < _MOST_SHAPES_WITH_SIZES:
-            shape = shape_of(message.body)
-            self._sizes_seen[shape] += 1
-            gives_a_size = self._sizes_seen[shape] < _MOST_SIZES_OF_A_SHAPE
+        gives_a_size = stated.learn_sizes(message.whole) and self._is_rare(message.body)
         # The line may begin a new run, to which its sizes then belong.
         marks_a_start = self.runs.notice(message.body, gives_a_size=gives_a_size)
         self.runs.open.seen_ranks.merge(stated)
         is_of_the_summary = self._follow_summary(message.body)
-        return gives_a_size or marks_a_start or is_of_the_summary
+        return sets_a_variable or gives_a_size or marks_a_start or is_of_the_summary
+
+    def _is_rare(self, body: str) -> bool:
+        """NCCL can print the size with every collective, and a script its variables."""
+        if len(self._shapes_seen) >= _MOST_COUNTED_SHAPES:
+            return True
+        shape = shape_of(body)
+        self._shapes_seen[shape] += 1
+        return self._shapes_seen[shape] < _MOST_LINES_OF_A_SHAPE
 
     def _follow_summary(self, body: str) -> bool:
         """Whether the line heads a part of the list of failures with which torchrun ends."""

@@ -53,7 +53,8 @@ class SeenSetup:
     proposed: str | None = None
     """The setting that NCCL names in a hint under an error."""
 
-    def learn(self, line: str) -> None:
+    def learn(self, line: str) -> bool:
+        """Return whether the line sets a variable, which a later one may set to another number."""
         for name, pattern in _VERSIONS.items():
             if name in self.versions:
                 continue
@@ -66,9 +67,11 @@ class SeenSetup:
                 self.gpu = gpu[0]
         if _HINT.search(line):
             self.proposed = self.proposed or proposed_in(line)
-        if len(self.variables) < _MOST_VARIABLES and not _ADVICE.search(line):
-            for name, value in _VARIABLE.findall(line):
-                self.variables[name] = value.rstrip(".,")
+        if len(self.variables) >= _MOST_VARIABLES or _ADVICE.search(line):
+            return False
+        settings = {name: value.rstrip(".,") for name, value in _VARIABLE.findall(line)}
+        self.variables |= settings
+        return bool(settings)
 
     def merge(self, later: SeenSetup) -> None:
         for name, version in later.versions.items():

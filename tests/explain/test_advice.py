@@ -42,7 +42,7 @@ FINDING = "========= Invalid __global__ read of size 4 bytes\n=========     at s
         ("Graph capturing finished in 9 secs\nCUDA Exception: Warp Illegal Address", "kernel's arguments", "COREDUMP"),
         (f"CUDA_LAUNCH_BLOCKING=1 python a.py\n{ILLEGAL}", "compute-sanitizer", "BLOCKING"),
         (f"{ILLEGAL}\n========= ERROR SUMMARY: 0 errors", "COREDUMP", "compute-sanitizer"),
-        (f"# export CUDA_LAUNCH_BLOCKING=1\n{ILLEGAL}", "Run with CUDA_LAUNCH_BLOCKING=1", "already"),
+        (f"#!/bin/sh\n# export CUDA_LAUNCH_BLOCKING=1\n{ILLEGAL}", "Run with CUDA_LAUNCH_BLOCKING=1", "already"),
         (f"CUDA_LAUNCH_BLOCKING=1\nCUDA_LAUNCH_BLOCKING=0\n{ILLEGAL}", "Run with CUDA_LAUNCH", "already"),
         ("CUDA_LAUNCH_BLOCKING=1\n" + traceback(ILLEGAL, REPLAY), "core dump", "the traceback has"),
         ("CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1\n" + traceback(ILLEGAL, REPLAY), "every rank gets it", "Set CUDA"),
