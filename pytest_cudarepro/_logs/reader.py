@@ -15,6 +15,7 @@ from pytest_cudarepro._logs import (
     clues,
     labels,
     lines,
+    making,
     runs,
     seen_ranks,
     seen_setup,
@@ -32,7 +33,7 @@ from pytest_cudarepro._logs.seen_ranks import SeenRanks
 from pytest_cudarepro._logs.seen_setup import SeenSetup
 from pytest_cudarepro._logs.titles import title_lines
 from pytest_cudarepro._logs.tracebacks import Traceback, Tracebacks
-from pytest_cudarepro._util.text import one_line, without_colour
+from pytest_cudarepro._util.text import without_colour
 
 _OF_ROWS = {row.keyword for row in PATTERNS if row.source is not Source.HARMLESS}
 _OF_ERRORS = {*_OF_ROWS, *CUES, "exception"}
@@ -54,15 +55,11 @@ _KEYWORDS = Keywords(
 _SCOPES_OF_GROUPS = {"rank": Scope.WORLD, "local": Scope.NODE, "task": Scope.TASK}
 _IN_SUMMARY = re.compile(r"rank +: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,6})\)")
 _AGENT = re.compile(r"E\d{4} [\d:.]{8,20} +(\d{1,20}) \S{1,200}\] failed \(exitcode")
-_CALLS = re.compile(r"Rank (\d+) is running (?:inconsistent )?collective: .{0,80}?OpType=(\w+)")
-_OPERATION = re.compile(r"OpType=_?([A-Z_]+)")
 _NAMED_RANK = re.compile(r"(?<![\w-])[Rr]ank (\d{1,5})\b")
 _OF_A_CLOSED_PIPE = ("EOFError", "BrokenPipeError", "ConnectionResetError")
 _LAST_WORDS_LINES = 100
 _STALE_LINES = 200
-_LONGEST_TEXT = 600
 _CHARACTERS_TO_FIND_AGAIN = 60
-_CHARACTERS_BEFORE_LATE_WORDS = 60
 _CHARACTERS_OF_CONTEXT = 1500
 _MOST_CONTEXTS = 10
 _MOST_COUNTED_SHAPES = 10_000
@@ -215,15 +212,7 @@ class _Reader:
         report = self._reports.begun_by(number, message, line_before)
         if report is None:
             return False
-        event = Event(
-            kind=None,
-            label=report.label or message.label or self.of_file,
-            file=self._name,
-            line=number,
-            text=one_line(report.heading, _LONGEST_TEXT),
-            source=Source.INDIRECT,
-            report=report,
-        )
+        event = making.event_of_a_report(report, message.label or self.of_file, self._name, number)
         self.runs.open.keep(event)
         return True
 
@@ -261,7 +250,7 @@ class _Reader:
 
     def _keep(self, number: int, message: LogMessage, reading: Reading, line_before: str) -> None:
         reading = self._unless_terminated(reading)
-        event = _event_of(message, reading, self._name, number)
+        event = making.event_of(message, reading, self._name, number)
         event.actor = message.actor or self.actor_of_file
         if number in self._titles:
             event.is_quoted = True
@@ -277,7 +266,7 @@ class _Reader:
             self._add_traceback(event, traceback)
         elif message.body.startswith("Fatal Python error"):
             event.place = self._tracebacks.crash(message)
-        _add_operation(event, message)
+        making.add_operation(event, message)
         self._attribute(event, reading)
         if self.runs.open.shutdown.explains(event):
             return
@@ -357,49 +346,3 @@ class _Reader:
         if reading.signal == "SIGKILL" and pid in self._terminated:
             return replace(reading, kind=None, signal="")
         return reading
-
-
-def _event_of(message: LogMessage, reading: Reading, file: str, number: int) -> Event:
-    text = _text_of(message, reading)
-    is_of_python = reading.kind is not None and reading.kind.is_of_python
-    absent = re.findall(r"\d{1,6}", reading.parts.get("absent", ""))
-    calls = []
-    for rank, operation in _CALLS.findall(message.body)[:2]:
-        calls.append(f"rank {rank} called {_function_of(operation)}")
-    return Event(
-        kind=reading.kind,
-        label=message.label,
-        file=file,
-        line=number,
-        text=text,
-        signal=reading.signal,
-        source=reading.source,
-        absent=tuple(map(int, absent)),
-        detail="; ".join(calls),
-        is_quoted=lines.only_in_a_string(message, reading),
-        is_vague=reading.is_vague,
-        is_plain=is_of_python and "between collectives" not in text,
-    )
-
-
-def _text_of(message: LogMessage, reading: Reading) -> str:
-    """The message on one short line, which still has the words that have told its kind."""
-    text = message.body
-    start = text.lower().find(reading.words)
-    if start > _LONGEST_TEXT // 2 and reading.source is Source.OWN:
-        text = "..." + text[start - _CHARACTERS_BEFORE_LATE_WORDS :]
-    return one_line(text, _LONGEST_TEXT)
-
-
-def _add_operation(event: Event, message: LogMessage) -> None:
-    """torch's watchdog names the collective in its message."""
-    operation = _OPERATION.search(message.body)
-    if operation is None or operation[1] == "COALESCED":
-        return
-    event.place = replace(event.place or Place(), call=_function_of(operation[1]))
-
-
-def _function_of(operation: str) -> str:
-    """The function of `torch.distributed` for an `OpType`: `all_gather` for `ALLGATHER_BASE`."""
-    name = operation.lower().strip("_").removesuffix("_base").removesuffix("_coalesced")
-    return re.sub("^all(?!_)", "all_", name).replace("all_toall", "all_to_all")
