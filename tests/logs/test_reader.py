@@ -60,6 +60,7 @@ CASES = {
         "ProcessRaisedException:\n\n-- Process 2 terminated with the following error:\n" + traceback(OOM), "out-of-memory", 2,
     ),
     "spawn's signal": ("ProcessExitedException: process 1 terminated with signal SIGFPE", "crash", 1),
+    "a small pid, in other words than spawn's": ("Process 44 terminated with signal 11 (SIGSEGV)", "crash", None),
     "one watchdog is stuck": (timeouts(0, 1, 2, of=4) + STUCK.format(3), "hang", 3),
     "it may be stuck in a wait like the others'": (timeouts(0, 1) + STUCK.format(3), "hang", None),
     "stuck after a timeout": (timeouts(0, 2, of=3) + STUCK.format(0), "collective-timeout", 1),

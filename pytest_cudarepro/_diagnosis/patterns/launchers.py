@@ -33,7 +33,8 @@ TABLE = [
             example="  traceback : Signal 11 (SIGSEGV) received by PID 4168",
         ),
         Message(
-            r"process (?P<local>\d{1,3}) terminated with (?:signal (?P<signal>\w+)|exit code \d)",
+            r"process (?P<local>\d{1,3}) terminated with "
+            r"(?:signal (?P<signal>sig\w+)|exit code \d)",
             example="process 1 terminated with signal SIGSEGV",
         ),
         Message(
