@@ -187,7 +187,7 @@ class _Reader:
         if is_code:
             return False
 
-        matters = self._learn(message) or reading is not None
+        matters = self._learn(message, line_before) or reading is not None
         if reading is None and self._tracebacks.is_at_its_end(number, message):
             message = replace(message, is_raised=True)
             reading = Reading(kind=Kind.EXCEPTION)
@@ -216,16 +216,17 @@ class _Reader:
         self.runs.open.keep(event)
         return True
 
-    def _learn(self, message: LogMessage) -> bool:
+    def _learn(self, message: LogMessage, line_before: str) -> bool:
         """Note what the line says of the job, and return whether more of its shape may matter."""
-        sets_a_variable = self._setup.learn(message.body) and self._is_rare(message.body)
+        body = message.body
+        has_a_variable = self._setup.learn(body, line_before) and self._is_rare(body)
         stated = SeenRanks()
-        gives_a_size = stated.learn_sizes(message.whole) and self._is_rare(message.body)
+        gives_a_size = stated.learn_sizes(message.whole) and self._is_rare(body)
         # The line may begin a new run, to which its sizes then belong.
-        marks_a_start = self.runs.notice(message.body, gives_a_size=gives_a_size)
+        marks_a_start = self.runs.notice(body, gives_a_size=gives_a_size)
         self.runs.open.seen_ranks.merge(stated)
-        is_of_the_summary = self._follow_summary(message.body)
-        return sets_a_variable or gives_a_size or marks_a_start or is_of_the_summary
+        is_of_the_summary = self._follow_summary(body)
+        return has_a_variable or gives_a_size or marks_a_start or is_of_the_summary
 
     def _is_rare(self, body: str) -> bool:
         """NCCL can print the size with every collective, and a script its variables."""

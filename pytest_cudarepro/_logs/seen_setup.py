@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pytest_cudarepro._explain.advice import proposed_in
 from pytest_cudarepro._explain.steps import Clue
 from pytest_cudarepro._facts.settings import PREFIXES
+from pytest_cudarepro._util.text import without_colour
 
 _PREFIXES = (*PREFIXES, "AMD_SERIALIZE_", "HIP_LAUNCH_")
 _OF_VARIABLES = [prefix.lower() for prefix in _PREFIXES]
@@ -31,10 +32,11 @@ _VARIABLE = re.compile(
     r"(?:=[\"']?|\\?\": ?\\?\"| set by environment to )"
     r"([\w:,^+=-][\w.:,^+=-]{0,200})(?=[\s\"'\\]|$)"
 )
-_ADVICE = re.compile(
-    r"consider passing|run with|[Tt]ry (?:setting|again with)|message with|\b[Ss]et [A-Z_]+="
-)
+_PROPOSING = r"consider passing|run with|[Tt]ry (?:setting|again with)|message with"
+_ADVICE = re.compile(rf"{_PROPOSING}|\b[Ss]et [A-Z_]+=")
 """A variable in such a line is only proposed, and not set."""
+_PROPOSAL = re.compile(rf"(?:{_PROPOSING}|\bSet|, set) [A-Z0-9_]{{1,80}}=")
+_LONGEST_PROPOSAL = 100
 _HINT = re.compile(r"HINT: |^Disable \w+ \(")
 _MOST_VARIABLES = 100
 
@@ -53,8 +55,8 @@ class SeenSetup:
     proposed: str | None = None
     """The setting that NCCL names in a hint under an error."""
 
-    def learn(self, line: str) -> bool:
-        """Return whether the line sets a variable, which a later one may set to another number."""
+    def learn(self, line: str, line_before: str) -> bool:
+        """Return whether the line has a variable that a later one of its shape may set anew."""
         for name, pattern in _VERSIONS.items():
             if name in self.versions:
                 continue
@@ -70,7 +72,8 @@ class SeenSetup:
         if len(self.variables) >= _MOST_VARIABLES or _ADVICE.search(line):
             return False
         settings = {name: value.rstrip(".,") for name, value in _VARIABLE.findall(line)}
-        self.variables |= settings
+        if settings and not _ends_a_wrapped_proposal(line, line_before):
+            self.variables |= settings
         return bool(settings)
 
     def merge(self, later: SeenSetup) -> None:
@@ -82,3 +85,14 @@ class SeenSetup:
             self.gpu = later.gpu
         if len(self.variables) < _MOST_VARIABLES:
             self.variables |= later.variables
+
+
+def _ends_a_wrapped_proposal(line: str, line_before: str) -> bool:
+    """Terminals wrap a long hint between two words, or in the middle of one."""
+    before = without_colour(line_before).rstrip()[-_LONGEST_PROPOSAL:]
+    after = line.lstrip()[:_LONGEST_PROPOSAL]
+    return any(
+        proposal.start() < len(before) < proposal.end()
+        for whole in (f"{before} {after}", before + after)
+        for proposal in _PROPOSAL.finditer(whole)
+    )

@@ -74,3 +74,32 @@ def test_advice_follows_the_evidence(log, right, wrong, tmp_path, monkeypatch):
     errors = errors_in(log)
     advice = triage(find_cause(errors), errors, tmp_path).next_step
     assert right in advice and wrong not in advice
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        "For debugging consider passing CUDA_LAUNCH_BLOCKING=1",
+        "unhandled system error (run with NCCL_DEBUG=INFO for details)",
+        "If much is reserved, try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True first",
+        "It is not working. Set NCCL_MNNVL_ENABLE=0 to ignore it",
+        "To confirm, set NCCL_NET_GDR_LEVEL=0 and look again",
+    ],
+)
+def test_a_hint_sets_no_variable_wherever_a_terminal_wraps_it(hint):
+    for width in range(1, len(hint)):
+        wrapped = f"{hint[:width].rstrip()}\n{hint[width:].lstrip()}"
+        assert errors_in(f"{ILLEGAL}\n{wrapped}").facts.variables == {}, wrapped
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "For debugging consider passing CUDA_LAUNCH_BLOCKING=1",
+        "For debugging consider passing\nCUDA_LAUNCH_BLOCKING=1",
+        "MASTER_PORT is not set",
+    ],
+)
+def test_a_variable_under_a_hint_is_set(before):
+    errors = errors_in(f"{ILLEGAL}\n{before}\nCUDA_LAUNCH_BLOCKING=1")
+    assert errors.facts.variables == {"CUDA_LAUNCH_BLOCKING": "1"}
